@@ -1,0 +1,174 @@
+//! Finding the hierarchy, and cgroups in it.
+
+use std::path::{Path, PathBuf};
+
+use cgperf_record::Pid;
+use cgperf_record::spelling::suggest;
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat, openat2};
+use rustix::io::Errno;
+
+use super::{Cgroup, CgroupError, CgroupPath};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Layout {
+    V2,
+    /// Controllers on v1 mounts, with perf events on the v2 one.
+    Hybrid,
+    V1,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Mount {
+    pub directory: PathBuf,
+    /// The mount options of a v1 hierarchy, which name its controllers. `None` for v2.
+    v1_options: Option<Vec<String>>,
+}
+
+impl Mount {
+    /// Reads a line of `mountinfo`. A mount of a mere subtree is no use for paths from the root.
+    fn parse(line: &str) -> Option<Self> {
+        let (mount, source) = line.split_once(" - ")?;
+        let ([_, _, _, "/", directory, ..], [kind, _, options, ..]) =
+            (&mount.split(' ').collect::<Vec<_>>()[..], &source.split(' ').collect::<Vec<_>>()[..])
+        else {
+            return None;
+        };
+        let v1_options = match *kind {
+            "cgroup2" => None,
+            "cgroup" => Some(options.split(',').map(str::to_owned).collect()),
+            _ => return None,
+        };
+        Some(Self { directory: directory.replace("\\040", " ").into(), v1_options })
+    }
+
+    pub fn is_v2(&self) -> bool {
+        self.v1_options.is_none()
+    }
+
+    fn holds(&self, controller: &str) -> bool {
+        self.v1_options.iter().flatten().any(|option| option == controller)
+    }
+
+    pub fn directory_of(&self, path: &CgroupPath) -> PathBuf {
+        self.directory.join(path.relative()).components().collect()
+    }
+
+    /// Where the process is in this hierarchy.
+    pub(super) fn path_of(&self, pid: Pid) -> Option<CgroupPath> {
+        let lines = std::fs::read(format!("/proc/{pid}/cgroup")).ok()?;
+        lines.split(|&byte| byte == b'\n').find_map(|line| {
+            let mut parts = line.splitn(3, |&byte| byte == b':').skip(1);
+            let (controllers, path) = (std::str::from_utf8(parts.next()?).ok()?, parts.next()?);
+            let ours = if self.is_v2() {
+                controllers.is_empty()
+            } else {
+                controllers.split(',').any(|name| self.holds(name))
+            };
+            ours.then(|| CgroupPath::from_bytes(path))?
+        })
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Hierarchy {
+    perf: Mount,
+    mounts: Vec<Mount>,
+}
+
+impl Hierarchy {
+    pub fn find() -> Result<Self, CgroupError> {
+        let mountinfo = std::fs::read("/proc/self/mountinfo").unwrap_or_default();
+        Self::from_mountinfo(&String::from_utf8_lossy(&mountinfo))
+    }
+
+    pub fn from_mountinfo(text: &str) -> Result<Self, CgroupError> {
+        let mounts: Vec<_> = text.lines().filter_map(Mount::parse).collect();
+        let perf = mount_for(&mounts, "perf_event").ok_or(CgroupError::NoHierarchy)?.clone();
+        Ok(Self { perf, mounts })
+    }
+
+    pub fn mount(&self) -> &Mount {
+        &self.perf
+    }
+
+    /// The v1 mount that has `controller`, or else the v2 one.
+    pub fn mount_for(&self, controller: &str) -> Option<&Mount> {
+        mount_for(&self.mounts, controller)
+    }
+
+    pub fn layout(&self) -> Layout {
+        match (self.perf.is_v2(), self.mounts.iter().all(Mount::is_v2)) {
+            (true, true) => Layout::V2,
+            (true, false) => Layout::Hybrid,
+            (false, _) => Layout::V1,
+        }
+    }
+
+    /// Reads a path from the hierarchy's root, or one in the mounted file system.
+    pub fn parse_path(&self, typed: &str) -> Result<CgroupPath, CgroupError> {
+        let path = Path::new(typed.trim());
+        let mounted = self.mounts.iter().map(|mount| mount.directory.as_path());
+        // The longest match, since a hybrid host's mounts lie under /sys/fs/cgroup.
+        let inside = mounted.filter_map(|directory| path.strip_prefix(directory).ok());
+        let inside = inside.min_by_key(|rest| rest.as_os_str().len());
+        let path = inside.or_else(|| path.strip_prefix("/sys/fs/cgroup").ok()).unwrap_or(path);
+        CgroupPath::new(path).ok_or_else(|| CgroupError::Escapes(typed.to_owned()))
+    }
+
+    pub fn path_of(&self, pid: Pid) -> Result<CgroupPath, CgroupError> {
+        self.perf.path_of(pid).ok_or(CgroupError::NoProcess(pid))
+    }
+
+    pub fn open(&self, path: &CgroupPath) -> Result<Cgroup, CgroupError> {
+        let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let confined = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS | ResolveFlags::NO_XDEV;
+        let opened = openat(CWD, &self.perf.directory, flags, Mode::empty())
+            .and_then(|root| openat2(root, path.relative(), flags, Mode::empty(), confined));
+        let unreadable = |source| CgroupError::Unreadable { path: path.clone(), source };
+        match opened {
+            Ok(fd) => Cgroup::new(self.clone(), path.clone(), fd).map_err(unreadable),
+            Err(Errno::XDEV | Errno::LOOP) => Err(CgroupError::Escapes(path.to_string())),
+            Err(Errno::NOENT | Errno::NOTDIR | Errno::NAMETOOLONG | Errno::INVAL) => {
+                Err(CgroupError::Missing {
+                    path: path.clone(),
+                    remedy: self.remedy_for_missing(path),
+                })
+            }
+            Err(errno) => Err(unreadable(errno.into())),
+        }
+    }
+
+    fn remedy_for_missing(&self, path: &CgroupPath) -> String {
+        let parent = path.parent().unwrap_or_else(CgroupPath::root);
+        let siblings = self.children(&parent).into_iter().map(|sibling| sibling.to_string());
+        let typed = path.to_string();
+        let name = |path: &str| path.rsplit('/').next().unwrap_or_default().to_owned();
+        let close = siblings.filter(|sibling| {
+            cgperf_record::spelling::nearest(&name(&typed), [name(sibling)]).is_some()
+        });
+        suggest(&typed, close, "`perfctl cgroups` lists those that exist")
+    }
+
+    fn children(&self, path: &CgroupPath) -> Vec<CgroupPath> {
+        let entries =
+            std::fs::read_dir(self.perf.directory_of(path)).into_iter().flatten().flatten();
+        let directories = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+        directories.map(|entry| path.child(&entry.file_name())).collect()
+    }
+
+    /// `top` and its descendants, sorted.
+    pub fn subtree(&self, top: &CgroupPath) -> Vec<CgroupPath> {
+        let (mut found, mut unvisited) = (Vec::new(), vec![top.clone()]);
+        while let Some(path) = unvisited.pop() {
+            unvisited.extend(self.children(&path));
+            found.push(path);
+        }
+        found.sort();
+        found
+    }
+}
+
+fn mount_for<'a>(mounts: &'a [Mount], controller: &str) -> Option<&'a Mount> {
+    let v1 = mounts.iter().find(|mount| mount.holds(controller));
+    v1.or_else(|| mounts.iter().find(|mount| mount.is_v2()))
+}

@@ -1,0 +1,61 @@
+use std::ffi::OsStr;
+use std::fmt;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
+
+/// A cgroup's place, from the hierarchy's root, without `.` or `..`.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct CgroupPath(Arc<Path>);
+
+impl CgroupPath {
+    pub fn root() -> Self {
+        Self(Path::new("/").into())
+    }
+
+    /// `None` for a path with `..`.
+    pub fn new(path: impl AsRef<Path>) -> Option<Self> {
+        let mut clean = PathBuf::from("/");
+        for component in path.as_ref().components() {
+            match component {
+                Component::Normal(name) => clean.push(name),
+                Component::ParentDir => return None,
+                _ => {}
+            }
+        }
+        Some(Self(clean.into()))
+    }
+
+    pub fn from_bytes(path: &[u8]) -> Option<Self> {
+        Self::new(OsStr::from_bytes(path))
+    }
+
+    /// Whether `other` is this cgroup or a descendant.
+    pub fn contains(&self, other: &Self) -> bool {
+        other.0.starts_with(&self.0)
+    }
+
+    pub fn parent(&self) -> Option<Self> {
+        self.0.parent().map(|parent| Self(parent.into()))
+    }
+
+    /// This cgroup, then each that contains it.
+    pub fn ancestry(&self) -> impl Iterator<Item = Self> + use<> {
+        std::iter::successors(Some(self.clone()), Self::parent)
+    }
+
+    pub(super) fn child(&self, name: &OsStr) -> Self {
+        Self(self.0.join(name).into())
+    }
+
+    /// Without the leading slash; `.` for the root.
+    pub(super) fn relative(&self) -> PathBuf {
+        Path::new(".").join(self.0.strip_prefix("/").unwrap_or(&self.0))
+    }
+}
+
+impl fmt::Display for CgroupPath {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.display().fmt(f)
+    }
+}

@@ -1,0 +1,39 @@
+//! The kernel behind safe types that release on drop: perf events and their rings, PMUs, event
+//! syntax, BPF and cgroups. All of the project's `unsafe` is here.
+
+#![allow(unsafe_code)]
+
+pub mod cgroup;
+mod cpus;
+pub mod event;
+mod host;
+mod perf_event;
+mod pmu;
+mod process;
+mod ring;
+mod tracefs;
+
+pub use cpus::CpuList;
+pub use host::{Features, Host, Privileges};
+pub use perf_event::{CLOCK, PerfEvent, Scope, now};
+pub use pmu::Pmu;
+pub use process::{raise_descriptor_limit, release_free_memory, thread_exists};
+pub use ring::{Head, Ring};
+pub use tracefs::Tracefs;
+
+use std::path::Path;
+use std::str::FromStr;
+
+/// The one value in a small sysfs, procfs or cgroupfs file.
+fn read_value<T: FromStr>(path: impl AsRef<Path>) -> Option<T> {
+    std::fs::read_to_string(path).ok()?.trim().parse().ok()
+}
+
+/// The names in a directory, sorted; none if it cannot be read.
+fn list_directory(path: impl AsRef<Path>) -> Vec<String> {
+    let entries = std::fs::read_dir(path).into_iter().flatten().flatten();
+    let mut names: Vec<_> =
+        entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
+    names.sort();
+    names
+}

@@ -1,0 +1,26 @@
+//! The daemon's own resources, and questions about other tasks.
+
+use cgperf_record::{Pid, Tid};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+/// Sessions hold a descriptor for each event on each CPU, which outgrows the usual soft limit.
+pub fn raise_descriptor_limit() -> std::io::Result<()> {
+    let hard = getrlimit(Resource::Nofile).maximum;
+    Ok(setrlimit(Resource::Nofile, Rlimit { current: hard, maximum: hard })?)
+}
+
+/// glibc otherwise keeps the heap at its high-water mark.
+pub fn release_free_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: takes no pointer, and is safe to call from any thread at any time.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
+/// True for a zombie too.
+pub fn thread_exists(pid: Pid, tid: Tid) -> bool {
+    // SAFETY: takes no pointer, and signal 0 only checks that the thread exists.
+    let result = unsafe { libc::syscall(libc::SYS_tgkill, pid.0, tid.0, 0) };
+    result == 0 || std::io::Error::last_os_error().raw_os_error() == Some(libc::EPERM)
+}

@@ -1,0 +1,213 @@
+//! pprof's `perftools.profiles.Profile`, gzipped.
+
+use std::io::{self, Write};
+use std::time::{Duration, SystemTime};
+
+use indexmap::IndexSet;
+use prost::Message;
+
+use crate::{Dso, Frame, Hasher, Table, Value};
+
+#[derive(Clone, Message)]
+struct Profile {
+    #[prost(message, repeated, tag = "1")]
+    sample_type: Vec<ValueType>,
+    #[prost(message, repeated, tag = "2")]
+    sample: Vec<Sample>,
+    #[prost(message, repeated, tag = "3")]
+    mapping: Vec<Mapping>,
+    #[prost(message, repeated, tag = "4")]
+    location: Vec<Location>,
+    #[prost(message, repeated, tag = "5")]
+    function: Vec<Function>,
+    #[prost(string, repeated, tag = "6")]
+    string_table: Vec<String>,
+    #[prost(int64, tag = "9")]
+    time_nanos: i64,
+    #[prost(int64, tag = "10")]
+    duration_nanos: i64,
+    #[prost(message, optional, tag = "11")]
+    period_type: Option<ValueType>,
+    #[prost(int64, tag = "12")]
+    period: i64,
+    #[prost(int64, repeated, tag = "13")]
+    comment: Vec<i64>,
+    #[prost(int64, tag = "14")]
+    default_sample_type: i64,
+}
+
+#[derive(Clone, Copy, Message)]
+struct ValueType {
+    #[prost(int64, tag = "1")]
+    kind: i64,
+    #[prost(int64, tag = "2")]
+    unit: i64,
+}
+
+#[derive(Clone, Message)]
+struct Sample {
+    #[prost(uint64, repeated, tag = "1")]
+    location_id: Vec<u64>,
+    #[prost(int64, repeated, tag = "2")]
+    value: Vec<i64>,
+    #[prost(message, repeated, tag = "3")]
+    label: Vec<Label>,
+}
+
+#[derive(Clone, Message)]
+struct Label {
+    #[prost(int64, tag = "1")]
+    key: i64,
+    #[prost(int64, tag = "2")]
+    text: i64,
+}
+
+#[derive(Clone, Message)]
+struct Mapping {
+    #[prost(uint64, tag = "1")]
+    id: u64,
+    #[prost(uint64, tag = "3")]
+    memory_limit: u64,
+    #[prost(int64, tag = "5")]
+    filename: i64,
+    #[prost(int64, tag = "6")]
+    build_id: i64,
+    #[prost(bool, tag = "7")]
+    has_functions: bool,
+}
+
+#[derive(Clone, Message)]
+struct Location {
+    #[prost(uint64, tag = "1")]
+    id: u64,
+    #[prost(uint64, tag = "2")]
+    mapping_id: u64,
+    #[prost(uint64, tag = "3")]
+    address: u64,
+    #[prost(message, repeated, tag = "4")]
+    line: Vec<Line>,
+}
+
+#[derive(Clone, Message)]
+struct Line {
+    #[prost(uint64, tag = "1")]
+    function_id: u64,
+}
+
+#[derive(Clone, Message)]
+struct Function {
+    #[prost(uint64, tag = "1")]
+    id: u64,
+    #[prost(int64, tag = "2")]
+    name: i64,
+}
+
+pub struct PprofOptions<'a> {
+    /// The event that viewers show first; the table's first without one.
+    pub weight: Option<usize>,
+    pub start: SystemTime,
+    pub duration: Duration,
+    pub comments: &'a [String],
+}
+
+#[derive(Default)]
+struct Strings(IndexSet<String, Hasher>);
+
+impl Strings {
+    fn index(&mut self, text: &str) -> i64 {
+        self.0.get_index_of(text).unwrap_or_else(|| self.0.insert_full(text.to_owned()).0) as i64
+    }
+}
+
+/// Ids run 1, 2, 3 in table order, which Parca requires.
+fn id_in<T: std::hash::Hash + Eq>(table: &mut IndexSet<T, Hasher>, item: T) -> u64 {
+    table.insert_full(item).0 as u64 + 1
+}
+
+/// Keys other than `stack` become labels. Addresses are file offsets, in mappings that start at 0.
+pub fn pprof(table: &Table, options: &PprofOptions<'_>, out: impl Write) -> io::Result<()> {
+    let mut strings = Strings::default();
+    strings.index("");
+    let mut profile = Profile::default();
+
+    let first_clock = table.events.iter().position(|event| event.is_time);
+    let events = table.events.iter().enumerate().map(|(index, event)| {
+        // Viewers and compilers know CPU time as `cpu`, and Pyroscope refuses a dash.
+        let name = if Some(index) == first_clock {
+            "cpu".to_owned()
+        } else {
+            event.name.replace('-', "_")
+        };
+        (name, if event.is_time { "nanoseconds" } else { "count" })
+    });
+    for (name, unit) in [("samples".to_owned(), "count")].into_iter().chain(events) {
+        profile
+            .sample_type
+            .push(ValueType { kind: strings.index(&name), unit: strings.index(unit) });
+    }
+    let sum = table.sum();
+    profile.period_type = profile.sample_type.get(1).copied();
+    profile.period = sum.weight(Some(0)).checked_div(sum.samples).unwrap_or(0) as i64;
+    profile.default_sample_type =
+        profile.sample_type.get(1 + options.weight.unwrap_or(0)).map_or(0, |shown| shown.kind);
+
+    let mut frames = IndexSet::<&Frame, Hasher>::default();
+    for row in &table.rows {
+        let value =
+            [row.own.samples].iter().chain(&row.own.values).map(|&value| value as i64).collect();
+        let mut sample = Sample { value, ..Sample::default() };
+        for (key, cell) in table.keys.iter().zip(&row.cells) {
+            match cell {
+                Value::Absent => {}
+                Value::Stack(stack) => {
+                    sample.location_id =
+                        stack.frames().iter().map(|frame| id_in(&mut frames, frame)).collect()
+                }
+                other => sample.label.push(Label {
+                    key: strings.index(key.as_ref()),
+                    text: strings.index(&other.to_string()),
+                }),
+            }
+        }
+        profile.sample.push(sample);
+    }
+
+    // The first mapping is taken for the main program.
+    let programs = frames
+        .iter()
+        .map(|frame| &frame.dso)
+        .filter(|dso| dso.path.starts_with('/') && !dso.file_name().contains(".so"));
+    let mut dsos: IndexSet<&Dso, Hasher> = programs.take(1).collect();
+    let mut names = IndexSet::<&str, Hasher>::default();
+    for (id, frame) in (1..).zip(&frames) {
+        let line = vec![Line { function_id: id_in(&mut names, &frame.name) }];
+        profile.location.push(Location {
+            id,
+            mapping_id: id_in(&mut dsos, &frame.dso),
+            address: frame.offset,
+            line,
+        });
+    }
+    for (id, dso) in (1..).zip(dsos) {
+        let (filename, build_id) =
+            (strings.index(&dso.path), strings.index(dso.build_id.as_deref().unwrap_or_default()));
+        profile.mapping.push(Mapping {
+            id,
+            memory_limit: 1 << 47,
+            filename,
+            build_id,
+            has_functions: true,
+        });
+    }
+    profile.function =
+        (1..).zip(names).map(|(id, name)| Function { id, name: strings.index(name) }).collect();
+    profile.comment = options.comments.iter().map(|comment| strings.index(comment)).collect();
+    profile.time_nanos =
+        options.start.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_nanos() as i64;
+    profile.duration_nanos = options.duration.as_nanos() as i64;
+    profile.string_table = strings.0.into_iter().collect();
+
+    let mut gzip = flate2::write::GzEncoder::new(out, flate2::Compression::default());
+    gzip.write_all(&profile.encode_to_vec())?;
+    gzip.finish().map(drop)
+}

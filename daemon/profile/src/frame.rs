@@ -1,0 +1,81 @@
+//! Stacks of named code addresses.
+
+use std::hash::{BuildHasher, Hash, Hasher};
+use std::sync::Arc;
+
+use foldhash::fast::FixedState;
+
+use crate::Text;
+
+/// An executable, a library, the kernel, or a kind of memory such as `[vdso]`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Dso {
+    pub path: Text,
+    pub build_id: Option<Text>,
+}
+
+impl Dso {
+    pub fn file_name(&self) -> &str {
+        self.path.rsplit('/').next().unwrap_or_default()
+    }
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Frame {
+    /// First, so that unequal frames differ at once.
+    hash: u64,
+    pub dso: Dso,
+    pub offset: u64,
+    /// The function, or else `dso+0xoffset`.
+    pub name: Text,
+    pub kernel: bool,
+}
+
+impl Frame {
+    pub fn new(dso: Dso, offset: u64, function: Option<Text>, kernel: bool) -> Self {
+        let name = function.unwrap_or_else(|| format!("{}+{offset:#x}", dso.file_name()).into());
+        Self { hash: FixedState::default().hash_one((&dso, offset)), dso, offset, name, kernel }
+    }
+
+    /// Stands where there is no code to name, as `[other]` does.
+    pub fn placeholder(name: &str) -> Self {
+        Self::new(Dso { path: name.into(), build_id: None }, 0, Some(name.into()), false)
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        size_of::<Self>() + 64 + self.name.len() + self.dso.path.len()
+    }
+}
+
+impl Hash for Frame {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        state.write_u64(self.hash);
+    }
+}
+
+/// Leaf first. Cheap to clone, hash and compare.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Stack {
+    hash: u64,
+    frames: Arc<[Arc<Frame>]>,
+}
+
+impl Stack {
+    pub fn new(frames: &[Arc<Frame>]) -> Self {
+        Self { hash: FixedState::default().hash_one(frames), frames: frames.into() }
+    }
+
+    pub fn placeholder(name: &str) -> Self {
+        Self::new(&[Arc::new(Frame::placeholder(name))])
+    }
+
+    pub fn frames(&self) -> &[Arc<Frame>] {
+        &self.frames
+    }
+}
+
+impl Hash for Stack {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        state.write_u64(self.hash);
+    }
+}

@@ -1,0 +1,128 @@
+//! What rows can be grouped by.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::hash::{BuildHasher, Hash, Hasher};
+use std::sync::Arc;
+
+use crate::{Stack, Text};
+
+/// A name such as `function`, `comm`, or a tracepoint's field.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Key(Cow<'static, str>);
+
+impl Key {
+    pub const FUNCTION: Key = Key::fixed("function");
+    pub const DSO: Key = Key::fixed("dso");
+    pub const STACK: Key = Key::fixed("stack");
+    pub const PID: Key = Key::fixed("pid");
+    pub const TID: Key = Key::fixed("tid");
+    pub const COMM: Key = Key::fixed("comm");
+    pub const CPU: Key = Key::fixed("cpu");
+    pub const CGROUP: Key = Key::fixed("cgroup");
+    pub const EVENT: Key = Key::fixed("event");
+
+    pub const fn fixed(name: &'static str) -> Self {
+        Self(Cow::Borrowed(name))
+    }
+
+    pub fn new(name: impl Into<String>) -> Self {
+        Self(Cow::Owned(name.into()))
+    }
+}
+
+impl AsRef<str> for Key {
+    fn as_ref(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Display for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Value {
+    /// The row's samples do not have this key.
+    Absent,
+    Text(Text),
+    Number(u64),
+    Signed(i64),
+    Address(u64),
+    Stack(Stack),
+}
+
+impl Value {
+    /// What takes the place of values that a full profile had no room for.
+    pub const OTHER: &str = "[other]";
+}
+
+impl From<&str> for Value {
+    fn from(text: &str) -> Self {
+        Self::Text(text.into())
+    }
+}
+
+impl fmt::Display for Value {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Absent => f.write_str("-"),
+            Self::Text(text) => f.write_str(text),
+            Self::Number(number) => number.fmt(f),
+            Self::Signed(number) => number.fmt(f),
+            Self::Address(address) => write!(f, "{address:#x}"),
+            Self::Stack(stack) => {
+                let root_first: Vec<_> =
+                    stack.frames().iter().rev().map(|frame| &*frame.name).collect();
+                f.write_str(&root_first.join(";"))
+            }
+        }
+    }
+}
+
+/// Values for some keys. Cheap to clone, hash and compare.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Labels {
+    hash: u64,
+    pairs: Arc<[(Key, Value)]>,
+}
+
+impl Labels {
+    pub fn get(&self, key: &Key) -> Option<&Value> {
+        self.pairs.iter().find(|(known, _)| known == key).map(|(_, value)| value)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &(Key, Value)> {
+        self.pairs.iter()
+    }
+
+    /// The same keys, with `[other]` for each value but those of `kept`.
+    pub(crate) fn folded(&self, kept: &[Key]) -> Self {
+        let fold = |(key, value): &(Key, Value)| {
+            (key.clone(), if kept.contains(key) { value.clone() } else { Value::OTHER.into() })
+        };
+        self.iter().map(fold).collect()
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        let text = |(_, value): &(Key, Value)| {
+            if let Value::Text(text) = value { 32 + text.len() } else { 0 }
+        };
+        48 + size_of_val(&*self.pairs) + self.iter().map(text).sum::<usize>()
+    }
+}
+
+impl FromIterator<(Key, Value)> for Labels {
+    fn from_iter<T: IntoIterator<Item = (Key, Value)>>(pairs: T) -> Self {
+        let pairs: Arc<[_]> = pairs.into_iter().collect();
+        Self { hash: foldhash::fast::FixedState::default().hash_one(&pairs), pairs }
+    }
+}
+
+impl Hash for Labels {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        state.write_u64(self.hash);
+    }
+}

@@ -1,0 +1,24 @@
+//! Aggregates of named samples, queries over them, and the formats they export to.
+//!
+//! A [`Profile`] takes rows in and keeps to a memory budget. A query turns it into a [`Table`],
+//! which is all that clients and exports see.
+
+#[cfg(feature = "export")]
+pub mod export;
+mod frame;
+mod key;
+mod profile;
+mod query;
+mod table;
+mod text;
+
+pub use frame::{Dso, Frame, Stack};
+pub use key::{Key, Labels, Value};
+pub use profile::{Profile, RowId, RowKey, Snapshot};
+pub use table::{Counts, Event, Ratio, Row, Table};
+pub use text::printable;
+
+/// Shared, since the same few names recur in every row.
+pub type Text = std::sync::Arc<str>;
+
+type Hasher = foldhash::fast::RandomState;

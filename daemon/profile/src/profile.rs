@@ -1,0 +1,162 @@
+//! A session's aggregate: sums for each distinct row, within a memory budget.
+
+use std::sync::Arc;
+
+use cgperf_record::CpuId;
+use indexmap::IndexSet;
+
+use crate::{Event, Frame, Hasher, Key, Labels, Stack, Value};
+
+/// Everything by which a row's samples are alike.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct RowKey {
+    /// The event that took the samples, as an index into [`Profile::events`].
+    pub event: usize,
+    pub cpu: Option<CpuId>,
+    pub stack: Stack,
+    /// The cgroup, and the thread where there is one.
+    pub task: Labels,
+    /// What other sampled fields said.
+    pub detail: Labels,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RowId {
+    index: usize,
+    folded: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct StoredRow {
+    pub event: u32,
+    pub cpu: StoredCpu,
+    pub stack: u32,
+    pub task: u32,
+    pub detail: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum StoredCpu {
+    Known(CpuId),
+    Absent,
+    Other,
+}
+
+/// A profile's sums at one moment, from which a later query can count.
+#[derive(Clone, Debug, Default)]
+pub struct Snapshot(pub(crate) Vec<u64>);
+
+#[derive(Debug)]
+pub struct Profile {
+    pub events: Vec<Event>,
+    pub(crate) rows: IndexSet<StoredRow, Hasher>,
+    /// For each row its samples, then a value for each event.
+    pub(crate) sums: Vec<u64>,
+    pub(crate) stacks: IndexSet<Stack, Hasher>,
+    pub(crate) labels: IndexSet<Labels, Hasher>,
+    frames: IndexSet<Arc<Frame>, Hasher>,
+    other_stack: Stack,
+    bytes: usize,
+    budget: usize,
+    folded_samples: u64,
+}
+
+impl Profile {
+    pub fn new(events: Vec<Event>, budget: usize) -> Self {
+        Self {
+            events,
+            rows: IndexSet::default(),
+            sums: Vec::new(),
+            stacks: IndexSet::default(),
+            labels: IndexSet::default(),
+            frames: IndexSet::default(),
+            other_stack: Stack::placeholder(Value::OTHER),
+            bytes: 0,
+            budget,
+            folded_samples: 0,
+        }
+    }
+
+    pub(crate) fn stride(&self) -> usize {
+        1 + self.events.len()
+    }
+
+    /// As the budget runs out, a new row keeps less of its key, the least useful parts going
+    /// first. Its sums are always kept, so totals stay true.
+    pub fn row(&mut self, key: &RowKey) -> RowId {
+        let cpu = key.cpu.map_or(StoredCpu::Absent, StoredCpu::Known);
+        if let Some(index) = self.find_or_add(key, cpu, self.budget / 10 * 6) {
+            return RowId { index, folded: false };
+        }
+        let stages: [(&[Key], bool, usize); 3] = [
+            (&[Key::CGROUP, Key::COMM], true, self.budget / 10 * 9),
+            (&[Key::CGROUP], false, self.budget),
+            (&[], false, usize::MAX),
+        ];
+        let index = stages.into_iter().find_map(|(kept, keep_stack, room)| {
+            let stack = if keep_stack { &key.stack } else { &self.other_stack }.clone();
+            let folded = RowKey {
+                stack,
+                task: key.task.folded(kept),
+                detail: key.detail.folded(&[]),
+                ..*key
+            };
+            self.find_or_add(&folded, StoredCpu::Other, room)
+        });
+        RowId { index: index.unwrap_or_default(), folded: true }
+    }
+
+    fn find_or_add(&mut self, key: &RowKey, cpu: StoredCpu, room: usize) -> Option<usize> {
+        let may_grow = self.bytes < room;
+        let stack = self
+            .stacks
+            .get_index_of(&key.stack)
+            .or_else(|| may_grow.then(|| self.add_stack(&key.stack)))?;
+        let mut intern = |labels: &Labels| {
+            self.labels.get_index_of(labels).or_else(|| {
+                self.bytes += may_grow.then(|| labels.bytes())?;
+                Some(self.labels.insert_full(labels.clone()).0)
+            })
+        };
+        let (task, detail) = (intern(&key.task)? as u32, intern(&key.detail)? as u32);
+        let row = StoredRow { event: key.event as u32, cpu, stack: stack as u32, task, detail };
+        self.rows.get_index_of(&row).or_else(|| {
+            // Growing tables hold up to twice what they use.
+            self.bytes +=
+                may_grow.then(|| 2 * (size_of::<StoredRow>() + 16 + 8 * self.stride()))?;
+            self.sums.resize(self.sums.len() + self.stride(), 0);
+            Some(self.rows.insert_full(row).0)
+        })
+    }
+
+    fn add_stack(&mut self, stack: &Stack) -> usize {
+        let share = |frame: &Arc<Frame>| {
+            let (index, new) = self.frames.insert_full(frame.clone());
+            self.bytes += if new { frame.bytes() } else { 0 };
+            self.frames[index].clone()
+        };
+        let frames: Vec<_> = stack.frames().iter().map(share).collect();
+        self.bytes += 96 + size_of_val(&frames[..]);
+        self.stacks.insert_full(Stack::new(&frames)).0
+    }
+
+    pub fn add_samples(&mut self, row: RowId, samples: u64) {
+        let at = row.index * self.stride();
+        self.sums[at] += samples;
+        self.folded_samples += if row.folded { samples } else { 0 };
+    }
+
+    pub fn add_value(&mut self, row: RowId, event: usize, value: u64) {
+        let at = row.index * self.stride() + 1 + event;
+        self.sums[at] = self.sums[at].wrapping_add(value);
+    }
+
+    /// Samples with some key that reads `[other]`.
+    pub fn folded_samples(&self) -> u64 {
+        self.folded_samples
+    }
+
+    pub fn snapshot(&self) -> Snapshot {
+        Snapshot(self.sums.clone())
+    }
+}

@@ -1,0 +1,24 @@
+//! Turns the bytes that perf events produce into typed records.
+//!
+//! Everything here borrows from a slice and checks each length first: no system calls, no
+//! allocation for a sample, and no input that panics.
+
+mod attr;
+mod branch;
+mod cursor;
+pub mod data_source;
+mod ids;
+mod read;
+mod record;
+mod sample;
+pub mod spelling;
+pub mod tracepoint;
+
+pub use attr::{Attr, AttrFlags, BranchFilter, PmuType, Rate, ReadFormat, SampleFields};
+pub use branch::{Branch, BranchStack};
+pub use cursor::{DecodeError, Words};
+pub use data_source::DataSource;
+pub use ids::{Address, CgroupId, CpuId, EventId, FileOffset, Inode, Pid, Tid, Timestamp};
+pub use read::{CounterRead, CounterValue};
+pub use record::{Mapping, RawRecord, Record, RecordKind, TaskChange, Trailer};
+pub use sample::{CallChain, CodeAddress, Privilege, Registers, Sample, Weight};

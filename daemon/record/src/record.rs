@@ -1,0 +1,231 @@
+//! Record framing, and every record other than a sample.
+
+use crate::cursor::{Cursor, DecodeError, Words, until_nul};
+use crate::sample::split_task;
+use crate::{
+    Address, Attr, AttrFlags, CgroupId, CpuId, EventId, FileOffset, Inode, Pid, Privilege,
+    SampleFields as F, Tid, Timestamp,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct RecordKind(pub u32);
+
+impl RecordKind {
+    pub const MMAP: Self = Self(1);
+    pub const LOST: Self = Self(2);
+    pub const COMM: Self = Self(3);
+    pub const EXIT: Self = Self(4);
+    pub const THROTTLE: Self = Self(5);
+    pub const UNTHROTTLE: Self = Self(6);
+    pub const FORK: Self = Self(7);
+    pub const SAMPLE: Self = Self(9);
+    pub const MMAP2: Self = Self(10);
+    pub const LOST_SAMPLES: Self = Self(13);
+    pub const CGROUP: Self = Self(19);
+}
+
+const MISC_MMAP_DATA: u16 = 1 << 13;
+const MISC_COMM_EXEC: u16 = 1 << 13;
+const MISC_MMAP_BUILD_ID: u16 = 1 << 14;
+
+/// One whole record, not yet decoded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RawRecord<'a> {
+    pub kind: RecordKind,
+    pub misc: u16,
+    bytes: &'a [u8],
+}
+
+impl<'a> RawRecord<'a> {
+    pub const HEADER_BYTES: usize = 8;
+
+    /// Splits the first record from the bytes after it.
+    #[inline(always)]
+    pub fn split(bytes: &'a [u8]) -> Result<(Self, &'a [u8]), DecodeError> {
+        let mut header = Cursor(bytes);
+        let (kind, misc, size) = (RecordKind(header.u32()?), header.u16()?, header.u16()?);
+        if usize::from(size) < Self::HEADER_BYTES {
+            return Err(DecodeError::ImpossibleSize(size));
+        }
+        let mut rest = Cursor(bytes);
+        Ok((Self { kind, misc, bytes: rest.bytes(size.into())? }, rest.0))
+    }
+
+    /// The record with its header.
+    #[inline]
+    pub fn bytes(self) -> &'a [u8] {
+        self.bytes
+    }
+
+    #[inline(always)]
+    pub fn body(self) -> &'a [u8] {
+        self.bytes.get(Self::HEADER_BYTES..).unwrap_or_default()
+    }
+
+    #[inline]
+    pub fn privilege(self) -> Privilege {
+        match self.misc & 7 {
+            1 => Privilege::Kernel,
+            2 => Privilege::User,
+            _ => Privilege::Foreign,
+        }
+    }
+
+    /// The event that wrote the record, on a ring whose events all sample `IDENTIFIER`.
+    #[inline]
+    pub fn identifier(self) -> Option<EventId> {
+        let words = Words::new(self.body());
+        let at = if self.kind == RecordKind::SAMPLE { 0 } else { words.len().checked_sub(1)? };
+        words.get(at).map(EventId)
+    }
+}
+
+/// What `sample_id_all` appends to records other than samples.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Trailer {
+    pub task: Option<(Pid, Tid)>,
+    pub time: Option<Timestamp>,
+    pub id: Option<EventId>,
+    pub cpu: Option<CpuId>,
+}
+
+impl Trailer {
+    /// Returns the trailer and the body before it.
+    fn split<'a>(body: &'a [u8], attr: &Attr) -> Result<(Self, &'a [u8]), DecodeError> {
+        if !attr.flags.contains(AttrFlags::SAMPLE_ID_ALL) {
+            return Ok((Self::default(), body));
+        }
+        let present =
+            attr.fields & (F::TID | F::TIME | F::ID | F::STREAM_ID | F::CPU | F::IDENTIFIER);
+        let size = 8 * present.bits().count_ones() as usize;
+        let truncated = DecodeError::Truncated { need: size as u64, have: body.len() };
+        let (body, trailer) = body.split_at(body.len().checked_sub(size).ok_or(truncated)?);
+        let mut cursor = Cursor(trailer);
+        let mut next = |field| cursor.u64_if(present.contains(field));
+        let (task, time, id) = (next(F::TID)?, next(F::TIME)?, next(F::ID)?);
+        let (_, cpu, identifier) = (next(F::STREAM_ID)?, next(F::CPU)?, next(F::IDENTIFIER)?);
+        let trailer = Self {
+            task: task.map(split_task),
+            time: time.map(Timestamp),
+            id: id.or(identifier).map(EventId),
+            cpu: cpu.map(|word| CpuId(word as u32)),
+        };
+        Ok((trailer, body))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Mapping<'a> {
+    pub pid: Pid,
+    pub tid: Tid,
+    pub start: Address,
+    pub length: u64,
+    pub offset: FileOffset,
+    pub executable: bool,
+    pub inode: Option<Inode>,
+    pub build_id: Option<&'a [u8]>,
+    pub path: &'a [u8],
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TaskChange {
+    pub pid: Pid,
+    pub parent_pid: Pid,
+    pub tid: Tid,
+    pub parent_tid: Tid,
+    pub time: Timestamp,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Record<'a> {
+    Mapping(Mapping<'a>),
+    Comm {
+        pid: Pid,
+        tid: Tid,
+        name: &'a [u8],
+        exec: bool,
+    },
+    Fork(TaskChange),
+    Exit(TaskChange),
+    /// Records of any kind that did not fit in the ring.
+    Lost {
+        count: u64,
+    },
+    /// Samples that the PMU's driver discarded.
+    LostSamples {
+        count: u64,
+    },
+    Throttle,
+    Unthrottle,
+    Cgroup {
+        id: CgroupId,
+        path: &'a [u8],
+    },
+    Other(RecordKind),
+}
+
+impl<'a> Record<'a> {
+    /// Decodes anything but a sample. `attr` is that of the event that wrote the record.
+    pub fn parse(raw: RawRecord<'a>, attr: &Attr) -> Result<(Self, Trailer), DecodeError> {
+        let (trailer, body) = Trailer::split(raw.body(), attr)?;
+        let mut cursor = Cursor(body);
+        let record = match raw.kind {
+            RecordKind::MMAP | RecordKind::MMAP2 => Self::Mapping(mapping(raw, cursor, attr)?),
+            RecordKind::COMM => {
+                let (pid, tid) = split_task(cursor.u64()?);
+                let exec = raw.misc & MISC_COMM_EXEC != 0;
+                Self::Comm { pid, tid, name: until_nul(cursor.0), exec }
+            }
+            RecordKind::FORK => Self::Fork(task_change(cursor)?),
+            RecordKind::EXIT => Self::Exit(task_change(cursor)?),
+            RecordKind::LOST => {
+                let _writer = cursor.u64()?;
+                Self::Lost { count: cursor.u64()? }
+            }
+            RecordKind::LOST_SAMPLES => Self::LostSamples { count: cursor.u64()? },
+            RecordKind::THROTTLE => Self::Throttle,
+            RecordKind::UNTHROTTLE => Self::Unthrottle,
+            RecordKind::CGROUP => {
+                Self::Cgroup { id: CgroupId(cursor.u64()?), path: until_nul(cursor.0) }
+            }
+            other => Self::Other(other),
+        };
+        Ok((record, trailer))
+    }
+}
+
+fn task_change(mut cursor: Cursor<'_>) -> Result<TaskChange, DecodeError> {
+    Ok(TaskChange {
+        pid: Pid(cursor.u32()?),
+        parent_pid: Pid(cursor.u32()?),
+        tid: Tid(cursor.u32()?),
+        parent_tid: Tid(cursor.u32()?),
+        time: Timestamp(cursor.u64()?),
+    })
+}
+
+fn mapping<'a>(
+    raw: RawRecord<'a>,
+    mut cursor: Cursor<'a>,
+    attr: &Attr,
+) -> Result<Mapping<'a>, DecodeError> {
+    let (pid, tid) = split_task(cursor.u64()?);
+    let (start, length, offset) =
+        (Address(cursor.u64()?), cursor.u64()?, FileOffset(cursor.u64()?));
+    let (mut inode, mut build_id) = (None, None);
+    if raw.kind == RecordKind::MMAP2 {
+        let mut identity = Cursor(cursor.bytes(24)?);
+        // Some kernels leak the bit from another consumer's event, so it counts only if asked for.
+        if raw.misc & MISC_MMAP_BUILD_ID != 0 && attr.flags.contains(AttrFlags::BUILD_ID) {
+            let [size, ..] = identity.array::<4>()?;
+            build_id = Some(identity.bytes(size.into())?);
+        } else {
+            let (major, minor, number) = (identity.u32()?, identity.u32()?, identity.u64()?);
+            inode = (number != 0).then_some(Inode { major, minor, number });
+        }
+        let _protection_and_flags = cursor.u64()?;
+    }
+    let executable = raw.misc & MISC_MMAP_DATA == 0;
+    let path = until_nul(cursor.0);
+    Ok(Mapping { pid, tid, start, length, offset, executable, inode, build_id, path })
+}

@@ -1,0 +1,77 @@
+//! Names for kernel addresses.
+
+use std::io::BufRead;
+use std::ops::Range;
+
+use cgperf_record::Address;
+
+use crate::table::{Symbol, SymbolTable, name_at};
+
+#[derive(Debug, Default)]
+pub struct KernelSymbols {
+    table: SymbolTable,
+    strings: Vec<u8>,
+    /// The kernel's own text, then each module's memory.
+    parts: Vec<(Range<u64>, String)>,
+}
+
+impl KernelSymbols {
+    /// kallsyms has no sizes, so only addresses in the kernel's text or in a module are named:
+    /// code made at run time would otherwise take the name of whatever lies before it.
+    pub fn read(kallsyms: impl BufRead, modules: &str) -> Self {
+        let (mut symbols, mut strings, mut text) = (Vec::new(), Vec::new(), 0..0);
+        for line in kallsyms.lines().map_while(Result::ok) {
+            let mut parts = line.split_ascii_whitespace();
+            let (Some(start), Some(kind), Some(name)) = (parts.next(), parts.next(), parts.next())
+            else {
+                continue;
+            };
+            let Ok(start @ 1..) = u64::from_str_radix(start, 16) else { continue };
+            let rank = match (name, kind) {
+                ("_stext", _) => {
+                    text.start = start;
+                    continue;
+                }
+                ("_etext", _) => {
+                    text.end = start;
+                    continue;
+                }
+                (_, "T") => 0,
+                (_, "t") => 1,
+                (_, "W" | "w") => 2,
+                _ => continue,
+            };
+            symbols.push(Symbol { start, size: 0, name: strings.len() as u32, rank });
+            strings.extend(name.bytes().chain([0]));
+        }
+        let modules = modules.lines().filter_map(|line| {
+            let [name, size, _, _, _, start, ..] = line.split(' ').collect::<Vec<_>>()[..] else {
+                return None;
+            };
+            let start = u64::from_str_radix(start.strip_prefix("0x")?, 16).ok()?;
+            Some((start..start.checked_add(size.parse().ok()?)?, format!("[{name}]")))
+        });
+        let parts = [(text, "[kernel]".to_owned())].into_iter().chain(modules).collect();
+        let mut kernel = Self { parts, strings, ..Self::default() };
+        kernel.table =
+            SymbolTable::new(symbols, &kernel.strings, |start| Some(kernel.part(start)?.0.end));
+        kernel
+    }
+
+    /// A module's size includes its data, which lies elsewhere, so ranges can overlap.
+    fn part(&self, address: u64) -> Option<&(Range<u64>, String)> {
+        self.parts
+            .iter()
+            .filter(|(range, _)| range.contains(&address))
+            .max_by_key(|(range, _)| range.start)
+    }
+
+    /// The kernel or module, the offset in it, and the function.
+    pub fn name(&self, address: Address) -> (&str, u64, Option<&[u8]>) {
+        let Some((range, part)) = self.part(address.0) else {
+            return ("[kernel]", address.0, None);
+        };
+        let symbol = self.table.find(address.0).filter(|symbol| symbol.start >= range.start);
+        (part, address.0 - range.start, symbol.map(|symbol| name_at(&self.strings, symbol.name)))
+    }
+}

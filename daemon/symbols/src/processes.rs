@@ -1,0 +1,164 @@
+//! Follows fork, exec, mmap and exit.
+
+use std::sync::{Arc, OnceLock};
+
+use cgperf_record::{Pid, Record, TaskChange, Tid, Timestamp};
+use hashbrown::HashMap;
+
+use crate::history::History;
+use crate::{AddressSpace, Backing, Layer, Region, Span};
+
+/// A thread under one name.
+#[derive(Debug, Default)]
+pub struct Thread {
+    /// Unset until a record or /proc supplies it.
+    pub comm: OnceLock<Arc<str>>,
+    /// 0 for a thread that was there before we looked. It tells apart two uses of one tid.
+    pub born: Timestamp,
+}
+
+/// What a sample's pid and tid meant, and for how long they meant just that.
+#[derive(Clone, Debug)]
+pub struct Task {
+    pub pid: Pid,
+    pub tid: Tid,
+    pub thread: Arc<Thread>,
+    pub space: Arc<AddressSpace>,
+    pub span: Span,
+}
+
+#[derive(Debug, Default)]
+struct ThreadEntry {
+    pid: Pid,
+    names: History<Arc<Thread>>,
+    exited: Option<Timestamp>,
+}
+
+#[derive(Debug, Default)]
+struct ProcessEntry {
+    images: History<Arc<AddressSpace>>,
+    /// Found gone, at this time.
+    ended: Option<Timestamp>,
+}
+
+#[derive(Debug, Default)]
+pub struct Processes {
+    processes: HashMap<Pid, ProcessEntry>,
+    threads: HashMap<Tid, ThreadEntry>,
+}
+
+impl Processes {
+    /// Records must come in time order. Returns the backing of newly mapped code, which the
+    /// caller should have opened before the process can exit.
+    pub fn apply(&mut self, record: &Record<'_>, time: Timestamp) -> Option<Arc<Backing>> {
+        match *record {
+            Record::Mapping(ref mapping) => {
+                let region = Region::new(mapping, time);
+                let to_open = (mapping.executable && region.backing.is_file())
+                    .then(|| region.backing.clone());
+                let layer = if mapping.executable { Layer::Code } else { Layer::Data };
+                self.space_at(mapping.pid, time).0.map(layer, region);
+                return to_open;
+            }
+            Record::Comm { pid, tid, name, exec } => {
+                if exec {
+                    self.begin_image(pid, time, AddressSpace::after_exec(pid, time));
+                }
+                let born = self.thread_at(pid, tid, time).0.born;
+                let comm = Arc::from(String::from_utf8_lossy(name)).into();
+                self.begin_thread(pid, tid, time, Thread { comm, born });
+            }
+            Record::Fork(TaskChange { pid, parent_pid, tid, parent_tid, .. }) => {
+                if pid != parent_pid {
+                    let space = self.space_at(parent_pid, time).0.forked(pid);
+                    self.begin_image(pid, time, space);
+                }
+                let comm = self.thread_at(parent_pid, parent_tid, time).0.comm.clone();
+                self.begin_thread(pid, tid, time, Thread { comm, born: time });
+            }
+            Record::Exit(TaskChange { pid, tid, .. }) => {
+                let entry = self.threads.entry(tid).or_default();
+                (entry.pid, entry.exited) = (pid, Some(time));
+            }
+            _ => {}
+        }
+        None
+    }
+
+    fn begin_image(&mut self, pid: Pid, time: Timestamp, space: AddressSpace) {
+        let entry = self.processes.entry(pid).or_default();
+        entry.images.latest().inspect(|previous| previous.supersede());
+        entry.images.set(time, Arc::new(space));
+        entry.ended = None;
+    }
+
+    fn begin_thread(&mut self, pid: Pid, tid: Tid, time: Timestamp, thread: Thread) {
+        let entry = self.threads.entry(tid).or_default();
+        entry.names.set(time, Arc::new(thread));
+        (entry.pid, entry.exited) = (pid, None);
+    }
+
+    fn space_at(&mut self, pid: Pid, time: Timestamp) -> (&Arc<AddressSpace>, Span) {
+        let images = &mut self.processes.entry(pid).or_default().images;
+        images.at(time, |superseded| Arc::new(AddressSpace::unknown(pid, superseded)))
+    }
+
+    fn thread_at(&mut self, pid: Pid, tid: Tid, time: Timestamp) -> (&Arc<Thread>, Span) {
+        let entry = self
+            .threads
+            .entry(tid)
+            .or_insert_with(|| ThreadEntry { pid, ..ThreadEntry::default() });
+        entry.names.at(time, |_| Arc::default())
+    }
+
+    pub fn task(&mut self, pid: Pid, tid: Tid, time: Timestamp) -> Task {
+        let (thread, named) = self.thread_at(pid, tid, time);
+        let thread = thread.clone();
+        let (space, image) = self.space_at(pid, time);
+        let span = named.overlap(image).overlap(space.unchanged_around(time));
+        Task { pid, tid, thread, space: space.clone(), span }
+    }
+
+    /// Side-band records were lost in `gap`, so anything may have changed. Samples in the gap get
+    /// no names rather than wrong ones, and those after it get theirs from /proc.
+    pub fn distrust(&mut self, gap: Span) {
+        for (&pid, entry) in &mut self.processes {
+            entry.images.latest().inspect(|previous| previous.supersede());
+            entry.images.set(gap.from, Arc::new(AddressSpace::unknown(pid, true)));
+            entry.images.set(gap.until, Arc::new(AddressSpace::unknown(pid, false)));
+        }
+        for entry in self.threads.values_mut() {
+            let born = entry.names.latest().map_or(gap.from, |thread| thread.born);
+            entry.names.set(gap.from, Arc::new(Thread { born, ..Thread::default() }));
+        }
+    }
+
+    /// Forgets what ended before `horizon`, by which time every earlier sample has been read.
+    /// `exists` is asked about processes whose main thread has exited, or with `check_all` about
+    /// every task, which finds those whose exit record was lost.
+    pub fn forget(
+        &mut self,
+        horizon: Timestamp,
+        now: Timestamp,
+        check_all: bool,
+        exists: impl Fn(Pid, Tid) -> bool,
+    ) {
+        self.processes.retain(|&pid, entry| {
+            let leader = self.threads.get(&Tid::leader_of(pid));
+            let suspect = check_all || leader.is_none_or(|leader| leader.exited.is_some());
+            if entry.ended.is_none() && suspect && !exists(pid, Tid::leader_of(pid)) {
+                entry.ended = Some(now);
+            }
+            entry.images.forget_before(horizon);
+            entry.ended.is_none_or(|time| time >= horizon)
+        });
+        self.threads.retain(|&tid, entry| {
+            if check_all && entry.exited.is_none() && !exists(entry.pid, tid) {
+                entry.exited = Some(now);
+            }
+            entry.names.forget_before(horizon);
+            // A thread is still sampled for a moment after its exit record.
+            entry.exited.is_none_or(|time| time.0.saturating_add(1_000_000_000) >= horizon.0)
+        });
+    }
+}

@@ -1,0 +1,79 @@
+//! What /proc says of processes that were there first.
+
+use std::sync::Arc;
+
+use cgperf_record::{Address, FileOffset, Inode, Mapping, Pid, Tid, Timestamp};
+
+use crate::{Layer, Region};
+
+/// `None` once the process is gone. This can block for as long as the process holds its own
+/// memory map locked.
+pub fn regions(pid: Pid, tid: Tid, layer: Layer) -> Option<Vec<Region>> {
+    // A main thread that has exited shows no mappings, so ask through the sampled thread too.
+    let read = |tid| {
+        std::fs::read(format!("/proc/{pid}/task/{tid}/maps")).ok().filter(|maps| !maps.is_empty())
+    };
+    let (tid, maps) =
+        [Tid::leader_of(pid), tid].into_iter().find_map(|tid| Some((tid, read(tid)?)))?;
+    let mappings =
+        maps.split(|&byte| byte == b'\n').filter_map(|line| parse_maps_line(line, pid, tid));
+    let wanted = mappings.filter(|mapping| mapping.executable == (layer == Layer::Code));
+    Some(wanted.map(|mapping| Region::new(&mapping, Timestamp(0))).collect())
+}
+
+/// Reads `start-end perms offset major:minor inode   path`.
+pub fn parse_maps_line(line: &[u8], pid: Pid, tid: Tid) -> Option<Mapping<'_>> {
+    let mut parts = line.splitn(6, |&byte| byte == b' ');
+    let mut next = || std::str::from_utf8(parts.next()?).ok();
+    let hex = |text| u64::from_str_radix(text, 16).ok();
+    let ((start, end), permissions) = (next()?.split_once('-')?, next()?);
+    let (offset, (major, minor), number) =
+        (hex(next()?)?, next()?.split_once(':')?, next()?.parse().ok()?);
+    let inode = Inode { major: hex(major)? as u32, minor: hex(minor)? as u32, number };
+    Some(Mapping {
+        pid,
+        tid,
+        start: Address(hex(start)?),
+        length: hex(end)?.checked_sub(hex(start)?)?,
+        offset: FileOffset(offset),
+        executable: permissions.contains('x'),
+        inode: (number != 0).then_some(inode),
+        build_id: None,
+        path: parts.next().unwrap_or_default().trim_ascii_start(),
+    })
+}
+
+pub fn comm(pid: Pid, tid: Tid) -> Option<Arc<str>> {
+    let name = std::fs::read(format!("/proc/{pid}/task/{tid}/comm")).ok()?;
+    Some(String::from_utf8_lossy(name.strip_suffix(b"\n")?).into())
+}
+
+pub fn threads(pid: Pid) -> Vec<Tid> {
+    let entries = std::fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok().map(Tid)).collect()
+}
+
+/// What `/proc/TID/status` says of a thread.
+#[derive(Clone, Copy, Debug)]
+pub struct Status {
+    pub pid: Pid,
+    /// The letter that `ps` shows.
+    pub state: char,
+    pub uid: u32,
+    pub gid: u32,
+    pub resident_bytes: u64,
+}
+
+pub fn status(tid: Tid) -> Option<Status> {
+    let bytes = std::fs::read(format!("/proc/{tid}/status")).ok()?;
+    let text = String::from_utf8_lossy(&bytes);
+    let field =
+        |key| text.lines().find_map(|line| line.strip_prefix(key)?.split_whitespace().next());
+    Some(Status {
+        pid: Pid(field("Tgid:")?.parse().ok()?),
+        state: field("State:")?.chars().next()?,
+        uid: field("Uid:")?.parse().ok()?,
+        gid: field("Gid:")?.parse().ok()?,
+        resident_bytes: field("VmRSS:").and_then(|kib| kib.parse::<u64>().ok()).unwrap_or(0) * 1024,
+    })
+}

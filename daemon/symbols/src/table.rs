@@ -1,0 +1,59 @@
+//! Names for address ranges.
+
+#[derive(Clone, Copy, Debug)]
+pub struct Symbol {
+    pub start: u64,
+    /// 0 where the source does not say.
+    pub size: u64,
+    /// Where its NUL-terminated name starts in the strings.
+    pub name: u32,
+    /// Among symbols at one address the lowest wins: 0 global, 1 local, 2 weak.
+    pub rank: u8,
+}
+
+#[derive(Debug, Default)]
+pub struct SymbolTable(Vec<Symbol>);
+
+pub fn name_at(strings: &[u8], offset: u32) -> &[u8] {
+    let rest = strings.get(offset as usize..).unwrap_or_default();
+    std::ffi::CStr::from_bytes_until_nul(rest).map_or(&[], std::ffi::CStr::to_bytes)
+}
+
+impl SymbolTable {
+    /// A symbol without a size runs to the next one, but not past what `limit` gives for it.
+    pub fn new(
+        mut symbols: Vec<Symbol>,
+        strings: &[u8],
+        limit: impl Fn(u64) -> Option<u64>,
+    ) -> Self {
+        // The choice among aliases is perf's, so that reports can be compared.
+        let preference = |symbol: &Symbol| {
+            let name = name_at(strings, symbol.name);
+            let underscores = name.iter().take_while(|&&byte| byte == b'_').count();
+            (symbol.size == 0, symbol.rank, underscores, std::cmp::Reverse(name.len()))
+        };
+        symbols
+            .sort_by(|a, b| a.start.cmp(&b.start).then_with(|| preference(a).cmp(&preference(b))));
+        symbols.dedup_by_key(|symbol| symbol.start);
+        let mut next_start = u64::MAX;
+        for symbol in symbols.iter_mut().rev() {
+            if symbol.size == 0 {
+                symbol.size = limit(symbol.start)
+                    .map_or(0, |end| end.min(next_start).saturating_sub(symbol.start));
+            }
+            next_start = symbol.start;
+        }
+        symbols.retain(|symbol| symbol.size > 0);
+        symbols.shrink_to_fit();
+        Self(symbols)
+    }
+
+    pub fn find(&self, address: u64) -> Option<&Symbol> {
+        let symbol = self.0[..self.0.partition_point(|symbol| symbol.start <= address)].last()?;
+        (address - symbol.start < symbol.size).then_some(symbol)
+    }
+
+    pub fn bytes(&self) -> usize {
+        size_of_val(&self.0[..])
+    }
+}
