@@ -84,8 +84,33 @@ impl Privileges {
     }
 }
 
+/// The kind of hardware that would record branches, since each refuses different requests.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum BranchUnit {
+    /// Intel's, and any that is not known.
+    #[default]
+    Lbr,
+    AmdLbr,
+    AmdBrs,
+    ArmBrbe,
+}
+
+impl BranchUnit {
+    fn of_this_cpu() -> Self {
+        let cpuinfo = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+        let flags = cpuinfo.lines().find(|line| line.starts_with("flags")).unwrap_or_default();
+        match flags.split(' ').find(|flag| ["amd_lbr_v2", "brs"].contains(flag)) {
+            Some("brs") => Self::AmdBrs,
+            Some(_) => Self::AmdLbr,
+            None if cfg!(target_arch = "aarch64") => Self::ArmBrbe,
+            None => Self::Lbr,
+        }
+    }
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Host {
+    pub branch_unit: BranchUnit,
     pub name: String,
     pub kernel: String,
     pub architecture: String,
@@ -109,6 +134,7 @@ impl Host {
             tracefs: Tracefs::find().map(Arc::new),
             vendor_events: Arc::new(vendor_events),
             features: Features::probe(),
+            branch_unit: BranchUnit::of_this_cpu(),
             ..Self::default()
         };
         fixed.refreshed()

@@ -3,6 +3,7 @@
 
 #![allow(unsafe_code)]
 
+pub mod bpf;
 pub mod cgroup;
 mod cpus;
 pub mod event;
@@ -14,7 +15,7 @@ mod ring;
 mod tracefs;
 
 pub use cpus::CpuList;
-pub use host::{Features, Host, Privileges};
+pub use host::{BranchUnit, Features, Host, Privileges};
 pub use perf_event::{CLOCK, PerfEvent, Scope, now};
 pub use pmu::Pmu;
 pub use process::{raise_descriptor_limit, release_free_memory, thread_exists};

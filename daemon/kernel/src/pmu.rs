@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use cgperf_record::PmuType;
+use cgperf_record::{BranchCounters, PmuType};
 
 use crate::{CpuList, list_directory, read_value};
 
@@ -56,6 +56,14 @@ pub struct Pmu {
 }
 
 impl Pmu {
+    pub fn branch_counters(&self) -> Option<BranchCounters> {
+        BranchCounters::from_caps(|name| self.caps.get(name))
+    }
+
+    pub fn records_branches(&self) -> bool {
+        self.caps.get("branches").is_some_and(|depth| depth != "0") || self.branch_counters().is_some()
+    }
+
     /// Reads a directory such as `/sys/bus/event_source/devices`.
     pub fn read_all(devices: &Path) -> Vec<Pmu> {
         list_directory(devices).into_iter().filter_map(|name| Self::read(devices, name)).collect()

@@ -44,8 +44,8 @@ impl Ring {
         }
     }
 
-    pub fn owner(&self) -> &PerfEvent {
-        &self.owner
+    pub fn size(&self) -> usize {
+        self.size
     }
 
     fn position(&self, offset: usize) -> &AtomicU64 {

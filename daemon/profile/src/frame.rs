@@ -3,6 +3,7 @@
 use std::hash::{BuildHasher, Hash, Hasher};
 use std::sync::Arc;
 
+use cgperf_record::{LinkLayout, SourceLine};
 use foldhash::fast::FixedState;
 
 use crate::Text;
@@ -12,6 +13,8 @@ use crate::Text;
 pub struct Dso {
     pub path: Text,
     pub build_id: Option<Text>,
+    /// Known where the file could be read.
+    pub layout: Option<LinkLayout>,
 }
 
 impl Dso {
@@ -29,17 +32,22 @@ pub struct Frame {
     /// The function, or else `dso+0xoffset`.
     pub name: Text,
     pub kernel: bool,
+    pub source: Option<SourceLine>,
 }
 
 impl Frame {
     pub fn new(dso: Dso, offset: u64, function: Option<Text>, kernel: bool) -> Self {
         let name = function.unwrap_or_else(|| format!("{}+{offset:#x}", dso.file_name()).into());
-        Self { hash: FixedState::default().hash_one((&dso, offset)), dso, offset, name, kernel }
+        Self { hash: FixedState::default().hash_one((&dso, offset)), dso, offset, name, kernel, source: None }
+    }
+
+    pub fn with_source(self, source: Option<SourceLine>) -> Self {
+        Self { source, ..self }
     }
 
     /// Stands where there is no code to name, as `[other]` does.
     pub fn placeholder(name: &str) -> Self {
-        Self::new(Dso { path: name.into(), build_id: None }, 0, Some(name.into()), false)
+        Self::new(Dso { path: name.into(), build_id: None, layout: None }, 0, Some(name.into()), false)
     }
 
     pub(crate) fn bytes(&self) -> usize {

@@ -21,6 +21,10 @@ impl Key {
     pub const CPU: Key = Key::fixed("cpu");
     pub const CGROUP: Key = Key::fixed("cgroup");
     pub const EVENT: Key = Key::fixed("event");
+    /// A stack of two frames: a branch instruction and its target.
+    pub const BRANCH: Key = Key::fixed("branch");
+    /// A stack of two frames: a basic block's first instruction and its last.
+    pub const BLOCK: Key = Key::fixed("block");
 
     pub const fn fixed(name: &'static str) -> Self {
         Self(Cow::Borrowed(name))
@@ -98,10 +102,10 @@ impl Labels {
         self.pairs.iter()
     }
 
-    /// The same keys, with `[other]` for each value but those of `kept`.
-    pub(crate) fn folded(&self, kept: &[Key]) -> Self {
+    /// The same keys, with `[other]` for each value that is not `kept`.
+    pub(crate) fn folded(&self, kept: impl Fn(&Key, &Value) -> bool) -> Self {
         let fold = |(key, value): &(Key, Value)| {
-            (key.clone(), if kept.contains(key) { value.clone() } else { Value::OTHER.into() })
+            (key.clone(), if kept(key, value) { value.clone() } else { Value::OTHER.into() })
         };
         self.iter().map(fold).collect()
     }

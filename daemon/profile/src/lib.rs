@@ -12,6 +12,7 @@ mod query;
 mod table;
 mod text;
 
+pub use cgperf_record::{LinkLayout, SourceLine};
 pub use frame::{Dso, Frame, Stack};
 pub use key::{Key, Labels, Value};
 pub use profile::{Profile, RowId, RowKey, Snapshot};

@@ -88,6 +88,14 @@ impl Profile {
         if let Some(index) = self.find_or_add(key, cpu, self.budget / 10 * 6) {
             return RowId { index, folded: false };
         }
+        // Addresses are what fill a profile, and the other details stay useful without them.
+        let detail = key.detail.folded(|_, value| !matches!(value, Value::Address(_)));
+        if detail != key.detail {
+            let coarse = RowKey { detail, ..key.clone() };
+            if let Some(index) = self.find_or_add(&coarse, cpu, self.budget / 10 * 8) {
+                return RowId { index, folded: true };
+            }
+        }
         let stages: [(&[Key], bool, usize); 3] = [
             (&[Key::CGROUP, Key::COMM], true, self.budget / 10 * 9),
             (&[Key::CGROUP], false, self.budget),
@@ -97,8 +105,8 @@ impl Profile {
             let stack = if keep_stack { &key.stack } else { &self.other_stack }.clone();
             let folded = RowKey {
                 stack,
-                task: key.task.folded(kept),
-                detail: key.detail.folded(&[]),
+                task: key.task.folded(|key, _| kept.contains(key)),
+                detail: key.detail.folded(|_, _| false),
                 ..*key
             };
             self.find_or_add(&folded, StoredCpu::Other, room)

@@ -88,7 +88,7 @@ impl Profile {
     }
 
     fn value(&self, row: &StoredRow, key: &Key) -> Value {
-        if *key == Key::STACK {
+        if [Key::STACK, Key::BRANCH, Key::BLOCK].contains(key) {
             Value::Stack(self.stacks[row.stack as usize].clone())
         } else if *key == Key::EVENT {
             Value::Text(self.events[row.event as usize].name.clone())

@@ -2,6 +2,8 @@
 
 use bitflags::bitflags;
 
+use crate::spelling::suggest;
+
 /// The number that selects a PMU. Those beyond the constants come from sysfs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct PmuType(pub u32);
@@ -124,6 +126,48 @@ bitflags! {
         const BPF_EVENT = 1 << 30;
         const CGROUP = 1 << 32;
         const BUILD_ID = 1 << 34;
+    }
+}
+
+impl BranchFilter {
+    pub const PRIVILEGES: Self = Self::USER.union(Self::KERNEL).union(Self::HV);
+
+    /// As in perf's `-j`.
+    pub const SPELLINGS: [(&str, Self); 20] = [
+        ("any", Self::ANY),
+        ("any_call", Self::ANY_CALL),
+        ("any_ret", Self::ANY_RETURN),
+        ("ind_call", Self::IND_CALL),
+        ("ind_jmp", Self::IND_JUMP),
+        ("call", Self::CALL),
+        ("cond", Self::COND),
+        ("u", Self::USER),
+        ("k", Self::KERNEL),
+        ("hv", Self::HV),
+        ("abort_tx", Self::ABORT_TX),
+        ("in_tx", Self::IN_TX),
+        ("no_tx", Self::NO_TX),
+        ("stack", Self::CALL_STACK),
+        ("no_flags", Self::NO_FLAGS),
+        ("no_cycles", Self::NO_CYCLES),
+        ("save_type", Self::TYPE_SAVE),
+        ("hw_index", Self::HW_INDEX),
+        ("priv", Self::PRIV_SAVE),
+        ("counter", Self::COUNTERS),
+    ];
+
+    /// Reads a list such as `any,u`. Privileges alone mean any branch, as in perf.
+    pub fn from_spellings(list: &str) -> Result<Self, String> {
+        let mut filter = Self::empty();
+        for typed in list.split(',').map(str::trim) {
+            let known = Self::SPELLINGS.iter().find(|(name, _)| name.eq_ignore_ascii_case(typed));
+            filter |= known.map(|(_, bit)| *bit).ok_or_else(|| {
+                let names = Self::SPELLINGS.map(|(name, _)| name);
+                let remedy = suggest(typed, names, &format!("the kinds are {}", names.join(", ")));
+                format!("`{typed}` is not a kind of branch; {remedy}")
+            })?;
+        }
+        Ok(if Self::PRIVILEGES.contains(filter) { filter | Self::ANY } else { filter })
     }
 }
 

@@ -12,6 +12,88 @@ pub struct Branch {
     pub counters: Option<u64>,
 }
 
+const KINDS: [&str; 15] = [
+    "unknown", "cond", "uncond", "ind", "call", "ind_call", "ret", "syscall", "sysret",
+    "cond_call", "cond_ret", "eret", "irq", "serror", "no_tx",
+];
+const EXTENDED_KINDS: [&str; 8] = [
+    "fault_algn", "fault_data", "fault_inst", "arch_1", "arch_2", "arch_3", "arch_4", "arch_5",
+];
+
+impl Branch {
+    /// Some PMUs pad their stacks with these.
+    pub fn is_blank(self) -> bool {
+        self.from.0 == 0 && self.to.0 == 0
+    }
+
+    /// `None` where the PMU did not say.
+    pub fn mispredicted(self) -> Option<bool> {
+        (self.flags & 3 != 0).then_some(self.flags & 1 != 0)
+    }
+
+    pub fn in_transaction(self) -> bool {
+        self.flags >> 2 & 1 == 1
+    }
+
+    pub fn aborted(self) -> bool {
+        self.flags >> 3 & 1 == 1
+    }
+
+    /// Since the branch before this one.
+    pub fn cycles(self) -> Option<u16> {
+        Some((self.flags >> 4) as u16).filter(|&cycles| cycles > 0)
+    }
+
+    pub fn kind(self) -> Option<&'static str> {
+        match (self.flags >> 20 & 15) as usize {
+            0 => None,
+            15 => EXTENDED_KINDS.get((self.flags >> 26 & 15) as usize).copied(),
+            kind => KINDS.get(kind).copied(),
+        }
+    }
+
+    pub fn speculation(self) -> Option<&'static str> {
+        [None, Some("wrong_path"), Some("non_speculative"), Some("correct_path")]
+            [(self.flags >> 24 & 3) as usize]
+    }
+
+    pub fn privilege(self) -> Option<&'static str> {
+        let level = (self.flags >> 30 & 7) as usize;
+        ["user", "kernel", "hypervisor"].get(level.checked_sub(1)?).copied()
+    }
+}
+
+/// How a PMU packs its branch counters into a word.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct BranchCounters {
+    slots: u32,
+    width: u32,
+}
+
+impl BranchCounters {
+    /// From the capabilities `branch_counter_nr` and `branch_counter_width`.
+    pub fn from_caps<'a>(cap: impl Fn(&str) -> Option<&'a String>) -> Option<Self> {
+        let number = |name| cap(name)?.trim().parse::<u32>().ok().filter(|&number| number > 0);
+        let (slots, width) = (number("branch_counter_nr")?, number("branch_counter_width")?);
+        (slots.checked_mul(width)? <= u64::BITS).then_some(Self { slots, width })
+    }
+
+    pub fn slots(self) -> usize {
+        self.slots as usize
+    }
+
+    pub fn width(self) -> u32 {
+        self.width
+    }
+
+    /// Each slot's count, and whether it is at its maximum and so means "at least".
+    pub fn unpack(self, word: u64) -> impl Iterator<Item = (u64, bool)> {
+        let maximum = u64::MAX >> (u64::BITS - self.width);
+        let counts = (0..self.slots).map(move |slot| word >> (slot * self.width) & maximum);
+        counts.map(move |count| (count, count == maximum))
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct BranchStack<'a> {
     pub hardware_index: Option<u64>,

@@ -75,11 +75,28 @@ const LEGACY_LEVELS: Names = &[
     ("io", 1 << 12),
     ("uncached", 1 << 13),
 ];
-const LEGACY_HIT: u64 = 1 << 1;
+pub const LEGACY_HIT: u64 = 1 << 1;
 const LEGACY_MISS: u64 = 1 << 2;
 const LEGACY_REMOTE: u64 = 0xf << 8;
 
+/// The legacy bits for each level, nearest first, and that level's number.
+pub fn legacy_levels() -> impl Iterator<Item = (u64, u64)> {
+    LEGACY_LEVELS.iter().filter_map(|(name, bits)| {
+        LEVELS.iter().find(|(level, _)| level == name).map(|(_, number)| (*bits, *number))
+    })
+}
+
 impl DataSource {
+    /// The level that had the data, as one of [`LEVELS`].
+    pub fn level_number(self) -> u64 {
+        let (number, legacy) = (LEVEL.of(self.0), LEGACY_LEVEL.of(self.0));
+        if number != 0 && number != LEVEL_NOT_AVAILABLE {
+            return number;
+        }
+        let hit = legacy_levels().find(|(bits, _)| legacy & LEGACY_HIT != 0 && legacy & bits != 0);
+        hit.map_or(LEVEL_NOT_AVAILABLE, |(_, number)| number)
+    }
+
     pub fn operation(self) -> String {
         bit_names(OPERATIONS, OPERATION.of(self.0))
     }

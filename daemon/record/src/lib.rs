@@ -5,17 +5,20 @@
 
 mod attr;
 mod branch;
+mod code;
 mod cursor;
 pub mod data_source;
 mod ids;
 mod read;
 mod record;
+pub mod registers;
 mod sample;
 pub mod spelling;
 pub mod tracepoint;
 
 pub use attr::{Attr, AttrFlags, BranchFilter, PmuType, Rate, ReadFormat, SampleFields};
-pub use branch::{Branch, BranchStack};
+pub use branch::{Branch, BranchCounters, BranchStack};
+pub use code::{BuildId, LinkLayout, SourceLine};
 pub use cursor::{DecodeError, Words};
 pub use data_source::DataSource;
 pub use ids::{Address, CgroupId, CpuId, EventId, FileOffset, Inode, Pid, Tid, Timestamp};

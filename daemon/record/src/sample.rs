@@ -39,7 +39,7 @@ pub struct CallChain<'a>(pub Words<'a>);
 impl<'a> CallChain<'a> {
     const FIRST_MARKER: u64 = -4095_i64 as u64;
     const KERNEL_MARKER: u64 = -128_i64 as u64;
-    const USER_MARKER: u64 = -512_i64 as u64;
+    pub const USER_MARKER: u64 = -512_i64 as u64;
 
     /// Leaf first.
     pub fn frames(self) -> impl Iterator<Item = (Privilege, CodeAddress)> + 'a {

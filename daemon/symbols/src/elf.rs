@@ -1,12 +1,12 @@
 //! The symbols and layout of an ELF file.
 
 use std::ops::Range;
-use std::sync::Arc;
 
-use cgperf_record::FileOffset;
-use object::read::elf::{FileHeader, ProgramHeader, SectionHeader, Sym};
+use cgperf_record::{BuildId, FileOffset, LinkLayout, SourceLine};
+use object::read::elf::{FileHeader, NoteIterator, ProgramHeader, SectionHeader, Sym};
 use object::{Endianness, ReadRef, elf};
 
+use crate::go::GoLines;
 use crate::table::{Symbol, SymbolTable, name_at};
 
 /// A file's headers can claim any size, so larger tables are left unread.
@@ -21,7 +21,9 @@ struct Segment {
 
 #[derive(Debug, Default)]
 pub struct Elf {
-    pub build_id: Option<Arc<str>>,
+    pub build_id: Option<BuildId>,
+    position_independent: bool,
+    go_lines: Option<GoLines>,
     segments: Vec<Segment>,
     functions: SymbolTable,
     objects: SymbolTable,
@@ -29,15 +31,17 @@ pub struct Elf {
 }
 
 impl Elf {
-    pub fn read<'d>(data: impl ReadRef<'d>) -> Option<Self> {
-        Self::read_as::<elf::FileHeader64<Endianness>>(data)
-            .or_else(|| Self::read_as::<elf::FileHeader32<Endianness>>(data))
+    /// `None` too for a file whose build id is not the `wanted` one.
+    pub fn read<'d>(data: impl ReadRef<'d>, wanted: Option<&BuildId>) -> Option<Self> {
+        Self::read_as::<elf::FileHeader64<Endianness>>(data, wanted)
+            .or_else(|| Self::read_as::<elf::FileHeader32<Endianness>>(data, wanted))
     }
 
-    fn read_as<'d, H: FileHeader<Endian = Endianness>>(data: impl ReadRef<'d>) -> Option<Self> {
+    fn read_as<'d, H: FileHeader<Endian = Endianness>>(data: impl ReadRef<'d>, wanted: Option<&BuildId>) -> Option<Self> {
         let header = H::parse(data).ok()?;
         let endian = header.endian().ok()?;
-        let mut file = Self::default();
+        let position_independent = header.e_type(endian) == elf::ET_DYN;
+        let mut file = Self { position_independent, ..Self::default() };
         for segment in header.program_headers(endian, data).ok()? {
             let (offset, size) = segment.file_range(endian);
             if segment.p_type(endian) == elf::PT_LOAD {
@@ -49,22 +53,13 @@ impl Elf {
                     executable,
                 });
             } else if size < 1 << 16
-                && let Ok(Some(mut notes)) = segment.notes(endian, data)
+                && let Ok(Some(notes)) = segment.notes(endian, data)
             {
-                while let Ok(Some(note)) = notes.next() {
-                    if note.name() == elf::ELF_NOTE_GNU
-                        && note.n_type(endian) == elf::NT_GNU_BUILD_ID
-                    {
-                        file.build_id = Some(
-                            note.desc()
-                                .iter()
-                                .map(|byte| format!("{byte:02x}"))
-                                .collect::<String>()
-                                .into(),
-                        );
-                    }
-                }
+                file.build_id = build_id_in(notes, endian).or(file.build_id);
             }
+        }
+        if let Some(wanted) = wanted {
+            file.build_id.as_ref().filter(|id| id.matches(wanted))?;
         }
         // Without symbols the build id is still worth having.
         file.read_symbols(header, endian, data);
@@ -103,6 +98,13 @@ impl Elf {
             let (start, size) = (entry.st_value(endian).into(), entry.st_size(endian).into());
             list.push(Symbol { start, size, name: entry.st_name(endian), rank });
         }
+        let is_go_text = |symbol: &&Symbol| name_at(&self.strings, symbol.name) == b"runtime.text";
+        self.go_lines = functions.iter().find(is_go_text).and_then(|text| {
+            let named = header.sections(endian, data).ok()?;
+            let (_, lines) = named.section_by_name(endian, b".gopclntab")?;
+            let fits = lines.sh_size(endian).into() <= MAX_SECTION_BYTES;
+            GoLines::new(fits.then(|| lines.data(endian, data).ok())??, text.start)
+        });
         let mut code: Vec<Range<u64>> = (sections.iter())
             .filter(|section| section.sh_flags(endian).contains(elf::SHF_EXECINSTR))
             .map(|section| (section.sh_addr(endian).into(), section.sh_size(endian).into()))
@@ -128,6 +130,20 @@ impl Elf {
         Some((offset.0 - segment.file.start).wrapping_add(segment.address))
     }
 
+    pub fn layout(&self) -> Option<LinkLayout> {
+        let code = self.segments.iter().find(|segment| segment.executable)?;
+        let first = self.segments.first().filter(|_| self.position_independent);
+        Some(LinkLayout {
+            bias: code.address.wrapping_sub(code.file.start),
+            code_start: code.address & !0xfff,
+            image_start: first.map_or(0, |segment| segment.address),
+        })
+    }
+
+    pub fn line_at(&self, offset: FileOffset) -> Option<SourceLine> {
+        self.go_lines.as_ref()?.line_at(self.link_address(offset)?)
+    }
+
     pub fn function_at(&self, offset: FileOffset) -> Option<&[u8]> {
         self.functions
             .find(self.link_address(offset)?)
@@ -144,6 +160,16 @@ impl Elf {
     }
 
     pub fn bytes(&self) -> usize {
-        self.strings.len() + self.functions.bytes() + self.objects.bytes()
+        self.go_lines.as_ref().map_or(0, GoLines::bytes) + self.strings.len() + self.functions.bytes() + self.objects.bytes()
     }
+}
+
+fn build_id_in<H: FileHeader<Endian = Endianness>>(notes: NoteIterator<'_, H>, endian: Endianness) -> Option<BuildId> {
+    let mut notes = notes.map_while(Result::ok).filter(|note| note.name() == elf::ELF_NOTE_GNU);
+    notes.find(|note| note.n_type(endian) == elf::NT_GNU_BUILD_ID).map(|note| BuildId::new(note.desc()))
+}
+
+pub fn running_kernel_build_id() -> Option<BuildId> {
+    let (notes, endian) = (std::fs::read("/sys/kernel/notes").ok()?, Endianness::Little);
+    build_id_in(NoteIterator::<elf::FileHeader64<Endianness>>::new(endian, 4, &notes).ok()?, endian)
 }

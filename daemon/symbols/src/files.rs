@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::sync::{Arc, OnceLock, Weak};
 
-use cgperf_record::{Address, Inode, Mapping, Tid};
+use cgperf_record::{Address, BuildId, Inode, Mapping, Tid};
 use hashbrown::HashMap;
 use parking_lot::Mutex;
 use rustix::fs::{FileType, Mode, OFlags, ResolveFlags};
@@ -45,8 +45,10 @@ impl OpenFile {
 /// What lies behind a mapping: a file, or a name such as `[vdso]`.
 #[derive(Debug)]
 pub struct Backing {
-    path: Box<[u8]>,
-    inode: Option<Inode>,
+    pub path_bytes: Box<[u8]>,
+    pub inode: Option<Inode>,
+    /// Only recordings have one.
+    pub build_id: Option<BuildId>,
     /// Who mapped it and where, which is how /proc names it.
     mapped: (Tid, Address, Address),
     file: OnceLock<Option<Arc<OpenFile>>>,
@@ -59,29 +61,30 @@ impl Backing {
             path => path.strip_suffix(b" (deleted)").unwrap_or(path),
         };
         let mapped = (mapping.tid, mapping.start, end);
-        Self { path: path.into(), inode: mapping.inode, mapped, file: OnceLock::new() }
+        let build_id = mapping.build_id.map(BuildId::new);
+        Self { path_bytes: path.into(), inode: mapping.inode, build_id, mapped, file: OnceLock::new() }
     }
 
     pub fn path(&self) -> std::borrow::Cow<'_, str> {
-        String::from_utf8_lossy(&self.path)
+        String::from_utf8_lossy(&self.path_bytes)
     }
 
     pub fn is_file(&self) -> bool {
-        self.path.starts_with(b"/")
+        self.path_bytes.starts_with(b"/")
     }
 
     pub(crate) fn is_same_source(&self, other: &Self) -> bool {
-        self.inode == other.inode && self.path == other.path
+        self.inode == other.inode && self.path_bytes == other.path_bytes && self.build_id == other.build_id
     }
 
     /// A 32-bit process has another vDSO than ours, and maps it low.
     pub(crate) fn is_our_vdso(&self) -> bool {
-        &*self.path == b"[vdso]" && self.mapped.1.0 > u32::MAX.into()
+        &*self.path_bytes == b"[vdso]" && self.mapped.1.0 > u32::MAX.into()
     }
 
     fn open(&self, inode: Inode) -> Option<File> {
         // O_PATH opens nothing yet, so a FIFO or a device at the path has no effect.
-        let (locate, path) = (OFlags::PATH | OFlags::CLOEXEC, OsStr::from_bytes(&self.path));
+        let (locate, path) = (OFlags::PATH | OFlags::CLOEXEC, OsStr::from_bytes(&self.path_bytes));
         let (tid, start, end) = self.mapped;
         let locate_in = |root: &str| {
             let root = rustix::fs::open(root, locate, Mode::empty()).ok()?;

@@ -12,7 +12,9 @@ pub struct KernelSymbols {
     table: SymbolTable,
     strings: Vec<u8>,
     /// The kernel's own text, then each module's memory.
-    parts: Vec<(Range<u64>, String)>,
+    pub parts: Vec<(Range<u64>, String)>,
+    /// The address of `_text`, which on some architectures lies before `_stext`.
+    image_start: u64,
 }
 
 impl KernelSymbols {
@@ -20,6 +22,7 @@ impl KernelSymbols {
     /// code made at run time would otherwise take the name of whatever lies before it.
     pub fn read(kallsyms: impl BufRead, modules: &str) -> Self {
         let (mut symbols, mut strings, mut text) = (Vec::new(), Vec::new(), 0..0);
+        let mut image_start = 0;
         for line in kallsyms.lines().map_while(Result::ok) {
             let mut parts = line.split_ascii_whitespace();
             let (Some(start), Some(kind), Some(name)) = (parts.next(), parts.next(), parts.next())
@@ -30,6 +33,10 @@ impl KernelSymbols {
             let rank = match (name, kind) {
                 ("_stext", _) => {
                     text.start = start;
+                    continue;
+                }
+                ("_text", _) => {
+                    image_start = start;
                     continue;
                 }
                 ("_etext", _) => {
@@ -52,7 +59,7 @@ impl KernelSymbols {
             Some((start..start.checked_add(size.parse().ok()?)?, format!("[{name}]")))
         });
         let parts = [(text, "[kernel]".to_owned())].into_iter().chain(modules).collect();
-        let mut kernel = Self { parts, strings, ..Self::default() };
+        let mut kernel = Self { parts, strings, image_start, ..Self::default() };
         kernel.table =
             SymbolTable::new(symbols, &kernel.strings, |start| Some(kernel.part(start)?.0.end));
         kernel
@@ -64,6 +71,15 @@ impl KernelSymbols {
             .iter()
             .filter(|(range, _)| range.contains(&address))
             .max_by_key(|(range, _)| range.start)
+    }
+
+    /// The address of a symbol by which a recording says where its kernel was.
+    pub fn reference(&self, symbol: &str) -> Option<u64> {
+        match symbol {
+            "_text" => Some(self.image_start),
+            "_stext" => self.parts.first().map(|(text, _)| text.start),
+            _ => None,
+        }
     }
 
     /// The kernel or module, the offset in it, and the function.

@@ -3,7 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use cgperf_record::{Pid, Record, TaskChange, Tid, Timestamp};
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet};
 
 use crate::history::History;
 use crate::{AddressSpace, Backing, Layer, Region, Span};
@@ -65,7 +65,7 @@ impl Processes {
                     self.begin_image(pid, time, AddressSpace::after_exec(pid, time));
                 }
                 let born = self.thread_at(pid, tid, time).0.born;
-                let comm = Arc::from(String::from_utf8_lossy(name)).into();
+                let comm = Arc::<str>::from(String::from_utf8_lossy(name)).into();
                 self.begin_thread(pid, tid, time, Thread { comm, born });
             }
             Record::Fork(TaskChange { pid, parent_pid, tid, parent_tid, .. }) => {
@@ -117,6 +117,33 @@ impl Processes {
         let (space, image) = self.space_at(pid, time);
         let span = named.overlap(image).overlap(space.unchanged_around(time));
         Task { pid, tid, thread, space: space.clone(), span }
+    }
+
+    pub fn born(&mut self, pid: Pid, tid: Tid, time: Timestamp) -> Timestamp {
+        self.thread_at(pid, tid, time).0.born
+    }
+
+    /// Whether the thread born at `born` had exited by `time`, or is no longer remembered.
+    pub fn has_exited(&self, tid: Tid, born: Timestamp, time: Timestamp) -> bool {
+        self.threads.get(&tid).is_none_or(|entry| {
+            let reused = |thread: &Arc<Thread>| thread.born > born && thread.born < time;
+            entry.exited.is_some_and(|exited| exited < time)
+                || entry.names.latest().is_some_and(reused)
+        })
+    }
+
+    /// Whether a fork record announced the thread that now has this id.
+    pub fn saw_birth(&self, tid: Tid) -> bool {
+        let entry = self.threads.get(&tid).filter(|entry| entry.exited.is_none());
+        entry.and_then(|entry| entry.names.latest()).is_some_and(|thread| thread.born.0 > 0)
+    }
+
+    /// [`Self::forget`] for a recording, where only its records can say who is alive.
+    pub fn forget_exited(&mut self, horizon: Timestamp, now: Timestamp) {
+        let living = self.threads.values().filter(|entry| entry.exited.is_none());
+        let living: HashSet<Pid> = living.map(|entry| entry.pid).collect();
+        let seen: HashSet<Pid> = self.threads.values().map(|entry| entry.pid).collect();
+        self.forget(horizon, now, false, |pid, _| living.contains(&pid) || !seen.contains(&pid));
     }
 
     /// Side-band records were lost in `gap`, so anything may have changed. Samples in the gap get

@@ -62,6 +62,8 @@ pub struct Status {
     pub uid: u32,
     pub gid: u32,
     pub resident_bytes: u64,
+    /// How often it has left a CPU.
+    pub switches: u64,
 }
 
 pub fn status(tid: Tid) -> Option<Status> {
@@ -75,5 +77,7 @@ pub fn status(tid: Tid) -> Option<Status> {
         uid: field("Uid:")?.parse().ok()?,
         gid: field("Gid:")?.parse().ok()?,
         resident_bytes: field("VmRSS:").and_then(|kib| kib.parse::<u64>().ok()).unwrap_or(0) * 1024,
+        switches: field("voluntary_ctxt_switches:")?.parse::<u64>().ok()?
+            + field("nonvoluntary_ctxt_switches:")?.parse::<u64>().ok()?,
     })
 }

@@ -4,11 +4,13 @@ mod directory;
 mod hierarchy;
 mod path;
 mod resources;
+mod watch;
 
 pub use directory::Cgroup;
 pub use hierarchy::{Hierarchy, Layout, Mount};
 pub use path::CgroupPath;
 pub use resources::{CpuQuota, CpuStarvation};
+pub use watch::MembershipWatch;
 
 #[derive(Debug, thiserror::Error)]
 pub enum CgroupError {

@@ -6,7 +6,7 @@ mod settings;
 mod syntax;
 mod vendor;
 
-pub use names::{KnownEvent, Software, catalogue};
+pub use names::{KnownEvent, Software, catalogue, generic_name};
 pub use resolve::{Event, Group, Placement, resolve};
 pub use settings::Settings;
 pub use vendor::VendorEvents;

@@ -146,3 +146,25 @@ pub fn catalogue(host: &Host) -> Vec<KnownEvent> {
     }
     events
 }
+
+/// What perf calls the event of an attr, for recordings that do not say.
+pub fn generic_name(attr: &Attr) -> String {
+    let config = attr.config[0];
+    let spelt = |table: Spellings, number: u64, spelling: usize| {
+        table.get(number as usize).and_then(|spellings| spellings.get(spelling)).copied()
+    };
+    let cache = || {
+        let missed = (config >> 16 & 0xff) as usize;
+        let cache = spelt(CACHES, config & 0xff, 0)?;
+        let operation = spelt(CACHE_OPERATIONS, config >> 8 & 0xff, missed)?;
+        Some(format!("{cache}-{operation}{}", if missed == 1 { "-misses" } else { "" }))
+    };
+    let name = match attr.pmu {
+        PmuType::HARDWARE => spelt(HARDWARE, config & 0xffff_ffff, 0).map(str::to_owned),
+        PmuType::SOFTWARE => spelt(SOFTWARE, config, 0).map(str::to_owned),
+        PmuType::HW_CACHE => cache(),
+        PmuType::RAW => Some(format!("r{config:x}")),
+        _ => None,
+    };
+    name.unwrap_or_else(|| format!("{}/config={config:#x}/", attr.pmu.0))
+}

@@ -1,15 +1,15 @@
 //! What an event's terms and modifiers do.
 
 use cgperf_record::spelling::suggest;
-use cgperf_record::{Attr, AttrFlags, Rate};
+use cgperf_record::{Attr, AttrFlags, BranchFilter, Rate};
 
 use super::syntax::Term;
 use crate::Pmu;
 use crate::pmu::config_word;
 
 const MODIFIERS: &str = "ukhIGHpPSDe";
-const GENERIC_TERMS: [&str; 7] =
-    ["name", "period", "freq", "call-graph", "max-stack", "config", "config1"];
+const GENERIC_TERMS: [&str; 8] =
+    ["name", "period", "freq", "call-graph", "max-stack", "branch_type", "config", "config1"];
 
 /// Choices for one event that are the planner's to carry out.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -17,6 +17,8 @@ pub struct Settings {
     pub name: Option<String>,
     pub rate: Option<Rate>,
     pub stacks: Option<bool>,
+    /// Empty for `branch_type=no`.
+    pub branches: Option<BranchFilter>,
     pub reads_group: bool,
 }
 
@@ -50,6 +52,12 @@ impl Settings {
             ("period", ..) => self.rate = Some(Rate::Period(number(1..=i64::MAX as u64)?)),
             ("freq", ..) => self.rate = Some(Rate::Frequency(number(1..=i64::MAX as u64)?)),
             ("max-stack", ..) => attr.max_stack = number(1..=u16::MAX.into())? as u16,
+            ("branch_type", ..) => {
+                self.branches = Some(match value.unwrap_or("any") {
+                    none if none.eq_ignore_ascii_case("no") => BranchFilter::empty(),
+                    kinds => BranchFilter::from_spellings(kinds)?,
+                });
+            }
             ("call-graph", ..) => {
                 self.stacks = Some(match value.unwrap_or_default().to_lowercase().as_str() {
                     "fp" => true,

@@ -1,7 +1,9 @@
-//! Formats that other tools read. Each takes a table with the key `stack`.
+//! Formats that other tools read, made from tables.
 
 mod folded;
+mod optimizer;
 mod pprof;
 
 pub use folded::{flame_graph, folded};
+pub use optimizer::{Execution, files};
 pub use pprof::{PprofOptions, pprof};

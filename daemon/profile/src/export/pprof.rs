@@ -92,6 +92,8 @@ struct Location {
 struct Line {
     #[prost(uint64, tag = "1")]
     function_id: u64,
+    #[prost(int64, tag = "2")]
+    line: i64,
 }
 
 #[derive(Clone, Message)]
@@ -100,6 +102,10 @@ struct Function {
     id: u64,
     #[prost(int64, tag = "2")]
     name: i64,
+    #[prost(int64, tag = "4")]
+    filename: i64,
+    #[prost(int64, tag = "5")]
+    start_line: i64,
 }
 
 pub struct PprofOptions<'a> {
@@ -178,9 +184,11 @@ pub fn pprof(table: &Table, options: &PprofOptions<'_>, out: impl Write) -> io::
         .map(|frame| &frame.dso)
         .filter(|dso| dso.path.starts_with('/') && !dso.file_name().contains(".so"));
     let mut dsos: IndexSet<&Dso, Hasher> = programs.take(1).collect();
-    let mut names = IndexSet::<&str, Hasher>::default();
+    let mut names = IndexSet::<(&str, &str, u32), Hasher>::default();
     for (id, frame) in (1..).zip(&frames) {
-        let line = vec![Line { function_id: id_in(&mut names, &frame.name) }];
+        let (file, start, line) = (frame.source.as_ref()).map_or(("", 0, 0), |at| (&at.file, at.function_line, at.line));
+        let function_id = id_in(&mut names, (&frame.name, file, start));
+        let line = vec![Line { function_id, line: line.into() }];
         profile.location.push(Location {
             id,
             mapping_id: id_in(&mut dsos, &frame.dso),
@@ -200,7 +208,9 @@ pub fn pprof(table: &Table, options: &PprofOptions<'_>, out: impl Write) -> io::
         });
     }
     profile.function =
-        (1..).zip(names).map(|(id, name)| Function { id, name: strings.index(name) }).collect();
+        (1..).zip(names).map(|(id, (name, file, start))| {
+ let (name, filename) = (strings.index(name), strings.index(file));
+ Function { id, name, filename, start_line: start.into() } }).collect();
     profile.comment = options.comments.iter().map(|comment| strings.index(comment)).collect();
     profile.time_nanos =
         options.start.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_nanos() as i64;

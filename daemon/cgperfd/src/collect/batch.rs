@@ -1,0 +1,185 @@
+//! What a collector has gathered for one session since its worker last came by.
+//!
+//! Samples that agree on task, CPU and raw stack share a row, so the worker names each once.
+
+use std::hash::BuildHasher;
+use std::ops::Range;
+
+use cgperf_filter::Credentials;
+use cgperf_kernel::cgroup::CgroupPath;
+use cgperf_record::{Address, CgroupId, CpuId, Pid, Privilege, Tid, Timestamp};
+use cgperf_symbols::Task;
+use hashbrown::{HashMap, HashTable};
+
+/// Everything that is counted instead of kept.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Tally {
+    pub filtered: u64,
+    pub foreign: u64,
+    pub undecided: u64,
+    pub malformed: u64,
+    pub throttles: u64,
+    pub pmu_dropped: u64,
+    /// As LOST records tell it, which is less exact than a read of the event.
+    pub lost: u64,
+    /// Samples that are in a row, but had no room for the point that they needed.
+    pub without_point: u64,
+}
+
+impl std::ops::AddAssign for Tally {
+    fn add_assign(&mut self, other: Self) {
+        self.filtered += other.filtered;
+        self.foreign += other.foreign;
+        self.undecided += other.undecided;
+        self.malformed += other.malformed;
+        self.throttles += other.throttles;
+        // A recording can claim any numbers.
+        self.pmu_dropped = self.pmu_dropped.saturating_add(other.pmu_dropped);
+        self.lost = self.lost.saturating_add(other.lost);
+        self.without_point += other.without_point;
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct BatchTask {
+    pub task: Task,
+    pub cgroup: Option<CgroupPath>,
+    pub credentials: Option<Credentials>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct RowKey {
+    pub writer: u32,
+    /// An index into the batch's tasks.
+    pub task: u32,
+    pub cpu: Option<CpuId>,
+    /// Where the sample was, for one without a call chain.
+    pub leaf: Option<(Privilege, Address)>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Row {
+    pub key: RowKey,
+    /// The call chain's words, in the batch's bytes.
+    pub chain: Range<usize>,
+    /// That of its first sample.
+    pub time: Timestamp,
+    /// Of the samples that the collector summed.
+    pub samples: u64,
+    pub period: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PointKind {
+    Sample { row: u32 },
+    /// The group was read with no sample taken, as at a context switch.
+    Reading,
+    /// A sample that the filter rejected, whose counts must not go to the next.
+    Rejected,
+}
+
+/// One record that the worker must see by itself.
+#[derive(Clone, Debug)]
+pub struct Point {
+    pub kind: PointKind,
+    pub writer: u32,
+    pub task: u32,
+    pub time: Timestamp,
+    /// The record, in the batch's bytes.
+    pub record: Range<u32>,
+    /// What each of the writer's reads rose by, in the batch's deltas.
+    pub deltas: Range<u32>,
+    /// Records were lost since the previous reading.
+    pub after_loss: bool,
+}
+
+/// The task that a pid, a tid and a cgroup led to, and the drain that last checked it.
+pub type TaskSlots = HashMap<(Pid, Tid, CgroupId), (u32, u64)>;
+
+#[derive(Debug, Default)]
+pub struct Batch {
+    pub tasks: Vec<BatchTask>,
+    pub rows: Vec<Row>,
+    pub points: Vec<Point>,
+    pub bytes: Vec<u8>,
+    pub deltas: Vec<u64>,
+    /// For each writer, the samples and periods that had no room for a row.
+    pub overflow: HashMap<u32, (u64, u64)>,
+    /// In a counting session, each cgroup's count of each event.
+    pub counts: HashMap<CgroupId, (CgroupPath, Vec<u64>)>,
+    /// For each event, what threads outside the cgroup counted.
+    pub foreign_counts: Vec<u64>,
+    pub tally: Tally,
+    pub(super) task_slots: TaskSlots,
+    row_index: HashTable<(u64, u32)>,
+    hasher: foldhash::fast::RandomState,
+}
+
+impl Batch {
+    pub fn size(&self) -> usize {
+        self.bytes.len()
+            + size_of_val(&self.deltas[..])
+            + size_of_val(&self.points[..])
+            + size_of_val(&self.rows[..])
+            + size_of_val(&self.tasks[..])
+    }
+
+    /// Finds the row, or adds it if the batch is smaller than `room`.
+    #[inline]
+    pub(super) fn row(&mut self, key: RowKey, chain: &[u8], time: Timestamp, room: usize) -> Option<u32> {
+        let hash = self.hasher.hash_one((key.writer, key.task, key.cpu, key.leaf.map(|leaf| leaf.1), chain));
+        let same = |&(_, index): &(u64, u32)| {
+            let row = &self.rows[index as usize];
+            row.key == key && self.bytes[row.chain.clone()] == *chain
+        };
+        if let Some(&(_, index)) = self.row_index.find(hash, same) {
+            return Some(index);
+        }
+        let index = (self.size() < room).then_some(self.rows.len() as u32)?;
+        let start = self.bytes.len();
+        self.bytes.extend_from_slice(chain);
+        self.rows.push(Row { key, chain: start..self.bytes.len(), time, samples: 0, period: 0 });
+        self.row_index.insert_unique(hash, (hash, index), |(hash, _)| *hash);
+        Some(index)
+    }
+
+    /// `point`'s ranges are filled in here.
+    #[inline]
+    pub(super) fn add_point(&mut self, point: Point, record: &[u8], deltas: &[u64]) {
+        fn append<T: Copy>(to: &mut Vec<T>, items: &[T]) -> Range<u32> {
+            to.extend_from_slice(items);
+            (to.len() - items.len()) as u32..to.len() as u32
+        }
+        let (record, deltas) = (append(&mut self.bytes, record), append(&mut self.deltas, deltas));
+        self.points.push(Point { record, deltas, ..point });
+    }
+
+    /// Empties it for another round, in which the collector then need not allocate. Memory that
+    /// this round hardly used is given back.
+    pub fn recycled(mut self) -> Self {
+        fn emptied<T>(mut items: Vec<T>) -> Vec<T> {
+            let used = items.len();
+            items.clear();
+            items.shrink_to((used * 4).max(items.capacity() / 2));
+            items
+        }
+        self.row_index.clear();
+        self.row_index.shrink_to(self.rows.len() * 4, |(hash, _)| *hash);
+        self.task_slots.clear();
+        self.task_slots.shrink_to(self.tasks.len() * 4);
+        Self {
+            tasks: emptied(self.tasks),
+            rows: emptied(self.rows),
+            points: emptied(self.points),
+            bytes: emptied(self.bytes),
+            deltas: emptied(self.deltas),
+            task_slots: self.task_slots,
+            row_index: self.row_index,
+            ..Self::default()
+        }
+    }
+}
+
+pub fn slice<'a, T>(items: &'a [T], range: &Range<u32>) -> &'a [T] {
+    &items[range.start as usize..range.end as usize]
+}

@@ -1,0 +1,98 @@
+//! The threads that drain rings. They sleep until a ring reaches its watermark, allocate nothing
+//! and take no lock for a sample, and never wait for a file, a disk or a client.
+
+pub mod batch;
+mod deltas;
+mod lane;
+mod route;
+mod router;
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
+
+use cgperf_kernel::Ring;
+use cgperf_record::{CpuId, Timestamp};
+use hashbrown::HashMap;
+use parking_lot::Mutex;
+use rustix::event::epoll;
+
+pub use lane::Lane;
+pub use route::{BoundFilter, Claim, Inlet};
+pub use router::{RingHistory, Router};
+
+use crate::shape::Shape;
+use crate::tracker::Tracker;
+
+const CPUS_PER_COLLECTOR: usize = 16;
+
+struct Collector {
+    wakeups: OwnedFd,
+    lanes: Mutex<HashMap<u64, Weak<Mutex<Lane>>>>,
+}
+
+pub struct Collectors {
+    threads: Vec<Arc<Collector>>,
+    next_token: AtomicU64,
+}
+
+impl Collectors {
+    pub fn start(cpus: usize) -> io::Result<Self> {
+        let start = |_| {
+            let wakeups = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+            let collector = Arc::new(Collector { wakeups, lanes: Mutex::default() });
+            let own = collector.clone();
+            std::thread::Builder::new().name("cgperf-collect".into()).spawn(move || own.run())?;
+            Ok(collector)
+        };
+        let threads = (0..cpus.div_ceil(CPUS_PER_COLLECTOR).max(1)).map(start).collect::<io::Result<_>>()?;
+        Ok(Self { threads, next_token: AtomicU64::new(0) })
+    }
+
+    /// Shares the rings out. They are drained for as long as the returned lanes exist.
+    pub fn drain(&self, rings: Vec<(CpuId, Ring)>, shape: &Arc<Shape>, tracker: &Arc<Tracker>) -> io::Result<Vec<Arc<Mutex<Lane>>>> {
+        let mut shares: Vec<Vec<_>> = self.threads.iter().map(|_| Vec::new()).collect();
+        for (cpu, ring) in rings {
+            shares[cpu.0 as usize / CPUS_PER_COLLECTOR % self.threads.len()].push((cpu, ring));
+        }
+        let register = |(collector, rings): (&Arc<Collector>, Vec<(CpuId, Ring)>)| {
+            let token = self.next_token.fetch_add(1, Ordering::Relaxed);
+            for (_, ring) in &rings {
+                epoll::add(&collector.wakeups, ring, epoll::EventData::new_u64(token), epoll::EventFlags::IN)?;
+            }
+            let lane = Arc::new(Mutex::new(Lane::new(rings, shape, tracker)));
+            let mut lanes = collector.lanes.lock();
+            lanes.retain(|_, lane| lane.strong_count() > 0);
+            lanes.insert(token, Arc::downgrade(&lane));
+            Ok(lane)
+        };
+        self.threads.iter().zip(shares).filter(|(_, rings)| !rings.is_empty()).map(register).collect()
+    }
+
+    /// Reads every sample before `horizon`, so that what ended before it can be forgotten.
+    pub fn tidy(&self, horizon: Timestamp) {
+        for collector in &self.threads {
+            let lanes: Vec<_> = collector.lanes.lock().values().cloned().collect();
+            for lane in lanes.iter().filter_map(Weak::upgrade) {
+                let mut lane = lane.lock();
+                lane.drain();
+                lane.router.forget_exited(horizon);
+            }
+        }
+    }
+}
+
+impl Collector {
+    fn run(&self) {
+        let mut ready = Vec::<epoll::Event>::with_capacity(64);
+        loop {
+            ready.clear();
+            let _ = epoll::wait(&self.wakeups, rustix::buffer::spare_capacity(&mut ready), None);
+            for event in &ready {
+                let lane = self.lanes.lock().get(&event.data.u64()).and_then(Weak::upgrade);
+                lane.inspect(|lane| lane.lock().drain());
+            }
+        }
+    }
+}

@@ -1,0 +1,241 @@
+//! One session's share of a lane: its samples are filtered and added to its batch.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use cgperf_filter::{Context, Filter};
+use cgperf_kernel::cgroup::CgroupPath;
+use cgperf_record::{CallChain, CgroupId, Pid, Privilege, RawRecord, Sample, Tid, Timestamp};
+use parking_lot::Mutex;
+
+use super::batch::{Batch, BatchTask, Point, PointKind, RowKey};
+use crate::shape::Writer;
+use crate::tracker::World;
+
+/// A filter, with the cgroups that it names.
+#[derive(Clone, Debug)]
+pub struct BoundFilter {
+    pub filter: Filter,
+    pub cgroups: Vec<CgroupPath>,
+}
+
+impl BoundFilter {
+    pub fn within(&self, path: Option<&CgroupPath>) -> u64 {
+        let inside = |named: &CgroupPath| path.is_some_and(|path| named.contains(path));
+        self.cgroups.iter().enumerate().map(|(bit, named)| u64::from(inside(named)) << bit).sum()
+    }
+}
+
+/// Which samples of a source are a session's.
+#[derive(Clone, Debug)]
+pub enum Claim {
+    /// The kernel has already chosen them.
+    All,
+    /// Those of a cgroup and its descendants. The others are some other session's.
+    Share(CgroupPath, CgroupId),
+    /// Likewise, but the others are from threads that left, and must be accounted for.
+    UnlessForeign(CgroupPath, CgroupId),
+}
+
+/// What a session tells the collectors.
+pub struct Inlet {
+    pub claim: Claim,
+    pub filter: Option<BoundFilter>,
+    /// Someone wants to see each sample.
+    pub wants_points: AtomicBool,
+    /// The most that one batch may hold.
+    pub room: usize,
+    /// Asks the worker to come early.
+    pub wake: Box<dyn Fn() + Send + Sync>,
+}
+
+/// One decoded sample or reading, on its way to the sessions that claim it.
+pub struct Arrival<'a> {
+    pub raw: RawRecord<'a>,
+    pub sample: &'a Sample<'a>,
+    pub writer: &'a Writer,
+    pub writer_index: u32,
+    pub task: (Pid, Tid),
+    pub time: Timestamp,
+    pub cgroup: (CgroupId, Option<&'a CgroupPath>),
+    pub chain: &'a [u8],
+    pub deltas: &'a [u64],
+    pub after_loss: bool,
+}
+
+pub struct Route {
+    pub inlet: Arc<Inlet>,
+    pub batch: Batch,
+    /// Counts drains. The world may have changed between two, but not during one.
+    drain: u64,
+    wants_points: bool,
+    needs_credentials: bool,
+    woke: bool,
+}
+
+impl Route {
+    pub fn new(inlet: Arc<Inlet>) -> Self {
+        let needs_credentials = inlet.filter.as_ref().is_some_and(|it| it.filter.needs_credentials());
+        Self { inlet, batch: Batch::default(), drain: 0, wants_points: false, needs_credentials, woke: false }
+    }
+
+    pub fn begin_drain(&mut self) {
+        self.drain += 1;
+        self.wants_points = self.inlet.wants_points.load(Ordering::Relaxed);
+    }
+
+    pub fn end_drain(&mut self) {
+        if self.batch.size() > self.inlet.room / 16 && !std::mem::replace(&mut self.woke, true) {
+            (self.inlet.wake)();
+        }
+    }
+
+    pub fn take(&mut self, empty: Batch) -> Batch {
+        self.woke = false;
+        std::mem::replace(&mut self.batch, empty)
+    }
+
+    /// The arrival's task among the batch's, or `None` if the batch has no room for it.
+    #[inline]
+    fn task(&mut self, arrival: &Arrival<'_>, world: &Mutex<World>) -> Option<u32> {
+        let key = (arrival.task.0, arrival.task.1, arrival.cgroup.0);
+        let known = self.batch.task_slots.get(&key).copied();
+        match known {
+            Some((index, drain)) if drain == self.drain && self.batch.tasks[index as usize].task.span.contains(arrival.time) => Some(index),
+            _ => self.look_up_task(arrival, known.map(|(index, _)| index), world),
+        }
+    }
+
+    #[cold]
+    fn look_up_task(&mut self, arrival: &Arrival<'_>, known: Option<u32>, world: &Mutex<World>) -> Option<u32> {
+        let ((pid, tid), mut world) = (arrival.task, world.lock());
+        let task = world.processes.task(pid, tid, arrival.time);
+        let credentials = self.needs_credentials.then(|| world.credentials(&task)).flatten();
+        drop(world);
+        let is_same = |&index: &u32| {
+            let known = &self.batch.tasks[index as usize].task;
+            known.span.from == task.span.from
+                && Arc::ptr_eq(&known.space, &task.space)
+                && Arc::ptr_eq(&known.thread, &task.thread)
+        };
+        let same = known.filter(is_same);
+        let entry = BatchTask { task, cgroup: arrival.cgroup.1.cloned(), credentials };
+        let index = match same {
+            Some(index) => {
+                self.batch.tasks[index as usize] = entry;
+                index
+            }
+            None if self.batch.size() >= self.inlet.room => return None,
+            None => {
+                self.batch.tasks.push(entry);
+                self.batch.tasks.len() as u32 - 1
+            }
+        };
+        self.batch.task_slots.insert((pid, tid, arrival.cgroup.0), (index, self.drain));
+        Some(index)
+    }
+
+    /// `None` where the filter asks about a user that could not be learnt.
+    #[inline]
+    fn passes(&self, arrival: &Arrival<'_>, task: Option<u32>, within: u64) -> Option<bool> {
+        let Some(BoundFilter { filter, .. }) = &self.inlet.filter else { return Some(true) };
+        let credentials = task.and_then(|task| self.batch.tasks[task as usize].credentials);
+        let accepted = filter.accepts(arrival.sample, Context { credentials, within });
+        (accepted || credentials.is_some() || !self.needs_credentials).then_some(accepted)
+    }
+
+    #[inline]
+    pub fn add(&mut self, arrival: &Arrival<'_>, within: u64, world: &Mutex<World>) {
+        let (sample, writer, room) = (arrival.sample, arrival.writer, self.inlet.room);
+        let task = self.task(arrival, world);
+        if writer.event.is_none() {
+            self.add_point(PointKind::Reading, task, arrival);
+            return;
+        }
+        let verdict = self.passes(arrival, task, within);
+        if verdict != Some(true) {
+            let tally = &mut self.batch.tally;
+            *(if verdict.is_some() { &mut tally.filtered } else { &mut tally.undecided }) += 1;
+            if writer.reads_group() {
+                self.add_point(PointKind::Rejected, task, arrival);
+            }
+            return;
+        }
+        // A chain starts with a marker.
+        let has_frames = arrival.chain.len() > size_of::<u64>();
+        let leaf = sample.ip.filter(|_| !has_frames).map(|ip| (sample.privilege, ip));
+        let row = task.and_then(|task| {
+            let key = RowKey { writer: arrival.writer_index, task, cpu: sample.cpu, leaf };
+            self.batch.row(key, arrival.chain, arrival.time, room)
+        });
+        let singly = writer.is_summed_singly();
+        if singly || self.wants_points || writer.records_branches() {
+            let pointed = row.is_some_and(|row| self.add_point(PointKind::Sample { row }, task, arrival));
+            self.batch.tally.without_point += u64::from(!pointed);
+            if pointed && singly {
+                return;
+            }
+        }
+        // A group's counts are in its deltas. Without them they stay unattributed.
+        let period = if writer.reads_group() { 0 } else { sample.period.unwrap_or(1) };
+        let (samples, sum) = match row {
+            Some(row) => {
+                let row = &mut self.batch.rows[row as usize];
+                (&mut row.samples, &mut row.period)
+            }
+            None => {
+                let (samples, sum) = self.batch.overflow.entry(arrival.writer_index).or_default();
+                (samples, sum)
+            }
+        };
+        *samples += 1;
+        *sum = sum.wrapping_add(period);
+    }
+
+    /// Points stop short of the batch's room, so that rows can still be added.
+    #[inline]
+    fn add_point(&mut self, kind: PointKind, task: Option<u32>, arrival: &Arrival<'_>) -> bool {
+        let Some(task) = task.filter(|_| self.batch.size() < self.inlet.room / 4 * 3) else { return false };
+        let record = if matches!(kind, PointKind::Sample { .. }) { arrival.raw.bytes() } else { &[] };
+        let (writer, time, after_loss) = (arrival.writer_index, arrival.time, arrival.after_loss);
+        let point = Point { kind, writer, task, time, after_loss, record: 0..0, deltas: 0..0 };
+        self.batch.add_point(point, record, arrival.deltas);
+        true
+    }
+
+    pub fn add_counts(&mut self, arrival: &Arrival<'_>, path: &CgroupPath) {
+        let entry = self.batch.counts.entry(arrival.cgroup.0);
+        sum_by_event(&mut entry.or_insert_with(|| (path.clone(), Vec::new())).1, arrival);
+    }
+
+    pub fn add_foreign(&mut self, arrival: &Arrival<'_>) {
+        self.batch.tally.foreign += u64::from(arrival.writer.event.is_some());
+        sum_by_event(&mut self.batch.foreign_counts, arrival);
+    }
+}
+
+fn sum_by_event(sums: &mut Vec<u64>, arrival: &Arrival<'_>) {
+    for (event, delta) in arrival.writer.reads.iter().zip(arrival.deltas) {
+        if let Some(event) = *event {
+            sums.resize(sums.len().max(event + 1), 0);
+            sums[event] += delta;
+        }
+    }
+}
+
+/// The kernel's part of the chain and the user's instruction, then each call that the branch
+/// records hold.
+pub fn chain_from_branches(sample: &Sample<'_>, chain: &mut Vec<u8>) {
+    chain.clear();
+    let mut words = sample.call_chain.unwrap_or_default().0.iter();
+    let kernel = words.by_ref().take_while(|&word| word != CallChain::USER_MARKER);
+    chain.extend(kernel.flat_map(u64::to_le_bytes));
+    let in_user = sample.ip.filter(|_| sample.privilege == Privilege::User).map(|ip| ip.0);
+    if let Some(instruction) = words.next().or(in_user) {
+        let calls = sample.branches.unwrap_or_default().iter().filter(|call| !call.is_blank());
+        // Callers are looked up one byte before their address.
+        let callers = calls.map(|call| call.from.0.wrapping_add(1));
+        let user = [CallChain::USER_MARKER, instruction].into_iter().chain(callers);
+        chain.extend(user.flat_map(u64::to_le_bytes));
+    }
+}

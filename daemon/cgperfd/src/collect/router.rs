@@ -1,0 +1,187 @@
+//! The hot path: decodes each record in place and hands it to the sessions that claim it.
+//!
+//! Live rings and recordings both come through here.
+
+use std::sync::Arc;
+
+use cgperf_kernel::cgroup::CgroupPath;
+use cgperf_record::{AttrFlags, CgroupId, Pid, RawRecord, Record, RecordKind, Sample, Tid, Timestamp};
+use hashbrown::HashMap;
+use parking_lot::Mutex;
+
+use super::batch::{Batch, Tally};
+use super::deltas::Deltas;
+use super::route::{Arrival, Claim, Inlet, Route, chain_from_branches};
+use crate::shape::Shape;
+use crate::tracker::World;
+
+const MAX_CACHED_CGROUPS: usize = 4096;
+const UNKNOWN_TASK: (Pid, Tid) = (Pid(u32::MAX), Tid::RELEASED);
+
+/// What one ring's earlier records say about its later ones.
+#[derive(Clone, Debug, Default)]
+pub struct RingHistory {
+    pub losses: u64,
+    pub last_loss: Timestamp,
+    last_exit: Option<(Pid, Tid)>,
+}
+
+#[derive(Clone, Copy)]
+enum Verdict {
+    /// With the cgroups of the route's filter that it is within.
+    Claimed(u64),
+    Foreign,
+    Undecided,
+}
+
+/// Where the samples of one cgroup go.
+struct Destination {
+    path: Option<CgroupPath>,
+    routes: Vec<(usize, Verdict)>,
+}
+
+pub struct Router {
+    shape: Arc<Shape>,
+    world: Arc<Mutex<World>>,
+    routes: Vec<Route>,
+    destinations: HashMap<CgroupId, Destination>,
+    has_unknown_cgroups: bool,
+    pub deltas: Deltas,
+    chain: Vec<u8>,
+}
+
+impl Router {
+    pub fn new(shape: Arc<Shape>, world: Arc<Mutex<World>>) -> Self {
+        let (routes, destinations, deltas, chain) = Default::default();
+        Self { shape, world, routes, destinations, has_unknown_cgroups: false, deltas, chain }
+    }
+
+    pub fn join(&mut self, inlet: Arc<Inlet>) {
+        self.routes.push(Route::new(inlet));
+        self.destinations.clear();
+    }
+
+    pub fn leave(&mut self, inlet: &Arc<Inlet>) {
+        self.routes.retain(|route| !Arc::ptr_eq(&route.inlet, inlet));
+        self.destinations.clear();
+    }
+
+    pub fn take(&mut self, inlet: &Arc<Inlet>, empty: Batch) -> Batch {
+        let route = self.routes.iter_mut().find(|route| Arc::ptr_eq(&route.inlet, inlet));
+        route.map(|route| route.take(empty)).unwrap_or_default()
+    }
+
+    /// The world must be up to date for every record until [`Self::end_drain`].
+    pub fn begin_drain(&mut self) {
+        if std::mem::take(&mut self.has_unknown_cgroups) || self.destinations.len() > MAX_CACHED_CGROUPS {
+            self.destinations.clear();
+        }
+        self.routes.iter_mut().for_each(Route::begin_drain);
+    }
+
+    pub fn end_drain(&mut self) {
+        self.routes.iter_mut().for_each(Route::end_drain);
+    }
+
+    pub fn forget_exited(&mut self, horizon: Timestamp) {
+        self.deltas.forget_exited(&self.world.lock().processes, horizon);
+    }
+
+    /// For what belongs to no one cgroup.
+    pub fn tally(&mut self, tally: Tally) {
+        self.routes.iter_mut().for_each(|route| route.batch.tally += tally);
+    }
+
+    /// `writer` is an index into the shape's writers, or `None` if the record's id is not known.
+    #[inline]
+    pub fn record(&mut self, raw: RawRecord<'_>, writer: Option<u32>, ring: &mut RingHistory) {
+        let understood = match (raw.kind, writer) {
+            (RecordKind::SAMPLE, Some(writer)) => self.sample(raw, writer, ring),
+            (_, Some(writer)) => self.notice(raw, writer, ring),
+            (_, None) => None,
+        };
+        if understood.is_none() {
+            self.tally(Tally { malformed: 1, ..Tally::default() });
+        }
+    }
+
+    #[cold]
+    fn notice(&mut self, raw: RawRecord<'_>, writer: u32, ring: &mut RingHistory) -> Option<()> {
+        let (record, trailer) = Record::parse(raw, &self.shape.writers.get(writer as usize)?.attr).ok()?;
+        let none = Tally::default();
+        match record {
+            Record::Lost { count } => {
+                *ring = RingHistory { losses: ring.losses + 1, last_loss: trailer.time.unwrap_or_default(), last_exit: None };
+                self.tally(Tally { lost: count, ..none });
+            }
+            Record::LostSamples { count } => self.tally(Tally { pmu_dropped: count, ..none }),
+            Record::Throttle => self.tally(Tally { throttles: 1, ..none }),
+            Record::Exit(task) => ring.last_exit = Some((task.pid, task.tid)),
+            _ => {}
+        }
+        Some(())
+    }
+
+    #[inline]
+    fn sample(&mut self, raw: RawRecord<'_>, writer_index: u32, ring: &RingHistory) -> Option<()> {
+        let writer = self.shape.writers.get(writer_index as usize)?;
+        let sample = Sample::parse(raw, &writer.attr).ok()?;
+        let time = sample.time.unwrap_or_default();
+        let mut task = sample.task.unwrap_or(UNKNOWN_TASK);
+        if task.1 == Tid::RELEASED {
+            let same_process = |exited: &(Pid, Tid)| task.0 == exited.0 || task.0 == UNKNOWN_TASK.0;
+            task = ring.last_exit.filter(same_process).unwrap_or(task);
+        }
+        let (mut deltas, mut after_loss) = (&[][..], false);
+        if let Some(read) = sample.read {
+            let thread = || (task.1, self.world.lock().processes.born(task.0, task.1, time));
+            after_loss = self.deltas.read((&sample, read), writer, ring, thread);
+            // Counters that belong to a CPU have mixed several threads' counts by now.
+            if !after_loss || writer.attr.flags.contains(AttrFlags::INHERIT) {
+                deltas = &self.deltas.rises;
+            }
+        }
+        let mut chain = sample.call_chain.unwrap_or_default().0.as_bytes();
+        if writer.stacks_from_branches() {
+            chain_from_branches(&sample, &mut self.chain);
+            chain = &self.chain;
+        }
+        let id = sample.cgroup.unwrap_or_default();
+        let destination = self.destinations.entry(id).or_insert_with(|| {
+            let path = self.world.lock().cgroups.get(&id).map(|(path, _)| path.clone());
+            self.has_unknown_cgroups |= path.is_none();
+            Destination::of(id, path, &self.routes)
+        });
+        let cgroup = (id, destination.path.as_ref());
+        let arrival = Arrival { raw, sample: &sample, writer, writer_index, task, time, cgroup, chain, deltas, after_loss };
+        for &(route, verdict) in &destination.routes {
+            let route = &mut self.routes[route];
+            match (verdict, cgroup.1) {
+                (Verdict::Claimed(_), Some(path)) if self.shape.counting => route.add_counts(&arrival, path),
+                (Verdict::Claimed(within), _) => route.add(&arrival, within, &self.world),
+                (Verdict::Foreign, _) => route.add_foreign(&arrival),
+                (Verdict::Undecided, _) => route.batch.tally.undecided += 1,
+            }
+        }
+        Some(())
+    }
+}
+
+impl Destination {
+    fn of(id: CgroupId, path: Option<CgroupPath>, routes: &[Route]) -> Self {
+        let verdict = |Inlet { claim, filter, .. }: &Inlet| {
+            let claimed = Verdict::Claimed(filter.as_ref().map_or(0, |it| it.within(path.as_ref())));
+            let (Claim::Share(top, top_id) | Claim::UnlessForeign(top, top_id)) = claim else {
+                return Some(claimed);
+            };
+            match &path {
+                None => Some(Verdict::Undecided),
+                // Another cgroup may have taken the path of one that was removed.
+                Some(path) if id == *top_id || top != path && top.contains(path) => Some(claimed),
+                Some(_) => matches!(claim, Claim::UnlessForeign(..)).then_some(Verdict::Foreign),
+            }
+        };
+        let routes = routes.iter().enumerate().filter_map(|(index, route)| Some((index, verdict(&route.inlet)?)));
+        Self { routes: routes.collect(), path }
+    }
+}

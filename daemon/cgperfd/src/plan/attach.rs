@@ -1,0 +1,161 @@
+//! The choice among the three ways to attach, and what each adds to the groups.
+
+use std::time::Duration;
+
+use cgperf_kernel::event::Software;
+use cgperf_proto::Attach;
+use cgperf_record::{AttrFlags, Rate};
+
+use super::{Group, Planner};
+use crate::refusal::{Cause, Refusal};
+
+/// Beyond this many sessions with cgroup events of their own, new ones share where they can.
+const FEW_CGROUP_SESSIONS: usize = 4;
+const LOW_FREQUENCY: u64 = 1000;
+/// Most CPUs can count this many hardware events at once, beside the NMI watchdog.
+const SURE_HARDWARE_COUNTERS: usize = 4;
+/// How often a task that is never switched out has its shared counters read.
+const COUNTER_TIMER: Duration = Duration::from_millis(10);
+/// Making and freeing one inherited event.
+pub(super) const CLONE_TIME: Duration = Duration::from_micros(2);
+
+impl Planner<'_> {
+    pub(super) fn attach(&mut self, filtered: bool) -> Result<Attach, Refusal> {
+        if self.spec.counting {
+            return self.attach_counters();
+        }
+        let reads = self.groups.iter().any(Group::is_read);
+        let attach = match self.spec.attach() {
+            Attach::Unspecified if reads => match self.tasks_obstacle(reads) {
+                Some(why) => {
+                    self.note(format!("A cgroup group that is read at each context switch stands in for `tasks` mode: {why}."));
+                    Attach::Cgroup
+                }
+                None => Attach::Tasks,
+            },
+            Attach::Unspecified if !filtered && self.is_better_shared() => Attach::Shared,
+            Attach::Unspecified => Attach::Cgroup,
+            Attach::Tasks => match self.tasks_obstacle(reads) {
+                Some(why) => {
+                    let message = format!("`tasks` mode is not possible: {why}; use --attach cgroup");
+                    return Err(Cause::Unavailable.at("spec.attach", message));
+                }
+                None => Attach::Tasks,
+            },
+            chosen => chosen,
+        };
+        self.groups = self.groups_for(attach);
+        if reads {
+            self.note(
+                "A sample carries all that its thread counted since its previous sample, so figures \
+                 per function hold only for phases longer than the sampling period.",
+            );
+        }
+        Ok(attach)
+    }
+
+    fn is_better_shared(&self) -> bool {
+        let slow = |rate| matches!(rate, Rate::Frequency(hertz) if hertz <= LOW_FREQUENCY);
+        let many = self.world.load.cgroup_sessions >= FEW_CGROUP_SESSIONS;
+        let whole_host = self.world.target.path.parent().is_none();
+        let lasting = self.spec.duration_ns.is_none() && (many || self.world.declared);
+        // A host-wide software event would run for every occurrence in every cgroup.
+        let timed = |member: &super::Member| member.pmu.is_some() || Software::is_clock(&member.attr);
+        (lasting || whole_host) && self.samplers().all(|member| slow(member.attr.rate) && timed(member))
+    }
+
+    /// A group's counters are per CPU, or per thread and CPU. Reading them at each context switch
+    /// tells threads apart in the first case, and in the second collects what a thread counted on
+    /// a CPU that it leaves.
+    fn groups_for(&self, attach: Attach) -> Vec<Group> {
+        let mut groups = self.groups.clone();
+        if let (Attach::Tasks, Some(cpuset)) = (attach, &self.world.target.cpuset) {
+            groups.iter_mut().for_each(|group| group.cpus = group.cpus.intersection(cpuset));
+            groups.retain(|group| !group.cpus.is_empty());
+        }
+        let pinned_to_one = attach == Attach::Tasks && groups.iter().map(|group| group.cpus.len()).sum::<usize>() == 1;
+        for group in &mut groups {
+            if group.is_read() && !pinned_to_one {
+                let mut reader = self.reader(Software::ContextSwitches, 1);
+                // Exit records say whose the last switch is, which no longer carries a tid.
+                reader.attr.flags.set(AttrFlags::TASK, attach != Attach::Tasks);
+                group.members.push(reader);
+            }
+            for member in &mut group.members {
+                member.attr.flags.set(AttrFlags::INHERIT, attach == Attach::Tasks);
+            }
+        }
+        groups
+    }
+
+    fn tasks_obstacle(&self, reads: bool) -> Option<String> {
+        let (limits, threads) = (self.world.limits, self.world.target.threads);
+        let events = events_per_owner(&self.groups_for(Attach::Tasks));
+        let (descriptors, fork_time) = (threads.max(1) * events, CLONE_TIME * events as u32);
+        if reads && !self.world.host.features.inherited_reads {
+            Some("this kernel cannot read an inherited group in a sample, which needs Linux 6.12".into())
+        } else if events == 0 {
+            Some("no CPU of the cgroup's cpuset has these events".into())
+        } else if descriptors > limits.tasks_descriptors {
+            let most = limits.tasks_descriptors;
+            Some(format!("{threads} threads need {descriptors} descriptors, and limits.tasks_descriptors is {most}"))
+        } else if fork_time > limits.tasks_fork_time {
+            let most = limits.tasks_fork_time;
+            Some(format!("each fork would take {fork_time:?} longer, and limits.tasks_fork_time is {most:?}"))
+        } else {
+            None
+        }
+    }
+
+    fn attach_counters(&mut self) -> Result<Attach, Refusal> {
+        let (target, features) = (&self.world.target, self.world.host.features);
+        let merged = self.merged_for_sharing();
+        let on_pmu = |group: &Group| group.members.iter().filter(|member| member.pmu.is_some()).count();
+        let fits = merged.iter().all(|group| on_pmu(group) <= SURE_HARDWARE_COUNTERS);
+        let wanted = target.has_children || self.world.load.cgroup_sessions >= FEW_CGROUP_SESSIONS;
+        let refuse = |message| Err(Cause::Unavailable.at("spec.attach", message));
+        let attach = match self.spec.attach() {
+            Attach::Tasks => return refuse("counting is per cgroup, not per thread; use --attach cgroup or shared"),
+            Attach::Shared if !features.cgroup_switches => {
+                return refuse("shared counting needs the cgroup-switches event of Linux 5.13; use --attach cgroup");
+            }
+            Attach::Unspecified if wanted && fits && features.cgroup_switches => Attach::Shared,
+            Attach::Unspecified => Attach::Cgroup,
+            chosen => chosen,
+        };
+        if attach == Attach::Shared {
+            self.groups = merged;
+        } else if target.has_children {
+            self.note("In `cgroup` mode a count covers the descendants too, without saying which; --attach shared tells them apart.");
+        }
+        Ok(attach)
+    }
+
+    /// One group for each core type, read whenever its CPU changes cgroup and on a timer.
+    fn merged_for_sharing(&self) -> Vec<Group> {
+        let host = self.world.host;
+        let mut cpu_sets = vec![host.cpus.clone()];
+        if host.core_pmus().count() > 1 && self.groups.iter().any(Group::has_hardware) {
+            let of_core_type = host.core_pmus().filter_map(|pmu| pmu.cpus.as_ref());
+            cpu_sets = of_core_type.map(|cpus| cpus.intersection(&host.cpus)).collect();
+        }
+        let merge = |cpus| {
+            let here = self.groups.iter().filter(|group| !group.cpus.intersection(&cpus).is_empty());
+            let mut members = vec![self.reader(Software::CgroupSwitches, 1)];
+            members.extend(here.flat_map(|group| group.members.clone()));
+            members.push(self.reader(Software::CpuClock, COUNTER_TIMER.as_nanos() as u64));
+            let mut group = Group { cpus, members, branch_counters: None };
+            // Off the PMU, the group would miss switches and credit counts to the wrong cgroup.
+            let pinned = group.has_hardware();
+            group.members[0].attr.flags.set(AttrFlags::PINNED, pinned);
+            group.settle_leadership();
+            group
+        };
+        cpu_sets.into_iter().filter(|cpus| !cpus.is_empty()).map(merge).collect()
+    }
+}
+
+/// How many events one cgroup, or one thread, has over all CPUs.
+pub(super) fn events_per_owner(groups: &[Group]) -> usize {
+    groups.iter().map(|group| group.cpus.len() * group.members.len()).sum()
+}

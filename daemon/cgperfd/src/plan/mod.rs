@@ -1,0 +1,225 @@
+//! From a spec to exactly what will be asked of the kernel, or to a refusal.
+//!
+//! Planning is a pure function of the spec and [`Circumstances`]: it opens nothing.
+
+mod attach;
+mod branches;
+mod describe;
+mod events;
+mod fields;
+mod filter;
+mod rings;
+mod spec;
+
+use std::time::Duration;
+
+use cgperf_kernel::cgroup::CgroupPath;
+use cgperf_kernel::{CpuList, Host};
+use cgperf_proto::{Attach, Cost, FilterPlace, ImpliedField, SessionSpec};
+use cgperf_record::{Attr, BranchCounters, BranchFilter, SampleFields};
+
+pub use filter::check_recorded_fields;
+pub use spec::{check_name, with_preset};
+
+use crate::config::Limits;
+use crate::refusal::{Cause, Refusal};
+use crate::shape::{Shape, Writer};
+
+/// The cgroup as it was when the plan was asked for.
+#[derive(Clone, Debug)]
+pub struct Target {
+    pub path: CgroupPath,
+    pub threads: usize,
+    pub has_children: bool,
+    pub cpuset: Option<CpuList>,
+    pub is_v2: bool,
+}
+
+/// What other sessions already take.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Load {
+    pub cgroup_sessions: usize,
+    pub locked_bytes: u64,
+}
+
+pub struct Circumstances<'a> {
+    pub host: &'a Host,
+    pub limits: &'a Limits,
+    pub target: Target,
+    pub load: Load,
+    /// The config declares the session, so it is meant to run for good.
+    pub declared: bool,
+    /// Why filters cannot run in this kernel, if they cannot.
+    pub bpf_obstacle: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Role {
+    Samples(usize),
+    Counts(usize),
+    /// Added by the plan: its samples only read the group.
+    Reads,
+}
+
+impl Role {
+    pub fn event(self) -> Option<usize> {
+        match self {
+            Self::Samples(event) | Self::Counts(event) => Some(event),
+            Self::Reads => None,
+        }
+    }
+
+    pub fn writes(self) -> bool {
+        !matches!(self, Self::Counts(_))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Member {
+    pub attr: Attr,
+    pub role: Role,
+    pub name: String,
+    /// Its hardware PMU.
+    pub pmu: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Group {
+    pub cpus: CpuList,
+    pub members: Vec<Member>,
+    pub branch_counters: Option<BranchCounters>,
+}
+
+/// What is opened. Sessions with equal layouts can share a source.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Layout {
+    pub groups: Vec<Group>,
+    /// 0 where nothing writes records.
+    pub ring_bytes: usize,
+}
+
+#[derive(Clone, Debug)]
+pub struct Plan {
+    pub cgroup: CgroupPath,
+    pub attach: Attach,
+    pub layout: Layout,
+    pub shape: Shape,
+    pub filter_in: FilterPlace,
+    pub duration: Option<Duration>,
+    pub implied: Vec<ImpliedField>,
+    pub cost: Cost,
+    pub notes: Vec<String>,
+}
+
+/// A plan in the making.
+struct Planner<'a> {
+    spec: &'a SessionSpec,
+    world: &'a Circumstances<'a>,
+    shape: Shape,
+    groups: Vec<Group>,
+    implied: Vec<ImpliedField>,
+    notes: Vec<String>,
+}
+
+/// `spec` must have its preset filled in.
+pub fn plan(spec: &SessionSpec, world: &Circumstances<'_>) -> Result<Plan, Refusal> {
+    spec::check(spec)?;
+    let architecture = world.host.architecture.clone();
+    let shape = Shape { counting: spec.counting, architecture, ..Shape::default() };
+    let (groups, implied, notes) = Default::default();
+    let mut planner = Planner { spec, world, shape, groups, implied, notes };
+
+    let filter = filter::parse(&spec.filter, "spec.filter")?;
+    planner.add_events()?;
+    planner.add_fields(filter.as_ref())?;
+    let attach = planner.attach(filter.is_some())?;
+    let filter_in = planner.place_filter(filter.as_ref(), attach)?;
+    planner.identify_writers();
+    let cost = planner.cost(attach)?;
+    check_privileges(world.host)?;
+
+    let Planner { mut shape, groups, implied, mut notes, .. } = planner;
+    shape.writers = groups.iter().flat_map(|group| group.writers(&shape)).collect();
+    notes.dedup();
+    Ok(Plan {
+        cgroup: world.target.path.clone(),
+        layout: Layout { groups, ring_bytes: cost.ring_bytes as usize },
+        duration: spec.duration_ns.map(Duration::from_nanos),
+        attach,
+        shape,
+        filter_in,
+        implied,
+        cost,
+        notes,
+    })
+}
+
+pub use filter::parse as parse_filter;
+
+fn check_privileges(host: &Host) -> Result<(), Refusal> {
+    let needed = if host.paranoid > 2 { "CAP_SYS_ADMIN" } else { "CAP_PERFMON" };
+    host.privileges.profile.then_some(()).ok_or_else(|| {
+        let level = host.paranoid;
+        Cause::Privilege.at("", format!(
+            "the daemon may not profile a cgroup: kernel.perf_event_paranoid is {level} and it \
+             lacks {needed}; run it as root, or grant it that capability"
+        ))
+    })
+}
+
+impl Group {
+    pub fn has_hardware(&self) -> bool {
+        self.members.iter().any(|member| member.pmu.is_some())
+    }
+
+    fn is_read(&self) -> bool {
+        self.members.iter().any(|member| member.attr.fields.contains(SampleFields::READ))
+    }
+
+    /// One for each member that writes, in order.
+    fn writers(&self, shape: &Shape) -> Vec<Writer> {
+        let events = || self.members.iter().map(|member| member.role.event());
+        let flagged = |member: &&Member| member.attr.branch_filter.contains(BranchFilter::COUNTERS);
+        let slots: Vec<_> =
+            self.members.iter().filter(flagged).filter_map(|member| member.role.event()).collect();
+        let writer = |member: &Member| {
+            let (mut attr, event) = (member.attr.clone(), member.role.event());
+            let counters = self.branch_counters.filter(|_| attr.fields.contains(SampleFields::BRANCH_STACK));
+            attr.branch_filter.set(BranchFilter::COUNTERS, counters.is_some());
+            Writer {
+                reads: events().filter(|_| attr.fields.contains(SampleFields::READ)).collect(),
+                branch_counters: counters.map(|packing| (packing, slots.clone())),
+                is_tracepoint: event.is_some_and(|event| shape.events[event].tracepoint.is_some()),
+                attr,
+                event,
+            }
+        };
+        self.members.iter().filter(|member| member.role.writes()).map(writer).collect()
+    }
+}
+
+impl Layout {
+    pub fn cpus(&self) -> CpuList {
+        self.groups.iter().flat_map(|group| group.cpus.iter()).collect()
+    }
+
+    /// The index, among a shape's writers, of the first that belongs to `group`.
+    pub fn first_writer(&self, group: usize) -> usize {
+        let earlier = self.groups[..group].iter().flat_map(|group| &group.members);
+        earlier.filter(|member| member.role.writes()).count()
+    }
+}
+
+impl Planner<'_> {
+    fn members(&self) -> impl Iterator<Item = &Member> {
+        self.groups.iter().flat_map(|group| &group.members)
+    }
+
+    fn samplers(&self) -> impl Iterator<Item = &Member> {
+        self.members().filter(|member| matches!(member.role, Role::Samples(_)))
+    }
+
+    fn note(&mut self, note: impl Into<String>) {
+        self.notes.push(note.into());
+    }
+}

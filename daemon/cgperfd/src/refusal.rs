@@ -1,0 +1,90 @@
+//! Why a request was not carried out.
+
+use cgperf_kernel::cgroup::CgroupError;
+use cgperf_kernel::event::EventError;
+use tonic::{Code, Status};
+use tonic_types::{ErrorDetails, StatusExt};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cause {
+    /// Wrong on any host.
+    Invalid,
+    NotFound,
+    Exists,
+    /// Beyond this host, or beyond the session in its present state.
+    Unavailable,
+    Privilege,
+    Limit,
+    ShuttingDown,
+    Internal,
+}
+
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Refusal {
+    pub cause: Cause,
+    /// The request's field that is to blame, such as `spec.events`; empty where none is.
+    pub field: &'static str,
+    /// One sentence with the cause and the remedy.
+    pub message: String,
+}
+
+impl Cause {
+    pub fn at(self, field: &'static str, message: impl ToString) -> Refusal {
+        Refusal { cause: self, field, message: message.to_string() }
+    }
+}
+
+impl Refusal {
+    pub fn of_cgroup(field: &'static str, error: &CgroupError) -> Self {
+        let cause = match error {
+            CgroupError::NoHierarchy => Cause::Unavailable,
+            CgroupError::Escapes(_) => Cause::Invalid,
+            CgroupError::Missing { .. } | CgroupError::NoProcess(_) => Cause::NotFound,
+            CgroupError::Unreadable { .. } => Cause::Privilege,
+        };
+        cause.at(field, error)
+    }
+
+    /// For a descriptor or a thread that the host would not give.
+    pub fn starved(error: impl Into<std::io::Error>) -> Self {
+        let error = error.into();
+        let remedy = "stop a session, or raise the daemon's LimitNOFILE and TasksMax";
+        Cause::Limit.at("", format!("the daemon is out of resources ({error}); {remedy}"))
+    }
+}
+
+impl From<EventError> for Refusal {
+    fn from(error: EventError) -> Self {
+        match error {
+            EventError::Invalid(message) => Cause::Invalid.at("spec.events", message),
+            EventError::Unavailable(message) => Cause::Unavailable.at("spec.events", message),
+        }
+    }
+}
+
+impl From<Refusal> for Status {
+    fn from(Refusal { cause, field, mut message }: Refusal) -> Self {
+        // Messages quote their input, and travel in headers, whose size clients limit.
+        const MAX_BYTES: usize = 1500;
+        if message.len() > MAX_BYTES {
+            let tail = message.ceil_char_boundary(message.len() - MAX_BYTES / 2);
+            message.replace_range(message.floor_char_boundary(MAX_BYTES / 2)..tail, "...");
+        }
+        let code = match cause {
+            Cause::Invalid => Code::InvalidArgument,
+            Cause::NotFound => Code::NotFound,
+            Cause::Exists => Code::AlreadyExists,
+            Cause::Unavailable => Code::FailedPrecondition,
+            Cause::Privilege => Code::PermissionDenied,
+            Cause::Limit => Code::ResourceExhausted,
+            Cause::ShuttingDown => Code::Unavailable,
+            Cause::Internal => Code::Internal,
+        };
+        let mut details = ErrorDetails::new();
+        if !field.is_empty() {
+            details.add_bad_request_violation(field, &message);
+        }
+        Status::with_error_details(code, message, details)
+    }
+}

@@ -1,0 +1,186 @@
+//! Follows every process and cgroup of the host, for as long as some session runs.
+//!
+//! It is host-wide because a cgroup's own events say nothing of a process before it is moved in.
+
+mod sideband;
+mod threads;
+mod world;
+
+use std::io;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::mpsc::SyncSender;
+use std::sync::{Arc, Weak};
+
+use cgperf_kernel::cgroup::Hierarchy;
+use cgperf_kernel::{Host, now};
+use cgperf_record::{Record, TaskChange, Tid, Timestamp};
+use cgperf_symbols::{AddressSpace, Backing, Layer, Symbolizer, procfs};
+use parking_lot::Mutex;
+use rustix::event::epoll;
+
+pub use sideband::SIDEBAND_RING_BYTES;
+use sideband::{News, Sideband};
+pub use world::World;
+
+use crate::collect::Collectors;
+use crate::config::Limits;
+
+/// What `tasks` mode needs to know of who descends from whom.
+#[derive(Clone, Copy, Debug)]
+pub enum Lineage {
+    Fork { parent: Tid, child: Tid, time: Timestamp },
+    Exit(Tid),
+    /// The thread mapped or executed something, so it was not in the middle of a fork.
+    Busy(Tid, Timestamp),
+    /// Some of these are missing.
+    Gap,
+}
+
+pub type LineageQueue = Mutex<Vec<Lineage>>;
+const MAX_QUEUED_LINEAGE: usize = 1 << 18;
+
+pub struct Tracker {
+    pub world: Arc<Mutex<World>>,
+    pub symbolizer: Arc<Symbolizer>,
+    /// Counts the times that a module came or went.
+    pub kernel_changes: AtomicU64,
+    hierarchy: Hierarchy,
+    sideband: Mutex<Sideband>,
+    started: Timestamp,
+    /// How many sessions want mappings of data, and since when they have been followed.
+    data: Mutex<(usize, Timestamp)>,
+    listeners: Mutex<Vec<Weak<LineageQueue>>>,
+    to_open: SyncSender<Arc<Backing>>,
+    had_gap: AtomicBool,
+    _threads: threads::Threads,
+}
+
+/// Mappings of data are followed until this is dropped.
+pub struct DataLease(Arc<Tracker>);
+
+impl Drop for DataLease {
+    fn drop(&mut self) {
+        let mut data = self.0.data.lock();
+        data.0 -= 1;
+        if data.0 == 0 {
+            let _ = self.0.sideband.lock().follow_data(false);
+        }
+    }
+}
+
+impl Tracker {
+    pub fn start(host: &Host, hierarchy: &Hierarchy, limits: &Limits, collectors: &Arc<Collectors>) -> io::Result<Arc<Self>> {
+        let wakeups = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        let sideband = Sideband::open(&host.cpus, &wakeups)?;
+        let open_files = (host.max_descriptors / 4).min(8192) as usize;
+        let symbolizer = Arc::new(Symbolizer::new(limits.symbol_memory.0 as usize, open_files));
+        let (threads, to_open, begin) = threads::spawn(wakeups, &symbolizer, collectors)?;
+        let tracker = Arc::new(Self {
+            world: Arc::default(),
+            symbolizer,
+            kernel_changes: AtomicU64::new(0),
+            hierarchy: hierarchy.clone(),
+            sideband: Mutex::new(sideband),
+            started: now(),
+            data: Mutex::default(),
+            listeners: Mutex::default(),
+            to_open,
+            had_gap: AtomicBool::new(false),
+            _threads: threads,
+        });
+        let _ = begin.send(Arc::downgrade(&tracker));
+        tracker.scan_cgroups();
+        Ok(tracker)
+    }
+
+    /// Brings the world up to this moment.
+    pub fn catch_up(&self) {
+        let mut sideband = self.sideband.lock();
+        let (mut world, mut lineage) = (None, Vec::new());
+        sideband.read(|news| {
+            let world = world.get_or_insert_with(|| self.world.lock());
+            match news {
+                News::Record(record, time) => {
+                    if let Some(backing) = world.apply(&record, time) {
+                        // A file that misses its turn is opened when a sample needs it.
+                        let _ = self.to_open.try_send(backing);
+                    }
+                    lineage.extend(Lineage::of(&record, time));
+                }
+                News::Gap(span) => {
+                    world.processes.distrust(span);
+                    self.had_gap.store(true, Ordering::Relaxed);
+                    lineage.push(Lineage::Gap);
+                }
+            }
+        });
+        drop(world);
+        self.listeners.lock().retain(|listener| {
+            let Some(queue) = listener.upgrade() else { return false };
+            let mut queue = queue.lock();
+            queue.extend(&lineage);
+            if queue.len() > MAX_QUEUED_LINEAGE {
+                *queue = vec![Lineage::Gap];
+            }
+            true
+        });
+    }
+
+    pub fn lost(&self) -> u64 {
+        self.sideband.lock().lost
+    }
+
+    pub fn listen(&self) -> Arc<LineageQueue> {
+        let queue = Arc::default();
+        self.listeners.lock().push(Arc::downgrade(&queue));
+        queue
+    }
+
+    pub fn follow_data(self: &Arc<Self>) -> io::Result<DataLease> {
+        let mut data = self.data.lock();
+        if data.0 == 0 {
+            self.sideband.lock().follow_data(true)?;
+            data.1 = now();
+        }
+        data.0 += 1;
+        Ok(DataLease(self.clone()))
+    }
+
+    /// Reads from /proc what no record has told, and returns the files that it found.
+    pub fn complete(&self, space: &AddressSpace, tid: Tid, layer: Layer) -> Vec<Arc<Backing>> {
+        let since = if layer == Layer::Code { self.started } else { self.data.lock().1 };
+        if !space.needs_procfs(layer, since) {
+            return Vec::new();
+        }
+        let Some(regions) = procfs::regions(space.pid, tid, layer) else { return Vec::new() };
+        self.catch_up();
+        space.complete(layer, &regions, since, now());
+        regions.into_iter().map(|region| region.backing).filter(|backing| backing.is_file()).collect()
+    }
+
+    /// Removal is silent, and a creation record can be lost.
+    fn scan_cgroups(&self) {
+        const KEPT_AFTER_REMOVAL_NS: u64 = 10_000_000_000;
+        let time = now();
+        let paths = self.hierarchy.subtree(&cgperf_kernel::cgroup::CgroupPath::root());
+        let found: Vec<_> = paths.into_iter().filter_map(|path| Some((self.hierarchy.id_of(&path)?, path))).collect();
+        let cgroups = &mut self.world.lock().cgroups;
+        let previous_scan = cgroups.values().filter(|(path, _)| path.parent().is_none()).map(|(_, seen)| *seen).max();
+        cgroups.extend(found.into_iter().map(|(id, path)| (id, (path, time))));
+        // One that the previous scan saw may have been removed only just now.
+        let oldest = previous_scan.unwrap_or_default().0.saturating_sub(KEPT_AFTER_REMOVAL_NS);
+        cgroups.retain(|_, (_, seen)| seen.0 >= oldest);
+    }
+}
+
+impl Lineage {
+    fn of(record: &Record<'_>, time: Timestamp) -> Option<Self> {
+        match *record {
+            Record::Fork(TaskChange { parent_tid, tid, .. }) => Some(Self::Fork { parent: parent_tid, child: tid, time }),
+            Record::Exit(TaskChange { tid, .. }) => Some(Self::Exit(tid)),
+            Record::Mapping(mapping) => Some(Self::Busy(mapping.tid, time)),
+            Record::Comm { tid, exec: true, .. } => Some(Self::Busy(tid, time)),
+            _ => None,
+        }
+    }
+}

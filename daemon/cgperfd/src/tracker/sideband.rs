@@ -1,0 +1,112 @@
+//! The host-wide side-band rings, merged into time order.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+
+use cgperf_kernel::event::Software;
+use cgperf_kernel::{CLOCK, CpuList, PerfEvent, Ring, Scope, now};
+use cgperf_record::{Attr, AttrFlags as A, CpuId, Rate, RawRecord, Record, SampleFields, Timestamp};
+use cgperf_symbols::Span;
+use rustix::event::epoll;
+
+pub const SIDEBAND_RING_BYTES: usize = 256 << 10;
+/// A path of PATH_MAX and the rest of its record.
+const LARGEST_RECORD: usize = 4096 + 128;
+
+pub enum News<'a> {
+    Record(Record<'a>, Timestamp),
+    /// Records may be missing from this span.
+    Gap(Span),
+}
+
+struct CpuRing {
+    cpu: CpuId,
+    ring: Ring,
+    last_record: Timestamp,
+}
+
+pub struct Sideband {
+    rings: Vec<CpuRing>,
+    /// Events that add mappings of data, while a session needs them.
+    data_events: Vec<PerfEvent>,
+    /// Read, but later than the time up to which every ring has been.
+    waiting: Vec<(Timestamp, Vec<u8>)>,
+    pub lost: u64,
+}
+
+fn attr(reports: A) -> Attr {
+    Attr {
+        rate: Rate::Period(1),
+        fields: SampleFields::TID | SampleFields::TIME,
+        flags: reports | A::SAMPLE_ID_ALL | A::USE_CLOCKID | A::WATERMARK,
+        // A short-lived program's files can be opened only if we hear of them at once.
+        wakeup_watermark: 1,
+        clock: CLOCK,
+        ..Software::Dummy.attr()
+    }
+}
+
+impl Sideband {
+    /// `wakeups` is an epoll instance that is to report new records.
+    pub fn open(cpus: &CpuList, wakeups: &OwnedFd) -> io::Result<Self> {
+        let attr = attr(A::MMAP | A::MMAP2 | A::COMM | A::COMM_EXEC | A::TASK | A::CGROUP);
+        let open = |cpu| {
+            let ring = Ring::map(PerfEvent::open(&attr, Scope::Host, cpu, None)?, SIDEBAND_RING_BYTES)?;
+            epoll::add(wakeups, &ring, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?;
+            Ok(CpuRing { cpu, ring, last_record: now() })
+        };
+        let rings = cpus.iter().map(open).collect::<io::Result<_>>()?;
+        Ok(Self { rings, data_events: Vec::new(), waiting: Vec::new(), lost: 0 })
+    }
+
+    pub fn follow_data(&mut self, wanted: bool) -> io::Result<()> {
+        // With `mmap2` it reports mappings of code a second time, which is harmless.
+        let attr = attr(A::MMAP_DATA | A::MMAP2 | A::DISABLED);
+        let open = |CpuRing { cpu, ring, .. }: &CpuRing| {
+            let event = PerfEvent::open(&attr, Scope::Host, *cpu, None)?;
+            event.write_to(ring.as_fd())?;
+            event.enable().map(|()| event)
+        };
+        self.data_events = self.rings.iter().filter(|_| wanted).map(open).collect::<io::Result<_>>()?;
+        Ok(())
+    }
+
+    /// Tells of all that happened before this call. What a record depends on was published
+    /// before its time, so holding back the later ones keeps causes before their effects.
+    pub fn read(&mut self, mut hear: impl FnMut(News<'_>)) {
+        let (horizon, attr) = (now(), attr(A::empty()));
+        let mut gap_start = None;
+        for CpuRing { ring, last_record, .. } in &mut self.rings {
+            // The kernel says what it lost only with its next record, which may be long in coming.
+            let overflowed = ring.free_bytes() < LARGEST_RECORD;
+            let framed = ring.drain(ring.head(), |raw| match Record::parse(raw, &attr) {
+                Ok((Record::Lost { count }, _)) => {
+                    self.lost += count;
+                    if !overflowed && last_record.0 != 0 {
+                        gap_start = Some(gap_start.unwrap_or(horizon).min(*last_record));
+                    }
+                }
+                Ok((_, trailer)) => {
+                    *last_record = trailer.time.unwrap_or(horizon);
+                    self.waiting.push((*last_record, raw.bytes().to_vec()));
+                }
+                Err(_) => self.lost += 1,
+            });
+            if overflowed || framed.is_err() {
+                // Zero marks the gap as reported, should the kernel's own notice follow.
+                let since = std::mem::take(last_record);
+                gap_start = Some(gap_start.unwrap_or(horizon).min(since.max(Timestamp(1))));
+            }
+        }
+        self.waiting.sort_by_key(|(time, _)| *time);
+        let ready = self.waiting.partition_point(|(time, _)| *time <= horizon);
+        for (time, bytes) in self.waiting.drain(..ready) {
+            if let Ok((record, _)) = RawRecord::split(&bytes).and_then(|(raw, _)| Record::parse(raw, &attr)) {
+                hear(News::Record(record, time));
+            }
+        }
+        if let Some(from) = gap_start {
+            hear(News::Gap(Span { from, until: now() }));
+        }
+    }
+}

@@ -1,0 +1,46 @@
+//! Facts about a file of code that both its reader and its consumers need.
+
+use std::sync::Arc;
+
+/// A GNU build id, in lower-case hex.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct BuildId(Arc<str>);
+
+impl BuildId {
+    pub fn new(bytes: &[u8]) -> Self {
+        Self(hex::encode(bytes).into())
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+
+    pub fn to_bytes(&self) -> Vec<u8> {
+        hex::decode(self.as_str()).unwrap_or_default()
+    }
+
+    /// perf.data holds 20 bytes of an id, and older files pad a shorter one with zeros.
+    pub fn matches(&self, other: &Self) -> bool {
+        let digits = |id: &Self| format!("{:0<40.40}", id.as_str());
+        digits(self) == digits(other)
+    }
+}
+
+/// Where the linker put a file's code.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct LinkLayout {
+    /// Added to a file offset, with wraparound, it gives a link-time address.
+    pub bias: u64,
+    /// The page where the first executable segment starts.
+    pub code_start: u64,
+    /// Where the first segment of a position-independent file starts, and else 0.
+    pub image_start: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct SourceLine {
+    pub file: Arc<str>,
+    /// 0 where only the function is known.
+    pub line: u32,
+    pub function_line: u32,
+}

@@ -1,0 +1,98 @@
+//! Finding the files of a recording, whose paths are another host's, by their build ids.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::ops::Range;
+use std::os::fd::AsRawFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use cgperf_record::{Address, BuildId, Mapping};
+use hashbrown::HashMap;
+use parking_lot::Mutex;
+use rustix::fs::{FileType, Mode, OFlags, ResolveFlags};
+
+use crate::elf::Elf;
+
+pub const KERNEL_PATH: &str = "[kernel.kallsyms]";
+const MAX_KERNEL_PARTS: usize = 4096;
+/// proc, sysfs, debugfs and tracefs, whose regular files act when they are read.
+const ACTIVE_FILE_SYSTEMS: [i64; 4] = [0x9fa0, 0x6265_6572, 0x6462_6720, 0x7472_6163];
+
+/// The recorded kernel's text, or a module.
+#[derive(Clone, Debug)]
+pub struct KernelPart {
+    pub addresses: Range<u64>,
+    pub name: String,
+    /// For the text: a symbol, and the address that it had.
+    pub reference: Option<(String, Address)>,
+}
+
+#[derive(Debug, Default)]
+pub struct RecordedFiles {
+    roots: Vec<PathBuf>,
+    build_ids: Mutex<HashMap<Box<[u8]>, BuildId>>,
+    kernel: Mutex<Vec<KernelPart>>,
+}
+
+impl RecordedFiles {
+    pub fn new(roots: Vec<PathBuf>) -> Self {
+        Self { roots, ..Self::default() }
+    }
+
+    pub fn add_build_id(&self, path: &[u8], id: BuildId) {
+        self.build_ids.lock().insert(path.into(), id);
+    }
+
+    pub(crate) fn build_id(&self, path: &[u8]) -> Option<BuildId> {
+        self.build_ids.lock().get(path).cloned()
+    }
+
+    pub fn add_kernel_mapping(&self, mapping: &Mapping<'_>) {
+        let path = String::from_utf8_lossy(mapping.path);
+        let symbol = path.strip_prefix(KERNEL_PATH);
+        if let (Some(_), Some(id)) = (symbol, mapping.build_id) {
+            self.add_build_id(KERNEL_PATH.as_bytes(), BuildId::new(id));
+        }
+        let module = path.rsplit('/').next().and_then(|name| name.split('.').next());
+        let name = symbol.map_or(module.unwrap_or_default(), |_| "kernel").trim_matches(['[', ']']);
+        let mut kernel = self.kernel.lock();
+        if kernel.len() < MAX_KERNEL_PARTS {
+            kernel.push(KernelPart {
+                addresses: mapping.start.0..mapping.start.0.saturating_add(mapping.length),
+                name: format!("[{name}]"),
+                reference: symbol.map(|symbol| (symbol.to_owned(), Address(mapping.offset.0))),
+            });
+        }
+    }
+
+    pub(crate) fn kernel_part(&self, address: Address) -> Option<KernelPart> {
+        let kernel = self.kernel.lock();
+        let holding = kernel.iter().filter(|part| part.addresses.contains(&address.0));
+        holding.max_by_key(|part| part.addresses.start).cloned()
+    }
+
+    /// Looks in each root at the recorded path, at the bare file name, and where perf's cache and
+    /// distributions keep files by build id.
+    pub(crate) fn find(&self, path: &[u8], id: &BuildId) -> Option<Elf> {
+        let path = Path::new(OsStr::from_bytes(path));
+        let (first, rest) = id.as_str().split_at_checked(2)?;
+        let by_id = Path::new(".build-id").join(first).join(rest);
+        let places = [path, path.file_name()?.as_ref(), &by_id, &by_id.join("elf")];
+        let files = self.roots.iter().flat_map(|root| places.map(|place| (root, place)));
+        files.filter_map(|(root, place)| open_regular(root, place)).find_map(|file| {
+            Elf::read(&object::ReadCache::new(file), Some(id))
+        })
+    }
+}
+
+fn open_regular(root: &Path, path: &Path) -> Option<File> {
+    // O_PATH opens nothing yet, so a FIFO or a device at the path has no effect.
+    let locate = OFlags::PATH | OFlags::CLOEXEC;
+    let root = rustix::fs::open(root, locate, Mode::empty()).ok()?;
+    let confined = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
+    let located = rustix::fs::openat2(root, path, locate, Mode::empty(), confined).ok()?;
+    let regular = FileType::from_raw_mode(rustix::fs::fstat(&located).ok()?.st_mode).is_file();
+    let inert = !ACTIVE_FILE_SYSTEMS.contains(&rustix::fs::fstatfs(&located).ok()?.f_type);
+    (regular && inert).then(|| File::open(format!("/proc/self/fd/{}", located.as_raw_fd())).ok())?
+}
