@@ -24,6 +24,8 @@ pub struct NamedEvent {
     pub is_time: bool,
     /// Its own name among perf's generic ones, by which ratios find it under any spelling.
     pub generic_name: String,
+    /// Its PMU and config words.
+    pub attr: Attr,
     pub tracepoint: Option<Format>,
 }
 
@@ -111,7 +113,7 @@ impl Shape {
         let mut names = [name.to_owned()].into_iter().chain(modified).chain(numbered);
         let name = names.find(is_free).unwrap_or_default().into();
         let (is_time, generic_name) = (Software::is_clock(attr), generic_name(attr));
-        self.events.push(NamedEvent { name, is_time, generic_name, tracepoint });
+        self.events.push(NamedEvent { name, is_time, generic_name, attr: attr.clone(), tracepoint });
         self.events.len() - 1
     }
 }

@@ -18,7 +18,7 @@ pub use cpus::CpuList;
 pub use host::{BranchUnit, Features, Host, Privileges};
 pub use perf_event::{CLOCK, PerfEvent, Scope, now};
 pub use pmu::Pmu;
-pub use process::{raise_descriptor_limit, release_free_memory, thread_exists};
+pub use process::{raise_descriptor_limit, release_free_memory, run_only_on, thread_exists};
 pub use ring::{Head, Ring};
 pub use tracefs::Tracefs;
 

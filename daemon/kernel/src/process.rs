@@ -1,6 +1,6 @@
 //! The daemon's own resources, and questions about other tasks.
 
-use cgperf_record::{Pid, Tid};
+use cgperf_record::{CpuId, Pid, Tid};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 /// Sessions hold a descriptor for each event on each CPU, which outgrows the usual soft limit.
@@ -23,4 +23,13 @@ pub fn thread_exists(pid: Pid, tid: Tid) -> bool {
     // SAFETY: takes no pointer, and signal 0 only checks that the thread exists.
     let result = unsafe { libc::syscall(libc::SYS_tgkill, pid.0, tid.0, 0) };
     result == 0 || std::io::Error::last_os_error().raw_os_error() == Some(libc::EPERM)
+}
+
+/// Pins the calling thread.
+pub fn run_only_on(cpu: CpuId) -> std::io::Result<()> {
+    let (mut cpus, cpu) = (rustix::thread::CpuSet::new(), cpu.0 as usize);
+    if cpu < rustix::thread::CpuSet::MAX_CPU {
+        cpus.set(cpu);
+    }
+    Ok(rustix::thread::sched_setaffinity(None, &cpus)?)
 }

@@ -21,6 +21,10 @@ impl Key {
     pub const CPU: Key = Key::fixed("cpu");
     pub const CGROUP: Key = Key::fixed("cgroup");
     pub const EVENT: Key = Key::fixed("event");
+    pub const ADDRESS: Key = Key::fixed("addr");
+    pub const PHYSICAL_ADDRESS: Key = Key::fixed("phys_addr");
+    pub const DATA_PAGE_SIZE: Key = Key::fixed("data_page_size");
+    pub const DATA_SOURCE: Key = Key::fixed("data_src");
     /// A stack of two frames: a branch instruction and its target.
     pub const BRANCH: Key = Key::fixed("branch");
     /// A stack of two frames: a basic block's first instruction and its last.

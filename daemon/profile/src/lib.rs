@@ -3,6 +3,7 @@
 //! A [`Profile`] takes rows in and keeps to a memory budget. A query turns it into a [`Table`],
 //! which is all that clients and exports see.
 
+mod derived;
 #[cfg(feature = "export")]
 pub mod export;
 mod frame;

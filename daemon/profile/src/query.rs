@@ -102,7 +102,8 @@ impl Profile {
             let labelled = [row.task, row.detail]
                 .into_iter()
                 .find_map(|labels| self.labels[labels as usize].get(key));
-            labelled.cloned().unwrap_or(Value::Absent)
+            let derived = || crate::derived::value(key, &self.labels[row.detail as usize]);
+ labelled.cloned().or_else(derived).unwrap_or(Value::Absent)
         }
     }
 }

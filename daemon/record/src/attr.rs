@@ -172,7 +172,7 @@ impl BranchFilter {
 }
 
 const FREQUENCY_BIT: u64 = 1 << 10;
-const PRECISION_SHIFT: u32 = 15;
+pub(crate) const PRECISION_SHIFT: u32 = 15;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Attr {

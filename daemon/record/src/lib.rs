@@ -9,6 +9,7 @@ mod code;
 mod cursor;
 pub mod data_source;
 mod ids;
+pub mod perf_data;
 mod read;
 mod record;
 pub mod registers;

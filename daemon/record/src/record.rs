@@ -22,11 +22,14 @@ impl RecordKind {
     pub const MMAP2: Self = Self(10);
     pub const LOST_SAMPLES: Self = Self(13);
     pub const CGROUP: Self = Self(19);
+    /// Written by perf, not by the kernel.
+    pub const FINISHED_ROUND: Self = Self(68);
+    pub const AUXTRACE: Self = Self(71);
 }
 
-const MISC_MMAP_DATA: u16 = 1 << 13;
-const MISC_COMM_EXEC: u16 = 1 << 13;
-const MISC_MMAP_BUILD_ID: u16 = 1 << 14;
+pub(crate) const MISC_MMAP_DATA: u16 = 1 << 13;
+pub(crate) const MISC_COMM_EXEC: u16 = 1 << 13;
+pub(crate) const MISC_MMAP_BUILD_ID: u16 = 1 << 14;
 
 /// One whole record, not yet decoded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -90,13 +93,16 @@ pub struct Trailer {
 }
 
 impl Trailer {
+    pub const FIELDS: F = F::TID.union(F::TIME).union(F::ID).union(F::STREAM_ID).union(F::CPU).union(F::IDENTIFIER);
+
+
     /// Returns the trailer and the body before it.
     fn split<'a>(body: &'a [u8], attr: &Attr) -> Result<(Self, &'a [u8]), DecodeError> {
         if !attr.flags.contains(AttrFlags::SAMPLE_ID_ALL) {
             return Ok((Self::default(), body));
         }
         let present =
-            attr.fields & (F::TID | F::TIME | F::ID | F::STREAM_ID | F::CPU | F::IDENTIFIER);
+            attr.fields & Self::FIELDS;
         let size = 8 * present.bits().count_ones() as usize;
         let truncated = DecodeError::Truncated { need: size as u64, have: body.len() };
         let (body, trailer) = body.split_at(body.len().checked_sub(size).ok_or(truncated)?);

@@ -42,14 +42,15 @@ pub struct Format {
     pub id: u64,
     /// Without the `common_` fields, which repeat what a sample has.
     pub fields: Vec<Field>,
+    /// The file itself, which a recording must carry.
+    pub text: String,
 }
 
 impl Format {
     pub fn parse(text: &str) -> Option<Self> {
         let id = text.lines().find_map(|line| line.strip_prefix("ID:")?.trim().parse().ok())?;
         let fields = text.lines().filter_map(Field::parse);
-        Some(Self {
-            id,
+        Some(Self { id, text: text.to_owned(),
             fields: fields.filter(|field| !field.name.starts_with("common_")).collect(),
         })
     }

@@ -134,7 +134,7 @@ impl OpenFiles {
         by_inode.len() < limit
     }
 
-    pub fn open<'b>(&self, backing: &'b Backing) -> Option<&'b OpenFile> {
+    pub fn open<'b>(&self, backing: &'b Backing) -> Option<&'b Arc<OpenFile>> {
         let open = || {
             let inode = backing.inode?;
             let shared = self.by_inode.lock().get(&inode).and_then(Weak::upgrade);
@@ -145,6 +145,6 @@ impl OpenFiles {
                 Some(file)
             })
         };
-        backing.file.get_or_init(open).as_deref()
+        backing.file.get_or_init(open).as_ref()
     }
 }

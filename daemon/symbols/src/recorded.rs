@@ -6,15 +6,18 @@ use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use cgperf_record::{Address, BuildId, Mapping};
+use cgperf_record::{Address, BuildId, Inode, Mapping};
 use hashbrown::HashMap;
 use parking_lot::Mutex;
 use rustix::fs::{FileType, Mode, OFlags, ResolveFlags};
 
 use crate::elf::Elf;
+use crate::files::OpenFile;
 
 pub const KERNEL_PATH: &str = "[kernel.kallsyms]";
+const MAX_KEPT_FILES: usize = 256;
 const MAX_KERNEL_PARTS: usize = 4096;
 /// proc, sysfs, debugfs and tracefs, whose regular files act when they are read.
 const ACTIVE_FILE_SYSTEMS: [i64; 4] = [0x9fa0, 0x6265_6572, 0x6462_6720, 0x7472_6163];
@@ -28,16 +31,37 @@ pub struct KernelPart {
     pub reference: Option<(String, Address)>,
 }
 
+type KeptFile = (Option<BuildId>, Arc<OpenFile>);
+
 #[derive(Debug, Default)]
 pub struct RecordedFiles {
     roots: Vec<PathBuf>,
     build_ids: Mutex<HashMap<Box<[u8]>, BuildId>>,
     kernel: Mutex<Vec<KernelPart>>,
+    /// The running kernel took the samples.
+    pub(crate) of_this_boot: bool,
+    /// Files that were open when the samples were taken, and may have no path any more.
+    kept: Mutex<HashMap<Inode, KeptFile>>,
 }
 
 impl RecordedFiles {
     pub fn new(roots: Vec<PathBuf>) -> Self {
         Self { roots, ..Self::default() }
+    }
+
+    pub fn of_this_boot(roots: Vec<PathBuf>) -> Self {
+        Self { of_this_boot: true, ..Self::new(roots) }
+    }
+
+    pub(crate) fn keep(&self, id: Option<BuildId>, inode: Inode, file: &Arc<OpenFile>) {
+        let mut kept = self.kept.lock();
+        if kept.len() < MAX_KEPT_FILES {
+            kept.entry(inode).or_insert_with(|| (id, file.clone()));
+        }
+    }
+
+    pub(crate) fn kept(&self, inode: Inode) -> Option<Arc<OpenFile>> {
+        self.kept.lock().get(&inode).map(|(_, file)| file.clone())
     }
 
     pub fn add_build_id(&self, path: &[u8], id: BuildId) {
@@ -80,7 +104,10 @@ impl RecordedFiles {
         let by_id = Path::new(".build-id").join(first).join(rest);
         let places = [path, path.file_name()?.as_ref(), &by_id, &by_id.join("elf")];
         let files = self.roots.iter().flat_map(|root| places.map(|place| (root, place)));
-        files.filter_map(|(root, place)| open_regular(root, place)).find_map(|file| {
+        let matches = |(known, _): &&KeptFile| known.as_ref().is_some_and(|known| known.matches(id));
+        let reopen = |(_, open): &KeptFile| File::open(format!("/proc/self/fd/{}", open.file.as_raw_fd())).ok();
+        let kept = self.kept.lock().values().find(matches).and_then(reopen);
+        kept.into_iter().chain(files.filter_map(|(root, place)| open_regular(root, place))).find_map(|file| {
             Elf::read(&object::ReadCache::new(file), Some(id))
         })
     }

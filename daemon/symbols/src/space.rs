@@ -217,7 +217,7 @@ impl AddressSpace {
     }
 
     /// The span around `time` in which no mapping was replaced, so an address keeps its meaning.
-    pub(crate) fn unchanged_around(&self, time: Timestamp) -> Span {
+    pub fn unchanged_around(&self, time: Timestamp) -> Span {
         let [code, data] = self.layers.each_ref().map(|layer| layer.lock().unchanged_around(time));
         code.overlap(data)
     }

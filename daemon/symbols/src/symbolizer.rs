@@ -42,7 +42,7 @@ type Slot = Arc<OnceLock<Option<Arc<Elf>>>>;
 pub struct Symbolizer {
     files: OpenFiles,
     /// Set for a recording, whose files are not found through /proc.
-    pub recorded: Option<RecordedFiles>,
+    recorded: Option<Arc<RecordedFiles>>,
     kernel_build_id: Option<BuildId>,
     tables: Mutex<HashMap<CodeIdentity, (Slot, Instant)>>,
     table_budget: usize,
@@ -65,14 +65,26 @@ impl Symbolizer {
         }
     }
 
+    pub fn of_recording(table_budget: usize, files: Arc<RecordedFiles>) -> Self {
+        Self { recorded: Some(files), ..Self::new(table_budget, 0) }
+    }
+
+    /// Lets a later reading of a recording find a file that this symbolizer has open.
+    pub fn lend(&self, backing: &Backing, to: &RecordedFiles) {
+        if let (Some(file), Some(inode)) = (self.files.open(backing), backing.inode) {
+            to.keep(self.build_id(backing), inode, file);
+        }
+    }
+
     pub fn open_early(&self, backing: &Backing) {
         self.files.open_early(backing);
     }
 
     /// `None` for anonymous memory, and for a file that cannot be told from others.
     pub fn identity(&self, backing: &Backing) -> Option<CodeIdentity> {
-        match self.recorded {
-            Some(_) => self.recorded_build_id(backing).map(CodeIdentity::Build),
+        match &self.recorded {
+            Some(recorded) => (self.recorded_build_id(backing).map(CodeIdentity::Build))
+                .or_else(|| Some(CodeIdentity::File(recorded.kept(backing.inode?)?.identity))),
             None => self.files.open(backing).map(|file| CodeIdentity::File(file.identity)),
         }
     }
@@ -138,7 +150,7 @@ impl Symbolizer {
             let (dso, offset, function) = kernel.name(address);
             CodeName { dso: dso.to_owned(), offset, function: function.map(demangle), ..CodeName::default() }
         };
-        let Some(recorded) = &self.recorded else { return running(address) };
+        let Some(recorded) = self.recorded.as_ref().filter(|recorded| !recorded.of_this_boot) else { return running(address) };
         let Some(part) = recorded.kernel_part(address) else {
             return CodeName { dso: "[kernel]".into(), offset: address.0, ..CodeName::default() };
         };
@@ -186,7 +198,8 @@ impl Symbolizer {
         let loaded = slot.get().is_some();
         let read = || match (&self.recorded, &identity) {
             (Some(recorded), CodeIdentity::Build(id)) => recorded.find(&backing.path_bytes, id).map(Arc::new),
-            _ => read_elf(self.files.open(backing)?),
+            (Some(recorded), CodeIdentity::File(_)) => read_elf(&*recorded.kept(backing.inode?)?),
+(None, _) => read_elf(self.files.open(backing)?),
         };
         let elf = slot.get_or_init(read).clone();
         if !loaded {

@@ -24,6 +24,8 @@ pub struct Tally {
     pub lost: u64,
     /// Samples that are in a row, but had no room for the point that they needed.
     pub without_point: u64,
+    /// Records that only read a group.
+    pub readings: u64,
 }
 
 impl std::ops::AddAssign for Tally {
@@ -37,6 +39,7 @@ impl std::ops::AddAssign for Tally {
         self.pmu_dropped = self.pmu_dropped.saturating_add(other.pmu_dropped);
         self.lost = self.lost.saturating_add(other.lost);
         self.without_point += other.without_point;
+ self.readings += other.readings;
     }
 }
 

@@ -42,6 +42,10 @@ impl Lane {
         self.rings.iter().any(|(own, ..)| *own == cpu)
     }
 
+    pub fn cpus_that_may_hide_loss(&self) -> Vec<CpuId> {
+        self.rings.iter().filter(|(.., history)| history.may_hide_loss).map(|(cpu, ..)| *cpu).collect()
+    }
+
     /// Sends an event's records to this lane's ring on its CPU.
     pub fn adopt(&mut self, event: &PerfEvent, cpu: CpuId, writer: usize) -> io::Result<()> {
         let (_, ring, _) = self.rings.iter().find(|(own, ..)| *own == cpu).ok_or(io::ErrorKind::NotFound)?;
@@ -70,7 +74,8 @@ impl Lane {
         self.router.begin_drain();
         for ((_, ring, history), &head) in self.rings.iter_mut().zip(&self.heads) {
             let (losses, nearly_full) = (history.losses, ring.free_bytes() < LARGEST_RECORD.min(ring.size() / 2));
-            let framed = ring.drain(head, |raw| {
+            let was_empty = ring.is_empty();
+ let framed = ring.drain(head, |raw| {
                 let writer = match &self.writers {
                     Some(writers) => raw.identifier().and_then(|id| writers.get(&id).copied()),
                     None => Some(0),
@@ -80,7 +85,8 @@ impl Lane {
             if framed.is_err() {
                 self.router.tally(Tally { malformed: 1, ..Tally::default() });
             }
-            self.close_calls += u64::from(nearly_full || history.losses != losses);
+            history.may_hide_loss = nearly_full || history.may_hide_loss && was_empty;
+ self.close_calls += u64::from(nearly_full || history.losses != losses);
         }
         self.router.end_drain();
     }

@@ -149,7 +149,8 @@ impl Route {
         let (sample, writer, room) = (arrival.sample, arrival.writer, self.inlet.room);
         let task = self.task(arrival, world);
         if writer.event.is_none() {
-            self.add_point(PointKind::Reading, task, arrival);
+            self.batch.tally.readings += 1;
+ self.add_point(PointKind::Reading, task, arrival);
             return;
         }
         let verdict = self.passes(arrival, task, within);
@@ -209,7 +210,8 @@ impl Route {
     }
 
     pub fn add_foreign(&mut self, arrival: &Arrival<'_>) {
-        self.batch.tally.foreign += u64::from(arrival.writer.event.is_some());
+        let tally = &mut self.batch.tally;
+ *(if arrival.writer.event.is_some() { &mut tally.foreign } else { &mut tally.readings }) += 1;
         sum_by_event(&mut self.batch.foreign_counts, arrival);
     }
 }

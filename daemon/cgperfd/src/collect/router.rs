@@ -23,6 +23,8 @@ const UNKNOWN_TASK: (Pid, Tid) = (Pid(u32::MAX), Tid::RELEASED);
 pub struct RingHistory {
     pub losses: u64,
     pub last_loss: Timestamp,
+    /// It was nearly full when last drained, and the kernel tells of a loss only with its next record.
+    pub may_hide_loss: bool,
     last_exit: Option<(Pid, Tid)>,
 }
 
@@ -111,7 +113,7 @@ impl Router {
         let none = Tally::default();
         match record {
             Record::Lost { count } => {
-                *ring = RingHistory { losses: ring.losses + 1, last_loss: trailer.time.unwrap_or_default(), last_exit: None };
+                *ring = RingHistory { losses: ring.losses + 1, last_loss: trailer.time.unwrap_or_default(), ..RingHistory::default() };
                 self.tally(Tally { lost: count, ..none });
             }
             Record::LostSamples { count } => self.tally(Tally { pmu_dropped: count, ..none }),

@@ -15,7 +15,7 @@ const CALL_STACKS: B = B::USER.union(B::CALL_STACK).union(B::NO_CYCLES).union(B:
 const TRANSACTIONS: B = B::ABORT_TX.union(B::IN_TX).union(B::NO_TX);
 const AMD_TAKEN_BRANCHES: u64 = 0xc4;
 
-impl Planner<'_> {
+impl<'a> Planner<'a> {
     fn records_branches(&self) -> bool {
         self.world.host.core_pmus().any(Pmu::records_branches)
     }
@@ -71,10 +71,7 @@ impl Planner<'_> {
         Ok(())
     }
 
-    fn branch_pmu<'h>(&self, member: &Member) -> Result<&'h Pmu, Refusal>
-    where
-        Self: 'h,
-    {
+    fn branch_pmu(&self, member: &Member) -> Result<&'a Pmu, Refusal> {
         let (host, name, filter) = (self.world.host, &member.name, member.attr.branch_filter);
         let refuse = |message: String| Cause::Unavailable.at(FIELD, message);
         let pmu = host.core_pmus().find(|pmu| Some(&pmu.name) == member.pmu.as_ref());

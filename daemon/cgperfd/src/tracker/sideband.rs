@@ -22,7 +22,10 @@ pub enum News<'a> {
 struct CpuRing {
     cpu: CpuId,
     ring: Ring,
-    last_record: Timestamp,
+    /// Nothing before this time is missing, or else its gap has been reported.
+    whole_until: Timestamp,
+    /// The kernel's own notice of a reported gap is still to come.
+    awaits_notice: bool,
 }
 
 pub struct Sideband {
@@ -53,7 +56,7 @@ impl Sideband {
         let open = |cpu| {
             let ring = Ring::map(PerfEvent::open(&attr, Scope::Host, cpu, None)?, SIDEBAND_RING_BYTES)?;
             epoll::add(wakeups, &ring, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?;
-            Ok(CpuRing { cpu, ring, last_record: now() })
+            Ok(CpuRing { cpu, ring, whole_until: now(), awaits_notice: false })
         };
         let rings = cpus.iter().map(open).collect::<io::Result<_>>()?;
         Ok(Self { rings, data_events: Vec::new(), waiting: Vec::new(), lost: 0 })
@@ -76,26 +79,22 @@ impl Sideband {
     pub fn read(&mut self, mut hear: impl FnMut(News<'_>)) {
         let (horizon, attr) = (now(), attr(A::empty()));
         let mut gap_start = None;
-        for CpuRing { ring, last_record, .. } in &mut self.rings {
+        for CpuRing { ring, whole_until, awaits_notice, .. } in &mut self.rings {
             // The kernel says what it lost only with its next record, which may be long in coming.
             let overflowed = ring.free_bytes() < LARGEST_RECORD;
             let framed = ring.drain(ring.head(), |raw| match Record::parse(raw, &attr) {
                 Ok((Record::Lost { count }, _)) => {
                     self.lost += count;
-                    if !overflowed && last_record.0 != 0 {
-                        gap_start = Some(gap_start.unwrap_or(horizon).min(*last_record));
-                    }
+                    if !std::mem::take(awaits_notice) { gap_start = Some(gap_start.unwrap_or(horizon).min(*whole_until)); }
                 }
                 Ok((_, trailer)) => {
-                    *last_record = trailer.time.unwrap_or(horizon);
-                    self.waiting.push((*last_record, raw.bytes().to_vec()));
+                    (*whole_until, *awaits_notice) = (trailer.time.unwrap_or(horizon), false); self.waiting.push((*whole_until, raw.bytes().to_vec()));
                 }
                 Err(_) => self.lost += 1,
             });
             if overflowed || framed.is_err() {
-                // Zero marks the gap as reported, should the kernel's own notice follow.
-                let since = std::mem::take(last_record);
-                gap_start = Some(gap_start.unwrap_or(horizon).min(since.max(Timestamp(1))));
+                gap_start = Some(gap_start.unwrap_or(horizon).min(*whole_until));
+(*whole_until, *awaits_notice) = (now(), true);
             }
         }
         self.waiting.sort_by_key(|(time, _)| *time);

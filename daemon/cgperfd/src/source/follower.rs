@@ -1,0 +1,228 @@
+//! Keeps each thread of a cgroup covered by exactly one inherited group.
+//!
+//! A thread that we attach to, and all that descends from it, is a family. Fork records say who
+//! belongs to which. A child copies its parent's events early in its fork and is announced late,
+//! so one announced just after we attached may have all of them, some or none. If such a child
+//! lives on, its family is closed, which removes every copy, and each member is attached anew.
+
+use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use cgperf_kernel::cgroup::{Cgroup, MembershipWatch};
+use cgperf_kernel::{Scope, now};
+use cgperf_record::{Tid, Timestamp};
+use cgperf_symbols::procfs;
+use hashbrown::{HashMap, HashSet};
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+
+use super::{OwnerId, Source};
+use crate::refusal::{Cause, Refusal};
+use crate::tracker::{Lineage, LineageQueue};
+
+/// The longest that a thread which no notice tells of goes uncovered.
+const SCAN_INTERVAL: Duration = Duration::from_millis(100);
+const RESCAN_INTERVAL: Duration = Duration::from_millis(2);
+/// How long a doubtful child has to exit by itself, and a new thread to be announced.
+const GRACE_NS: u64 = 20_000_000;
+/// A fork copies page tables at no less than this many bytes of memory a nanosecond.
+const FORK_BYTES_PER_NS: u64 = 1;
+/// How long a start waits for a cgroup that forks without pause.
+const SETTLING_TIME: Duration = Duration::from_secs(1);
+
+struct Family {
+    root: Tid,
+    /// When its last event was opened.
+    opened: Timestamp,
+    /// A fork by its root that is announced after this has copied every event.
+    certain_from: Timestamp,
+}
+
+struct Coverage {
+    source: Arc<Source>,
+    cgroup: Arc<Cgroup>,
+    lineage: Arc<LineageQueue>,
+    max_families: usize,
+    families: HashMap<OwnerId, Family>,
+    members: HashMap<Tid, OwnerId>,
+    /// Members that may lack events, and when their family's doubt began.
+    doubtful: HashMap<Tid, Timestamp>,
+    /// Threads that seem to be in the middle of being born, and since when.
+    unannounced: HashMap<Tid, Timestamp>,
+}
+
+impl Coverage {
+    fn close(&mut self, family: OwnerId) {
+        self.source.detach(family);
+        self.families.remove(&family);
+        self.members.retain(|_, known| *known != family);
+        self.doubtful.retain(|tid, _| self.members.contains_key(tid));
+    }
+
+    fn follow_lineage(&mut self) {
+        self.source.tracker.catch_up();
+        let news = std::mem::take(&mut *self.lineage.lock());
+        for news in news {
+            match news {
+                Lineage::Fork { parent, child, time } => self.add_child(parent, child, time),
+                Lineage::Exit(tid) => {
+                    self.members.remove(&tid);
+                    self.doubtful.remove(&tid);
+                }
+                Lineage::Busy(tid, time) => self.settle(tid, time),
+                Lineage::Gap => self.families.keys().copied().collect::<Vec<_>>().into_iter().for_each(|id| self.close(id)),
+            }
+        }
+    }
+
+    /// The thread was in no fork at `time`.
+    fn settle(&mut self, tid: Tid, time: Timestamp) {
+        let family = self.members.get(&tid).and_then(|id| self.families.get_mut(id));
+        if let Some(family) = family.filter(|family| family.root == tid && time > family.opened) {
+            family.certain_from = family.certain_from.min(time);
+        }
+    }
+
+    fn add_child(&mut self, parent: Tid, child: Tid, time: Timestamp) {
+        let Some(&id) = self.members.get(&parent) else { return };
+        if let Some(own) = self.members.get(&child).copied() {
+            // It was attached before it was announced, and may be covered twice.
+            self.close(own);
+        }
+        let Some(family) = self.families.get(&id) else { return };
+        let doubt = (family.root == parent && time <= family.certain_from).then_some(time);
+        if let Some(since) = doubt.or(self.doubtful.get(&parent).copied()) {
+            self.doubtful.insert(child, since);
+        }
+        self.members.insert(child, id);
+        self.settle(parent, time);
+    }
+
+    /// Returns how many threads were attached.
+    fn scan(&mut self) -> Result<u64, Refusal> {
+        // Listed first, so that each thread's fork record has been read by the time it is judged.
+        let threads: HashSet<Tid> = self.cgroup.threads().into_iter().collect();
+        let listed = now();
+        let elder: Vec<_> = self.members.iter().map(|(tid, id)| (*tid, *id)).collect();
+        // A thread that execs can take over its leader's tid, and no record says so.
+        let vanished: Vec<_> = elder.iter().filter(|(tid, _)| !threads.contains(tid) && procfs::status(*tid).is_none()).collect();
+        self.follow_lineage();
+
+        let elder_tids: HashSet<_> = elder.iter().map(|(tid, _)| *tid).collect();
+        let inside = self.members.iter().filter(|(tid, _)| threads.contains(*tid) || !elder_tids.contains(*tid));
+        let mut needed: HashSet<OwnerId> = inside.map(|(_, id)| *id).collect();
+        let overdue = self.doubtful.iter().filter(|(_, since)| since.0 + GRACE_NS < listed.0).map(|(tid, _)| tid);
+        for id in overdue.chain(vanished.iter().map(|(tid, _)| tid)).filter_map(|tid| self.members.get(tid)) {
+            needed.remove(id);
+        }
+        let spent: Vec<_> = self.families.keys().copied().filter(|id| !needed.contains(id)).collect();
+        spent.into_iter().for_each(|id| self.close(id));
+
+        self.unannounced.retain(|tid, _| threads.contains(tid) && !self.members.contains_key(tid));
+        let uncovered: Vec<_> = threads.into_iter().filter(|tid| !self.members.contains_key(tid)).collect();
+        uncovered.into_iter().map(|tid| self.attach(tid).map(u64::from)).sum()
+    }
+
+    fn attach(&mut self, tid: Tid) -> Result<bool, Refusal> {
+        // Forks that are announced by now are no longer in doubt: they did not copy these events.
+        self.follow_lineage();
+        let Some(status) = procfs::status(tid).filter(|_| !self.members.contains_key(&tid)) else { return Ok(false) };
+        let announced = status.switches > 0 || self.source.tracker.world.lock().processes.saw_birth(tid);
+        if !announced && self.unannounced.entry(tid).or_insert_with(now).0 + GRACE_NS > now().0 {
+            return Ok(false);
+        }
+        self.unannounced.remove(&tid);
+        if self.families.len() >= self.max_families {
+            let message = "the cgroup's threads need more than limits.tasks_descriptors; raise it, or use --attach cgroup";
+            return Err(Cause::Limit.at("spec.attach", message));
+        }
+        let id = match self.source.attach(Scope::Thread(tid)) {
+            Ok(id) => id,
+            Err(error) if error.is_gone => return Ok(false),
+            Err(error) => return Err(error.refusal),
+        };
+        let opened = now();
+        let asleep = procfs::status(tid).is_some_and(|status| matches!(status.state, 'S' | 'T'));
+        let longest_fork = Timestamp(opened.0 + GRACE_NS + status.resident_bytes / FORK_BYTES_PER_NS);
+        self.families.insert(id, Family { root: tid, opened, certain_from: if asleep { now() } else { longest_fork } });
+        self.members.insert(tid, id);
+        Ok(true)
+    }
+
+    fn is_settled(&self) -> bool {
+        self.doubtful.is_empty() && self.unannounced.is_empty()
+    }
+}
+
+#[derive(Default)]
+pub struct Progress {
+    pub late_threads: AtomicU64,
+    /// Why some thread could not be covered, after which none is.
+    pub failure: OnceLock<String>,
+}
+
+/// Follows the cgroup until it is dropped.
+pub struct Follower {
+    pub progress: Arc<Progress>,
+    stop: Arc<OwnedFd>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Follower {
+    /// Returns once the threads that are there now are covered.
+    pub fn start(source: &Arc<Source>, cgroup: &Arc<Cgroup>, max_descriptors: usize) -> Result<Self, Refusal> {
+        let each: usize = source.layout.groups.iter().map(|group| group.cpus.len() * group.members.len()).sum();
+        let (families, members, doubtful, unannounced) = Default::default();
+        let mut coverage = Coverage {
+            source: source.clone(), cgroup: cgroup.clone(), lineage: source.tracker.listen(),
+            max_families: max_descriptors / each.max(1), families, members, doubtful, unannounced,
+        };
+        // Without inotify, whose instances are few, the scans still find every thread.
+        let watch = MembershipWatch::new().ok();
+        watch.iter().for_each(|watch| watch.rearm(cgroup));
+        let deadline = Instant::now() + SETTLING_TIME;
+        while (coverage.scan()? > 0 || !coverage.is_settled()) && Instant::now() < deadline {
+            thread::sleep(RESCAN_INTERVAL);
+        }
+        let stop = Arc::new(eventfd(0, EventfdFlags::CLOEXEC).map_err(Refusal::starved)?);
+        let progress = Arc::<Progress>::default();
+        let (own_stop, own_progress) = (stop.clone(), progress.clone());
+        let run = move || {
+            if let Err(refusal) = follow(coverage, watch.as_ref(), &own_stop, &own_progress) {
+                let _ = own_progress.failure.set(refusal.message);
+            }
+        };
+        let thread = thread::Builder::new().name("cgperf-follow".into()).spawn(run).map_err(Refusal::starved)?;
+        Ok(Self { progress, stop, thread: Some(thread) })
+    }
+}
+
+fn follow(mut coverage: Coverage, watch: Option<&MembershipWatch>, stop: &OwnedFd, progress: &Progress) -> Result<(), Refusal> {
+    let mut attached = 0;
+    loop {
+        let wait = if attached == 0 && coverage.is_settled() { SCAN_INTERVAL } else { RESCAN_INTERVAL };
+        let mut ready = vec![PollFd::new(stop, PollFlags::IN)];
+        ready.extend(watch.map(|watch| PollFd::new(watch, PollFlags::IN)));
+        let _ = poll(&mut ready, Timespec::try_from(wait).ok().as_ref());
+        if !ready[0].revents().is_empty() {
+            return Ok(());
+        }
+        let noticed = watch.filter(|_| !ready[1].revents().is_empty());
+        noticed.inspect(|watch| watch.rearm(&coverage.cgroup));
+        attached = coverage.scan()?;
+        progress.late_threads.fetch_add(attached, Ordering::Relaxed);
+        if noticed.is_some() && attached == 0 {
+            // The cgroup's owner could otherwise keep this thread busy by writing to its files.
+            thread::sleep(RESCAN_INTERVAL);
+        }
+    }
+}
+
+impl Drop for Follower {
+    fn drop(&mut self) {
+        let _ = rustix::io::write(&self.stop, &1_u64.to_ne_bytes());
+        self.thread.take().map(JoinHandle::join);
+    }
+}

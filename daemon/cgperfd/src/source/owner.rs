@@ -1,0 +1,133 @@
+//! Open groups, and the running totals of what they have counted.
+
+use cgperf_kernel::PerfEvent;
+use cgperf_record::{CpuId, EventId};
+use hashbrown::HashSet;
+
+use crate::plan::{Layout, Role};
+
+/// The kernel refuses a group whose read would be larger.
+const MAX_READ_BYTES: usize = 16 << 10;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct EventTotal {
+    pub count: u64,
+    pub enabled_ns: u64,
+    pub running_ns: u64,
+    /// Its group is pinned, and the kernel could not keep it on some CPU's PMU.
+    pub evicted: bool,
+}
+
+/// None of these ever goes down.
+#[derive(Clone, Debug, Default)]
+pub struct Totals {
+    pub events: Vec<EventTotal>,
+    pub samples_lost: u64,
+    pub readings_lost: u64,
+    /// What the events that only read a group have counted.
+    pub readings_taken: u64,
+    pub filtered: u64,
+}
+
+pub struct OpenGroup {
+    /// An index into the layout's groups.
+    pub group: usize,
+    pub cpu: CpuId,
+    events: Vec<PerfEvent>,
+    /// As last read: the enabled and running times, and each member's count and losses.
+    times: (u64, u64),
+    values: Vec<(u64, u64)>,
+}
+
+impl OpenGroup {
+    pub fn new(group: usize, cpu: CpuId, events: Vec<PerfEvent>) -> Self {
+        Self { group, cpu, values: vec![(0, 0); events.len()], times: (0, 0), events }
+    }
+
+    pub fn leader(&self) -> &PerfEvent {
+        &self.events[0]
+    }
+}
+
+pub struct Owner {
+    pub groups: Vec<OpenGroup>,
+    pub writers: HashSet<EventId>,
+    is_thread: bool,
+}
+
+fn rise(last: &mut u64, now: Option<u64>) -> u64 {
+    let rise = now.unwrap_or(0).saturating_sub(*last);
+    *last += rise;
+    rise
+}
+
+/// What one interval would have counted, had the group been on the PMU throughout.
+fn scaled(count: u64, enabled: u64, running: u64) -> u64 {
+    match running {
+        1.. if running < enabled => (u128::from(count) * u128::from(enabled) / u128::from(running)) as u64,
+        _ => count,
+    }
+}
+
+impl Owner {
+    pub fn new(is_thread: bool) -> Self {
+        Self { groups: Vec::new(), writers: HashSet::new(), is_thread }
+    }
+
+    pub fn disable(&self) {
+        // It fails only for an event that the kernel has already taken away.
+        self.groups.iter().for_each(|open| drop(open.leader().disable()));
+    }
+
+    /// Adds what has been counted since the last call.
+    pub fn read(&mut self, layout: &Layout, scale: bool, totals: &mut Totals) {
+        let (mut buffer, mut enabled_ns) = ([0; MAX_READ_BYTES], vec![0; totals.events.len()]);
+        for open in &mut self.groups {
+            let group = &layout.groups[open.group];
+            let read = match open.events[0].read(&mut buffer) {
+                Ok(Some(read)) => read,
+                Ok(None) => {
+                    group.members.iter().filter_map(|member| member.role.event()).for_each(|event| totals.events[event].evicted = true);
+                    continue;
+                }
+                // A clone is being made or torn down. The next read has its counts.
+                Err(_) => continue,
+            };
+            let (mut enabled, running) = (rise(&mut open.times.0, read.enabled_ns), rise(&mut open.times.1, read.running_ns));
+            if !group.has_hardware() {
+                enabled = running;
+            }
+            for ((member, value), last) in group.members.iter().zip(read.values()).zip(&mut open.values) {
+                let (count, lost) = (rise(&mut last.0, Some(value.count)), rise(&mut last.1, value.lost));
+                let (Role::Samples(event) | Role::Counts(event)) = member.role else {
+                    totals.readings_taken += count;
+                    totals.readings_lost += lost;
+                    continue;
+                };
+                totals.samples_lost += lost;
+                totals.events[event].count += if scale { scaled(count, enabled, running) } else { count };
+                totals.events[event].running_ns += running;
+                // On each CPU, a thread's event is enabled for the thread's time on all of them.
+                let overlaps = self.is_thread && group.has_hardware();
+                enabled_ns[event] = if overlaps { enabled.max(enabled_ns[event]) } else { enabled + enabled_ns[event] };
+            }
+        }
+        totals.events.iter_mut().zip(enabled_ns).for_each(|(total, enabled)| total.enabled_ns += enabled);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_interval_is_scaled_by_its_own_times_alone() {
+        // Scaling the totals would give 2000 and then 1466: a counter that goes backwards.
+        let (mut last, mut sum) = ([0; 3], Vec::new());
+        for now in [[1000, 100, 50], [1100, 200, 150], [1100, 300, 150]] {
+            let [count, enabled, running] = [0, 1, 2].map(|at| rise(&mut last[at], Some(now[at])));
+            sum.push(sum.last().unwrap_or(&0) + scaled(count, enabled, running));
+        }
+        assert_eq!(sum, [2000, 2100, 2100]);
+    }
+}
