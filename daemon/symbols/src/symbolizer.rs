@@ -111,16 +111,17 @@ impl Symbolizer {
         }
     }
 
-    /// The global or static variable at `address`, and how far into it that is.
+    /// For a global or static variable at `address`: where its file's code is, its name, and how
+    /// far into it that address is.
     pub fn variable(
         &self,
         space: &AddressSpace,
         address: Address,
         time: Timestamp,
-    ) -> Option<(String, u64)> {
+    ) -> Option<(Address, String, u64)> {
         space.files_around(address, time).into_iter().flatten().find_map(|region| {
             let elf = self.elf(&region.backing)?;
-            elf.object_at(region.offset_of(address)).map(|(name, inside)| (demangle(name), inside))
+            elf.object_at(region.offset_of(address)).map(|(name, inside)| (region.start, demangle(name), inside))
         })
     }
 

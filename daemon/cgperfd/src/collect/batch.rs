@@ -30,7 +30,7 @@ pub struct Tally {
 
 impl std::ops::AddAssign for Tally {
     fn add_assign(&mut self, other: Self) {
-        self.filtered += other.filtered;
+        self.filtered = self.filtered.saturating_add(other.filtered);
         self.foreign += other.foreign;
         self.undecided += other.undecided;
         self.malformed += other.malformed;

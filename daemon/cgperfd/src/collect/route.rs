@@ -43,6 +43,8 @@ pub struct Inlet {
     pub filter: Option<BoundFilter>,
     /// Someone wants to see each sample.
     pub wants_points: AtomicBool,
+/// Some stream's filter asks about users.
+pub wants_credentials: AtomicBool,
     /// The most that one batch may hold.
     pub room: usize,
     /// Asks the worker to come early.
@@ -59,7 +61,9 @@ pub struct Arrival<'a> {
     pub time: Timestamp,
     pub cgroup: (CgroupId, Option<&'a CgroupPath>),
     pub chain: &'a [u8],
-    pub deltas: &'a [u64],
+    /// Empty where a loss has mixed the counts of several threads.
+pub deltas: &'a [u64],
+pub rises: &'a [u64],
     pub after_loss: bool,
 }
 
@@ -110,7 +114,8 @@ impl Route {
     fn look_up_task(&mut self, arrival: &Arrival<'_>, known: Option<u32>, world: &Mutex<World>) -> Option<u32> {
         let ((pid, tid), mut world) = (arrival.task, world.lock());
         let task = world.processes.task(pid, tid, arrival.time);
-        let credentials = self.needs_credentials.then(|| world.credentials(&task)).flatten();
+let wanted = self.needs_credentials || self.inlet.wants_credentials.load(Ordering::Relaxed);
+        let credentials = wanted.then(|| world.credentials(&task)).flatten();
         drop(world);
         let is_same = |&index: &u32| {
             let known = &self.batch.tasks[index as usize].task;
@@ -200,7 +205,9 @@ impl Route {
         let record = if matches!(kind, PointKind::Sample { .. }) { arrival.raw.bytes() } else { &[] };
         let (writer, time, after_loss) = (arrival.writer_index, arrival.time, arrival.after_loss);
         let point = Point { kind, writer, task, time, after_loss, record: 0..0, deltas: 0..0 };
-        self.batch.add_point(point, record, arrival.deltas);
+        // Mixed counts are still the session's own, unless others share its events.
+let deltas = if matches!(self.inlet.claim, Claim::All) { arrival.rises } else { arrival.deltas };
+self.batch.add_point(point, record, deltas);
         true
     }
 

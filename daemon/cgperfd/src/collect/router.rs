@@ -134,14 +134,14 @@ impl Router {
             let same_process = |exited: &(Pid, Tid)| task.0 == exited.0 || task.0 == UNKNOWN_TASK.0;
             task = ring.last_exit.filter(same_process).unwrap_or(task);
         }
-        let (mut deltas, mut after_loss) = (&[][..], false);
+        let (mut deltas, mut rises, mut after_loss) = (&[][..], &[][..], false);
         if let Some(read) = sample.read {
             let thread = || (task.1, self.world.lock().processes.born(task.0, task.1, time));
             after_loss = self.deltas.read((&sample, read), writer, ring, thread);
-            // Counters that belong to a CPU have mixed several threads' counts by now.
+            rises = &self.deltas.rises;
+// Counters that belong to a CPU have mixed several threads' counts by now.
             if !after_loss || writer.attr.flags.contains(AttrFlags::INHERIT) {
-                deltas = &self.deltas.rises;
-            }
+                deltas = rises; }
         }
         let mut chain = sample.call_chain.unwrap_or_default().0.as_bytes();
         if writer.stacks_from_branches() {
@@ -155,7 +155,7 @@ impl Router {
             Destination::of(id, path, &self.routes)
         });
         let cgroup = (id, destination.path.as_ref());
-        let arrival = Arrival { raw, sample: &sample, writer, writer_index, task, time, cgroup, chain, deltas, after_loss };
+        let arrival = Arrival { raw, sample: &sample, writer, writer_index, task, time, cgroup, chain, deltas, rises, after_loss };
         for &(route, verdict) in &destination.routes {
             let route = &mut self.routes[route];
             match (verdict, cgroup.1) {

@@ -13,8 +13,8 @@ use std::sync::{Arc, Weak};
 
 use cgperf_kernel::cgroup::Hierarchy;
 use cgperf_kernel::{Host, now};
-use cgperf_record::{Record, TaskChange, Tid, Timestamp};
-use cgperf_symbols::{AddressSpace, Backing, Layer, Symbolizer, procfs};
+use cgperf_record::{Pid, Record, TaskChange, Tid, Timestamp};
+use cgperf_symbols::{AddressSpace, Backing, Layer, Symbolizer, Task, procfs};
 use parking_lot::Mutex;
 use rustix::event::epoll;
 
@@ -158,7 +158,23 @@ impl Tracker {
         regions.into_iter().map(|region| region.backing).filter(|backing| backing.is_file()).collect()
     }
 
-    /// Removal is silent, and a creation record can be lost.
+    /// The name of a thread that no record has named, unless it has changed since `task` was.
+pub fn comm(&self, task: &Task) -> Option<Arc<str>> {
+let comm = procfs::comm(task.pid, task.tid)?;
+self.catch_up();
+let current = self.world.lock().processes.task(task.pid, task.tid, now()).thread;
+Arc::ptr_eq(&current, &task.thread).then(|| task.thread.comm.get_or_init(|| comm).clone())
+}
+
+/// Learns the names and files of a process that was there first, in case it exits soon.
+pub fn preload(&self, pid: Pid) {
+let task_of = |tid| self.world.lock().processes.task(pid, tid, now());
+let leader = task_of(Tid::leader_of(pid));
+self.complete(&leader.space, leader.tid, Layer::Code).iter().for_each(|file| self.symbolizer.open_early(file));
+procfs::threads(pid).into_iter().map(task_of).filter(|task| task.thread.comm.get().is_none()).for_each(|task| drop(self.comm(&task)));
+}
+
+/// Removal is silent, and a creation record can be lost.
     fn scan_cgroups(&self) {
         const KEPT_AFTER_REMOVAL_NS: u64 = 10_000_000_000;
         let time = now();

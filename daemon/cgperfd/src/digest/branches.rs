@@ -1,0 +1,118 @@
+//! Sums for each taken branch, and for each basic block between two of them.
+
+use cgperf_profile::{Event, Key, Labels, Profile, Ratio, RowId, RowKey, Stack, Table};
+use cgperf_record::{Address, Branch, CpuId};
+use hashbrown::HashMap;
+
+use super::{ImageId, NamedSample, NamedTask, Namer};
+use crate::shape::{Shape, Writer};
+
+/// These columns follow one for each event, and are followed by each event's saturated readings.
+const COLUMNS: [&str; 5] = ["mispredicted", "with_prediction", "elapsed_cycles", "with_cycles", "with_counters"];
+const MISPREDICTED: usize = 0;
+const WITH_PREDICTION: usize = 1;
+const CYCLES: usize = 2;
+const WITH_CYCLES: usize = 3;
+const WITH_COUNTERS: usize = 4;
+
+/// What samples must share for an address to lead to the same row.
+type Origin = (*const NamedTask, ImageId, Option<CpuId>, usize);
+
+pub struct BranchSums {
+    pub branches: Profile,
+    pub blocks: Profile,
+    /// The events that have a branch counter.
+    counted: Vec<usize>,
+    events: usize,
+}
+
+/// Spares naming and hashing the same two frames over and over. It must not outlive its tasks.
+#[derive(Default)]
+pub struct KnownRows {
+    origins: HashMap<Origin, u32>,
+    branches: HashMap<(u32, Address, Address), RowId>,
+    blocks: HashMap<(u32, Address, Address), Option<RowId>>,
+}
+
+impl BranchSums {
+    pub fn new(shape: &Shape, budget: usize) -> Self {
+        let slots = shape.writers.iter().flat_map(|writer| &writer.branch_counters);
+        let counted: Vec<_> = slots.flat_map(|(_, events)| events.clone()).collect();
+        let saturated = shape.events.iter().filter(|_| !counted.is_empty()).map(|event| format!("{}:saturated", event.name));
+        let extra = COLUMNS.map(String::from).into_iter().chain(saturated).map(|name| Event { name: name.into(), is_time: false });
+        let columns: Vec<_> = shape.columns().into_iter().chain(extra).collect();
+        Self { branches: Profile::new(columns.clone(), budget), blocks: Profile::new(columns, budget), counted, events: shape.events.len() }
+    }
+
+    pub fn add(&mut self, named: &NamedSample<'_>, namer: &mut Namer, known: &mut KnownRows) {
+        let (cpu, time, event) = (named.sample.cpu, named.time, named.event);
+        let next = known.origins.len() as u32;
+        let origin = *known.origins.entry((std::sync::Arc::as_ptr(named.task), named.image, cpu, event)).or_insert(next);
+        let mut ends = |first, second| [first, second].map(|address| namer.branch_end(named.image, address, time));
+        let key = |stack| RowKey { event, cpu, stack, task: named.task.labels.clone(), detail: Labels::default() };
+        let (has_blocks, mut newer) = (named.writer.records_every_branch(), None::<Branch>);
+        for branch in named.sample.branches.unwrap_or_default().iter() {
+            if branch.is_blank() {
+                newer = None;
+                continue;
+            }
+            let row = known.branches.entry((origin, branch.from, branch.to));
+            let row = *row.or_insert_with(|| self.branches.row(&key(Stack::new(&ends(branch.from, branch.to)))));
+            tally(&mut self.branches, row, branch, named.writer, self.events);
+            // The block ran from this branch's target to the next branch, which measured it.
+            let Some(exit) = newer.replace(branch).filter(|exit| has_blocks && branch.to <= exit.from) else { continue };
+            let row = known.blocks.entry((origin, branch.to, exit.from)).or_insert_with(|| {
+                let ends = ends(branch.to, exit.from);
+                (ends[0].dso == ends[1].dso).then(|| self.blocks.row(&key(Stack::new(&ends))))
+            });
+            if let Some(row) = *row {
+                tally(&mut self.blocks, row, exit, named.writer, self.events);
+            }
+        }
+    }
+
+    pub fn profile_for(&self, keys: &[Key]) -> Option<&Profile> {
+        [(Key::BRANCH, &self.branches), (Key::BLOCK, &self.blocks)].into_iter().find(|(key, _)| keys.contains(key)).map(|(_, profile)| profile)
+    }
+
+    /// Drops the columns of events without a counter, and adds the averages.
+    pub fn finish(&self, table: &mut Table) {
+        let (extra, saturated) = (self.events, self.events + COLUMNS.len());
+        let ratio = |name: String, numerator, denominator| Ratio { name: name.into(), numerator, denominator, scale: 1.0 };
+        table.ratios = vec![
+            ratio("mispredict_rate".into(), extra + MISPREDICTED, extra + WITH_PREDICTION),
+            ratio("avg_cycles".into(), extra + CYCLES, extra + WITH_CYCLES),
+        ];
+        for event in (0..self.events).filter(|event| self.counted.contains(event)) {
+            let name = &table.events[event].name;
+            table.ratios.push(ratio(format!("{name}:per_execution"), event, extra + WITH_COUNTERS));
+            table.ratios.push(ratio(format!("{name}:saturated_share"), saturated + event, extra + WITH_COUNTERS));
+        }
+        table.retain_events(|column| match column {
+            _ if column < extra => self.counted.contains(&column),
+            _ if column >= saturated => self.counted.contains(&(column - saturated)),
+            _ => column != extra + WITH_COUNTERS || !self.counted.is_empty(),
+        });
+    }
+}
+
+#[inline]
+fn tally(profile: &mut Profile, row: RowId, branch: Branch, writer: &Writer, events: usize) {
+    profile.add_samples(row, 1);
+    let mut add = |column, value| profile.add_value(row, column, value);
+    if let Some(missed) = branch.mispredicted() {
+        add(events + MISPREDICTED, missed.into());
+        add(events + WITH_PREDICTION, 1);
+    }
+    if let Some(cycles) = branch.cycles() {
+        add(events + CYCLES, cycles.into());
+        add(events + WITH_CYCLES, 1);
+    }
+    if let (Some(word), Some((packing, slots))) = (branch.counters, &writer.branch_counters) {
+        add(events + WITH_COUNTERS, 1);
+        for (&event, (count, saturated)) in slots.iter().zip(packing.unpack(word)) {
+            add(event, count);
+            add(events + COLUMNS.len() + event, saturated.into());
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! A batch in the worker's hands, whose tasks and rows are named when first needed.
+
+use std::sync::Arc;
+
+use cgperf_profile::Stack;
+use cgperf_record::Timestamp;
+
+use super::ledger::Account;
+use super::{ImageId, NamedTask, Namer};
+use crate::collect::batch::Batch;
+
+/// A recording's clock can jump ahead, and must not pin a batch for good.
+const MAX_ROUNDS_HELD: u32 = 8;
+
+pub struct Held {
+    pub batch: Batch,
+    /// The points that have not had their turn, by index.
+    pub waiting: Vec<u32>,
+    rounds: u32,
+    tasks: Vec<Option<(Arc<NamedTask>, ImageId)>>,
+    stacks: Vec<Option<Stack>>,
+    /// For rows whose samples all go to one account.
+    pub accounts: Vec<Option<Account>>,
+}
+
+impl Held {
+    pub fn new(batch: Batch) -> Self {
+        let (tasks, stacks, accounts) = Default::default();
+        Self { waiting: (0..batch.points.len() as u32).collect(), batch, rounds: 0, tasks, stacks, accounts }
+    }
+
+    /// Names do not outlast a round, since caches are swept in between.
+    pub fn begin_round(&mut self) {
+        self.rounds += 1;
+        self.tasks = vec![None; self.batch.tasks.len()];
+        self.stacks = vec![None; self.batch.rows.len()];
+        self.accounts = vec![None; self.batch.rows.len()];
+    }
+
+    /// Takes out the points up to `horizon`.
+    pub fn release(&mut self, horizon: Timestamp, mut visit: impl FnMut(Timestamp, u32)) {
+        let horizon = if self.rounds > MAX_ROUNDS_HELD { Timestamp::MAX } else { horizon };
+        self.waiting.retain(|&point| {
+            let time = self.batch.points[point as usize].time;
+            if time <= horizon {
+                visit(time, point);
+            }
+            time > horizon
+        });
+    }
+
+    pub fn name_task(&mut self, task: u32, time: Timestamp, namer: &mut Namer) -> ImageId {
+        let raw = &self.batch.tasks[task as usize];
+        self.tasks[task as usize].get_or_insert_with(|| (namer.task(raw), namer.image_of(&raw.task, time))).1
+    }
+
+    pub fn name_row(&mut self, index: u32, namer: &mut Namer) {
+        if self.stacks[index as usize].is_none() {
+            let row = self.batch.rows[index as usize].clone();
+            let image = self.name_task(row.key.task, row.time, namer);
+            self.stacks[index as usize] = Some(namer.stack(image, row.key.leaf, &self.batch.bytes[row.chain], row.time));
+        }
+    }
+
+    /// `None` before [`Self::name_task`].
+    pub fn task(&self, task: u32) -> Option<&Arc<NamedTask>> {
+        self.tasks[task as usize].as_ref().map(|(named, _)| named)
+    }
+
+    /// `None` before [`Self::name_row`].
+    pub fn stack(&self, row: u32) -> Option<&Stack> {
+        self.stacks[row as usize].as_ref()
+    }
+}

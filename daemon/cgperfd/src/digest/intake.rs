@@ -1,0 +1,194 @@
+//! Takes batches into a digest, with their points in time order.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use cgperf_profile::{Labels, Stack};
+use cgperf_record::{AttrFlags, RawRecord, Sample, Timestamp};
+use parking_lot::Mutex;
+
+use super::branches::KnownRows;
+use super::carries::{Carry, FILTERED, UNATTRIBUTED};
+use super::held::Held;
+use super::{DataPlace, Digest, NamedSample, NamedTask, Namer, Outlet, field_value};
+use crate::collect::batch::{Batch, Point, PointKind, slice};
+use crate::shape::Writer;
+use crate::tracker::World;
+
+const SWEEP_INTERVAL: Duration = Duration::from_secs(2);
+/// A thread is still counted for a moment after its exit record.
+const AFTERLIFE_NS: u64 = 100_000_000;
+
+pub struct Intake {
+    pub namer: Namer,
+    /// Emptied batches, for the collectors to fill again.
+    pub spare: Vec<Batch>,
+    world: Arc<Mutex<World>>,
+    held: Vec<Held>,
+    swept: Instant,
+    filtered: Stack,
+}
+
+/// What one round's points share.
+#[derive(Default)]
+struct Round {
+    branch_rows: KnownRows,
+    counters: Vec<(usize, u64)>,
+}
+
+impl Intake {
+    pub fn new(namer: Namer, world: Arc<Mutex<World>>) -> Self {
+        Self { namer, spare: Vec::new(), world, held: Vec::new(), swept: Instant::now(), filtered: Stack::placeholder(FILTERED) }
+    }
+
+    /// Points later than `horizon` wait for the next call, since earlier ones may still come.
+    pub fn absorb(&mut self, batches: Vec<Batch>, horizon: Timestamp, digest: &mut Digest, outlet: &mut dyn Outlet) {
+        let (mut held, wanted_spares) = (std::mem::take(&mut self.held), batches.len());
+        held.iter_mut().for_each(Held::begin_round);
+        for batch in batches {
+            let mut new = Held::new(batch);
+            new.begin_round();
+            self.add_sums(&mut new, digest, outlet);
+            held.push(new);
+        }
+        let mut order = Vec::new();
+        for (index, held) in held.iter_mut().enumerate() {
+            held.release(horizon, |time, point| order.push((time, index as u32, point)));
+        }
+        // Each ring's points are a sorted run already, which this sort merges.
+        order.sort_by_key(|(time, ..)| *time);
+        let (shape, mut round) = (digest.shape.clone(), Round::default());
+        for (_, index, point) in order {
+            let held = &mut held[index as usize];
+            let point = held.batch.points[point as usize].clone();
+            self.add_point(held, (&point, &shape.writers[point.writer as usize]), &mut round, digest, outlet);
+        }
+        self.spare.extend(held.extract_if(.., |held| held.waiting.is_empty()).map(|held| held.batch.recycled()));
+        self.spare.truncate(wanted_spares + 1);
+        self.held = held;
+        if self.swept.elapsed() >= SWEEP_INTERVAL || self.namer.is_full() {
+            self.sweep(horizon, digest);
+        }
+    }
+
+    fn sweep(&mut self, horizon: Timestamp, digest: &mut Digest) {
+        self.swept = Instant::now();
+        self.namer.sweep();
+        let (world, before) = (self.world.lock(), Timestamp(horizon.0.saturating_sub(AFTERLIFE_NS)));
+        digest.carries.abandon(&mut digest.ledger, |(tid, born)| world.processes.has_exited(tid, born, before));
+    }
+
+    /// Takes in what the collector summed.
+    fn add_sums(&mut self, held: &mut Held, digest: &mut Digest, outlet: &mut dyn Outlet) {
+        let tally = held.batch.tally;
+        digest.tally += tally;
+        outlet.missed(tally.without_point);
+        if digest.shape.samplers().any(|writer| writer.has_detail() || writer.records_branches()) {
+            digest.unseen += tally.without_point;
+        } else {
+            digest.unseen += held.batch.overflow.values().map(|(samples, _)| samples).sum::<u64>();
+        }
+        digest.foreign_counts.iter_mut().zip(&held.batch.foreign_counts).for_each(|(sum, count)| *sum += count);
+        held.batch.counts.values().for_each(|(cgroup, counts)| digest.add_counts(cgroup, counts.iter().copied()));
+        let mut add = |writer: u32, task: &NamedTask, stack: &Stack, cpu, (samples, period)| {
+            let Some(event) = digest.shape.writers[writer as usize].event else { return };
+            let account = digest.ledger.account(event, task, stack, cpu, digest.other_detail(writer));
+            digest.ledger.add(account, samples, [(event, period)]);
+        };
+        for index in 0..held.batch.rows.len() as u32 {
+            held.name_row(index, &mut self.namer);
+            let row = &held.batch.rows[index as usize];
+            if let (Some(task), Some(stack), 1..) = (held.task(row.key.task), held.stack(index), row.samples) {
+                add(row.key.writer, task, stack, row.key.cpu, (row.samples, row.period));
+            }
+        }
+        for (&writer, &sums) in &held.batch.overflow {
+            let (task, stack) = Digest::other_task();
+            add(writer, &task, &stack, None, sums);
+        }
+    }
+
+    /// Leaves in `counters` what the point's sample carries, if it has one and that is known.
+    fn follow_counts(held: &Held, (point, writer): (&Point, &Writer), task: &Arc<NamedTask>, digest: &mut Digest, counters: &mut Vec<(usize, u64)>) {
+        let raw = &held.batch.tasks[point.task as usize].task;
+        let thread = (raw.tid, raw.thread.born);
+        let rises = writer.reads.iter().zip(slice(&held.batch.deltas, &point.deltas));
+        let rises = rises.filter_map(|(event, rise)| Some(((*event)?, *rise)));
+        if point.after_loss {
+            // A CPU's counters have mixed several threads by now, and any thread's next sample
+            // may be among the lost.
+            let is_threads_own = writer.attr.flags.contains(AttrFlags::INHERIT);
+            let nobody = || Arc::new(NamedTask::placeholder(UNATTRIBUTED, digest.cgroup.clone()));
+            let owner = if is_threads_own { task.clone() } else { nobody() };
+            digest.carries.abandon(&mut digest.ledger, |_| true);
+            digest.carries.add(thread, &owner, rises);
+            digest.carries.abandon(&mut digest.ledger, |_| true);
+        } else if point.kind == PointKind::Reading {
+            digest.carries.add(thread, task, rises);
+        } else {
+            counters.extend(rises);
+            digest.carries.claim(thread, counters);
+        }
+    }
+
+    fn add_point(&mut self, held: &mut Held, (point, writer): (&Point, &Writer), round: &mut Round, digest: &mut Digest, outlet: &mut dyn Outlet) -> Option<()> {
+        let image = held.name_task(point.task, point.time, &mut self.namer);
+        round.counters.clear();
+        if writer.reads_group() {
+            Self::follow_counts(held, (point, writer), held.task(point.task)?, digest, &mut round.counters);
+        }
+        let row = match point.kind {
+            PointKind::Sample { row } => row,
+            PointKind::Reading => return None,
+            PointKind::Rejected => {
+                let mut values = vec![0; digest.shape.events.len()];
+                round.counters.iter().for_each(|&(event, count)| values[event] = count);
+                Carry { task: held.task(point.task)?.clone(), values }.book(&mut digest.ledger, &self.filtered);
+                return None;
+            }
+        };
+        held.name_row(row, &mut self.namer);
+        let (raw, _) = RawRecord::split(slice(&held.batch.bytes, &point.record)).ok()?;
+        let sample = Sample::parse(raw, &writer.attr).ok()?;
+        let (origin, address) = (&held.batch.tasks[point.task as usize], sample.address.filter(|address| address.0 != 0));
+        let named = NamedSample {
+            raw,
+            sample: &sample,
+            time: point.time,
+            writer,
+            event: writer.event?,
+            task: held.task(point.task)?,
+            credentials: origin.credentials,
+            image,
+            stack: held.stack(row)?,
+            counters: &round.counters,
+            data: address.map_or_else(DataPlace::default, |at| self.namer.data(image, origin.task.tid, at, point.time)),
+        };
+        let mut account = held.accounts[row as usize];
+        if writer.is_summed_singly() {
+            let own = account.unwrap_or_else(|| {
+                let detail = digest.detail_of(&named, point.writer);
+                digest.ledger.account(named.event, named.task, named.stack, sample.cpu, detail)
+            });
+            let period = (!writer.reads_group()).then(|| (named.event, sample.period.unwrap_or(1)));
+            digest.ledger.add(own, 1, named.counters.iter().copied().chain(period));
+            account = Some(own).filter(|_| !writer.has_detail());
+        }
+        if let (Some(branches), true) = (&mut digest.branches, writer.records_branches()) {
+            branches.add(&named, &mut self.namer, &mut round.branch_rows);
+        }
+        if outlet.is_open() {
+            outlet.sample(&named, &mut self.namer);
+        }
+        held.accounts[row as usize] = account;
+        Some(())
+    }
+}
+
+impl Digest {
+    fn detail_of(&self, named: &NamedSample<'_>, writer: u32) -> Labels {
+        let fields = self.shape.events[named.event].tracepoint.iter().flat_map(|format| &format.fields);
+        let payload = fields.map(|field| field.read(named.sample.raw?).map(field_value));
+        self.details[writer as usize].labels(named.sample, &named.data, payload)
+    }
+}

@@ -1,0 +1,215 @@
+//! The slow half of the pipeline: names what collectors gathered, sums it, and passes each sample
+//! on to whoever wants to see it.
+
+mod branches;
+mod carries;
+mod detail;
+mod held;
+mod intake;
+mod ledger;
+mod namer;
+
+use std::sync::Arc;
+
+use cgperf_filter::Credentials;
+use cgperf_kernel::cgroup::CgroupPath;
+use cgperf_profile::{Key, Labels, Snapshot, Stack, Table, Value};
+use cgperf_record::spelling::suggest;
+use cgperf_record::{RawRecord, Sample, Timestamp};
+
+use branches::BranchSums;
+use carries::{Carries, Carry, UNATTRIBUTED};
+use detail::DetailKeys;
+pub use detail::field_value;
+pub use intake::Intake;
+pub use ledger::CgroupTotals;
+use ledger::Ledger;
+pub use namer::{DataPlace, Image, ImageId, NamedTask, Namer};
+
+use crate::collect::batch::Tally;
+use crate::config::Limits;
+use crate::refusal::{Cause, Refusal};
+use crate::shape::{Shape, Writer};
+
+const MAX_KEYS: usize = 16;
+
+/// One sample with all that has been worked out about it.
+pub struct NamedSample<'a> {
+    pub raw: RawRecord<'a>,
+    pub sample: &'a Sample<'a>,
+    pub time: Timestamp,
+    pub writer: &'a Writer,
+    pub event: usize,
+    pub task: &'a Arc<NamedTask>,
+    pub credentials: Option<Credentials>,
+    pub image: ImageId,
+    pub stack: &'a Stack,
+    /// What each member of its group counted since the thread's previous sample, if that is known.
+    pub counters: &'a [(usize, u64)],
+    pub data: DataPlace,
+}
+
+/// Sees samples in time order.
+pub trait Outlet {
+    fn is_open(&self) -> bool;
+    fn sample(&mut self, named: &NamedSample<'_>, namer: &mut Namer);
+    /// Samples were kept that it will never be shown.
+    fn missed(&mut self, samples: u64);
+}
+
+/// What a session has summed. It outlives the [`Intake`] that fills it.
+pub struct Digest {
+    shape: Arc<Shape>,
+    /// The session's own, for counts that belong to no one thread.
+    cgroup: Option<CgroupPath>,
+    ledger: Ledger,
+    branches: Option<BranchSums>,
+    carries: Carries,
+    details: Vec<DetailKeys>,
+    pub tally: Tally,
+    /// For each event, what threads outside the cgroup counted.
+    pub foreign_counts: Vec<u64>,
+    /// Samples whose fields or branches there was no room to look at.
+    unseen: u64,
+}
+
+impl Digest {
+    pub fn new(shape: &Arc<Shape>, cgroup: Option<CgroupPath>, limits: &Limits) -> Self {
+        let has_branches = shape.samplers().any(Writer::records_branches);
+        let budget = limits.session_memory.0 as usize / if has_branches { 3 } else { 1 };
+        let mut ledger = Ledger::new(shape, budget, limits.metric_cgroups);
+        // So that its series exist before anything happens.
+        cgroup.iter().for_each(|path| drop(ledger.cgroup_slot(path)));
+        Self {
+            ledger,
+            branches: has_branches.then(|| BranchSums::new(shape, budget)),
+            carries: Carries::new(shape.events.len()),
+            details: shape.writers.iter().map(|writer| DetailKeys::new(shape, writer)).collect(),
+            tally: Tally::default(),
+            foreign_counts: vec![0; shape.events.len()],
+            unseen: 0,
+            shape: shape.clone(),
+            cgroup,
+        }
+    }
+
+    pub fn samples(&self) -> u64 {
+        self.ledger.total.samples
+    }
+
+    pub fn folded(&self) -> u64 {
+        (self.ledger.profile.folded_samples() + self.unseen).min(self.samples())
+    }
+
+    /// The sum of an event over all rows.
+    pub fn sum(&self, event: usize) -> u64 {
+        self.ledger.total.values[event]
+    }
+
+    pub fn cgroup_totals(&self) -> Arc<CgroupTotals> {
+        self.ledger.cgroups.clone()
+    }
+
+    pub fn forget_cgroups(&mut self, exists: impl Fn(&CgroupPath) -> bool) {
+        self.ledger.forget_cgroups(exists);
+    }
+
+    /// For a counting session.
+    pub fn add_counts(&mut self, cgroup: &CgroupPath, counts: impl IntoIterator<Item = u64>) {
+        let task = Arc::new(NamedTask::placeholder("", Some(cgroup.clone())));
+        Carry { task, values: counts.into_iter().collect() }.book(&mut self.ledger, &Stack::new(&[]));
+    }
+
+    /// What readings have told of an event, whether or not a sample has carried it.
+    fn known(&self, event: usize) -> u64 {
+        self.carries.waiting().fold(self.sum(event), |sum, carry| sum.wrapping_add(carry.values[event]))
+    }
+
+    /// The part of a group member's count that no sample carries. `counted` is the kernel's total.
+    pub fn unattributed(&self, event: usize, counted: Option<u64>) -> u64 {
+        self.known(event).max(counted.unwrap_or(0)).saturating_sub(self.carries.claimed[event])
+    }
+
+    /// What the kernel counted and no reading has told of.
+    fn remainder(&self, counted: &[Option<u64>]) -> Carry {
+        let of = |(event, counted): (usize, &Option<u64>)| {
+            counted.filter(|_| self.shape.is_read(event)).map_or(0, |counted| counted.saturating_sub(self.known(event)))
+        };
+        let task = Arc::new(NamedTask::placeholder(UNATTRIBUTED, self.cgroup.clone()));
+        Carry { task, values: counted.iter().enumerate().map(of).collect() }
+    }
+
+    /// No sample is to come, so the rows are made to add up to the kernel's totals.
+    pub fn settle(&mut self, counted: &[Option<u64>]) {
+        self.carries.abandon(&mut self.ledger, |_| true);
+        self.remainder(counted).book(&mut self.ledger, &self.carries.unattributed);
+    }
+
+    pub fn keys(&self) -> Vec<Key> {
+        if self.shape.counting {
+            return vec![Key::CGROUP, Key::EVENT];
+        }
+        let mut keys = vec![Key::FUNCTION, Key::DSO, Key::STACK, Key::PID, Key::TID, Key::COMM, Key::CPU, Key::CGROUP, Key::EVENT];
+        keys.extend(self.branches.as_ref().map(|_| Key::BRANCH));
+        keys.extend(self.shape.samplers().any(Writer::records_every_branch).then_some(Key::BLOCK));
+        let all = keys.into_iter().chain(self.details.iter().flat_map(DetailKeys::all));
+        all.collect::<indexmap::IndexSet<_>>().into_iter().collect()
+    }
+
+    /// `since` is that of an earlier call with the same keys, and is brought up to date.
+    pub fn query(&self, keys: &[Key], since: Option<&mut Snapshot>, callers: bool) -> Table {
+        let branches = self.branches.as_ref().and_then(|sums| Some((sums, sums.profile_for(keys)?)));
+        let profile = branches.map_or(&self.ledger.profile, |(_, profile)| profile);
+        let before = since.map(|since| std::mem::replace(since, profile.snapshot())).unwrap_or_default();
+        let mut table = profile.query(keys, &before, callers && branches.is_none());
+        branches.inspect(|(sums, _)| sums.finish(&mut table));
+        table
+    }
+
+    /// The sums as they would be if the session ended now.
+    pub fn query_as_if_settled(&mut self, keys: &[Key], callers: bool, counted: &[Option<u64>]) -> Table {
+        let open: Vec<_> = self.carries.waiting().cloned().chain([self.remainder(counted)]).collect();
+        open.iter().for_each(|carry| carry.book(&mut self.ledger, &self.carries.unattributed));
+        let table = self.query(keys, None, callers);
+        open.iter().for_each(|carry| carry.negated().book(&mut self.ledger, &self.carries.unattributed));
+        table
+    }
+
+    fn other_detail(&self, writer: u32) -> Labels {
+        self.details[writer as usize].unseen.clone()
+    }
+
+    fn other_task() -> (NamedTask, Stack) {
+        let mut task = NamedTask::placeholder(Value::OTHER, None);
+        task.labels = [Key::PID, Key::TID, Key::COMM, Key::CGROUP].map(|key| (key, Value::OTHER.into())).into_iter().collect();
+        (task, Stack::placeholder(Value::OTHER))
+    }
+}
+
+/// Reads what a client asked to group by. The first of `known` is the default.
+pub fn parse_keys(typed: &[String], known: &[String]) -> Result<Vec<Key>, Refusal> {
+    let refuse = |message: String| Cause::Invalid.at("by", message);
+    let mut keys = Vec::new();
+    for typed in typed.iter().flat_map(|list| list.split(',')).map(str::trim).filter(|name| !name.is_empty()) {
+        let exact = known.iter().find(|name| *name == typed);
+        let name = exact.or_else(|| known.iter().find(|name| name.eq_ignore_ascii_case(typed))).ok_or_else(|| {
+            let remedy = match detail::flag_for(&typed.to_lowercase()) {
+                Some(flag) => format!("it needs a session sampled with {flag}"),
+                None => suggest(typed, known, &format!("its keys are {}", known.join(", "))),
+            };
+            refuse(format!("the session has no key `{typed}`; {remedy}"))
+        })?;
+        if !keys.contains(&Key::new(name)) {
+            keys.push(Key::new(name));
+        }
+    }
+    let of_branches = [Key::BRANCH, Key::BLOCK].into_iter().find(|key| keys.contains(key));
+    let suits_branches = [Key::FUNCTION, Key::DSO, Key::PID, Key::TID, Key::COMM, Key::CPU, Key::CGROUP, Key::EVENT];
+    let unsuited = keys.iter().find(|key| Some(*key) != of_branches.as_ref() && !suits_branches.contains(key));
+    match (&of_branches, unsuited) {
+        _ if keys.len() > MAX_KEYS => Err(refuse(format!("a query may have {MAX_KEYS} keys; name fewer"))),
+        (Some(first), Some(second)) => Err(refuse(format!("a {first} has no `{second}`; ask for the two apart"))),
+        _ if keys.is_empty() => Ok(known.iter().take(1).map(Key::new).collect()),
+        _ => Ok(keys),
+    }
+}
