@@ -67,3 +67,7 @@ impl fmt::Display for CpuList {
         f.write_str(&ranges.collect::<Vec<_>>().join(","))
     }
 }
+
+pub fn online_cpus() -> CpuList {
+crate::read_value("/sys/devices/system/cpu/online").unwrap_or_default()
+}

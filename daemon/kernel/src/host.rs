@@ -145,7 +145,7 @@ impl Host {
     pub fn refreshed(&self) -> Self {
         let uname = rustix::system::uname();
         let sysctl = |name| read_value::<i64>(Path::new("/proc/sys/kernel").join(name));
-        let cpus: CpuList = read_value("/sys/devices/system/cpu/online").unwrap_or_default();
+        let cpus = crate::online_cpus();
         let paranoid = sysctl("perf_event_paranoid").unwrap_or(2) as i32;
         Self {
             name: uname.nodename().to_string_lossy().into_owned(),

@@ -14,7 +14,7 @@ mod process;
 mod ring;
 mod tracefs;
 
-pub use cpus::CpuList;
+pub use cpus::{CpuList, online_cpus};
 pub use host::{BranchUnit, Features, Host, Privileges};
 pub use perf_event::{CLOCK, PerfEvent, Scope, now};
 pub use pmu::Pmu;

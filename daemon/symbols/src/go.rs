@@ -53,18 +53,14 @@ impl GoLines {
 
     /// Steps through a table of value and address differences, up to `target` bytes in.
     fn value_at(&self, table: u32, target: u32) -> Option<u32> {
-        let mut bytes = self.part(7)?.get(table as usize..)?.iter().copied();
+        let mut bytes = self.part(7)?.get(table as usize..).filter(|_| table != 0)?.iter().copied();
         let (instruction_bytes, mut value, mut reached) = (*self.table.get(6)?, -1_i32, 0_u32);
-        while table != 0 {
+        loop {
             let step = varint(&mut bytes).filter(|&step| step != 0 || reached == 0)?;
             value = value.wrapping_add((step >> 1) as i32 ^ -((step & 1) as i32));
             reached = reached.checked_add(varint(&mut bytes)?.checked_mul(instruction_bytes.into())?)?;
             if target < reached {
-                return value.try_into().ok();
-            }
-        }
-        None
-    }
+                return value.try_into().ok(); } } }
 
     pub fn line_at(&self, address: u64) -> Option<SourceLine> {
         let target = u32::try_from(address.checked_sub(self.text)?).ok()?;

@@ -1,5 +1,6 @@
 //! The operator's YAML file.
 
+mod check;
 mod diagnose;
 mod values;
 

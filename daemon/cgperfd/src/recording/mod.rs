@@ -153,3 +153,7 @@ pub fn replay(kept: &Kept, shape: &Shape, limits: &Limits, subscriber: &mut Subs
     subscriber.flush();
     Ok(())
 }
+
+pub fn unreadable_spool(error: &io::Error) -> Refusal {
+Cause::Internal.at("", format!("the kept samples cannot be read back: {error}; check the disk that holds the state directory"))
+}

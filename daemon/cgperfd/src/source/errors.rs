@@ -58,3 +58,11 @@ pub(super) fn of_cgroup(cgroup: &Cgroup, error: io::Error) -> Refusal {
         _ => Cause::Unavailable.at("spec.cgroup", format!("the kernel will not watch the cgroup {path}: {error}; use a kernel with CONFIG_CGROUP_PERF")),
     }
 }
+
+/// The tracker opens events and maps rings of its own.
+pub fn tracker_refusal(error: io::Error) -> Refusal {
+match Errno::from_io_error(&error) {
+Some(Errno::PERM | Errno::NOMEM) => of_ring(error),
+_ => Refusal::starved(error),
+}
+}

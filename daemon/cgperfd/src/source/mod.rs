@@ -16,7 +16,7 @@ use hashbrown::HashMap;
 use parking_lot::Mutex;
 
 pub use bpf::{Bpf, KernelFilter};
-pub use errors::OpenError;
+pub use errors::{OpenError, tracker_refusal};
 pub use follower::Follower;
 use owner::{OpenGroup, Owner};
 pub use owner::{EventTotal, Totals};

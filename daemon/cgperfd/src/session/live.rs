@@ -1,0 +1,229 @@
+//! What a session has only while it runs.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use cgperf_kernel::cgroup::Cgroup;
+use cgperf_kernel::{CpuList, now, online_cpus};
+use cgperf_proto::{self as api, Attach, State};
+use cgperf_record::Timestamp;
+
+use super::outlets::Outlets;
+use super::starvation::StarvationMeter;
+use crate::collect::Inlet;
+use crate::digest::{Digest, Intake, Namer, Outlet};
+use crate::plan::Plan;
+use crate::shape::Writer;
+use crate::source::{Follower, Source, Totals};
+use crate::tracker::DataLease;
+
+/// A record is in its ring this long after it was stamped, unless its CPU was taken away.
+const PUBLICATION_DELAY: Duration = Duration::from_millis(2);
+const REVIEW_INTERVAL: Duration = Duration::from_secs(5);
+
+/// How up to date a round must leave the session.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Freshness {
+    /// As cheap as can be.
+    Routine,
+    /// With everything that happened before the round began.
+    Now,
+    Final,
+}
+
+pub struct Live {
+    pub plan: Plan,
+    pub cgroup: Arc<Cgroup>,
+    pub follower: Option<Follower>,
+    pub started: Instant,
+    pub source: Arc<Source>,
+    inlet: Arc<Inlet>,
+    intake: Intake,
+    /// A shared source has counted for others before.
+    baseline: Totals,
+    totals: Totals,
+    close_calls: u64,
+    sideband_lost_before: u64,
+    late_threads: u64,
+    starvation: StarvationMeter,
+    reviewed: Instant,
+    cpus_at_start: CpuList,
+    uncovered_cpus: CpuList,
+    has_exact_loss: bool,
+    _data: Option<DataLease>,
+}
+
+impl Drop for Live {
+    fn drop(&mut self) {
+        self.source.leave(&self.inlet);
+    }
+}
+
+impl Live {
+    /// Joins the source. Events of the session's own are attached after this.
+    pub fn new(plan: Plan, cgroup: Arc<Cgroup>, (source, inlet): (Arc<Source>, Arc<Inlet>), data: Option<DataLease>, exact_loss: bool) -> Self {
+        let tracker = &source.tracker;
+        let starvation = StarvationMeter::new(&cgroup);
+        source.join(&inlet);
+        let baseline = source.totals();
+        Self {
+            intake: Intake::new(Namer::new(tracker.symbolizer.clone(), Some(tracker.clone())), tracker.world.clone()),
+            totals: baseline.clone(),
+            close_calls: source.close_calls(),
+            sideband_lost_before: tracker.lost(),
+            late_threads: 0,
+            cpus_at_start: usable_cpus(&plan, &cgroup),
+            uncovered_cpus: CpuList::default(),
+            // Reading an inherited group gives a living clone's count of losses, which is always 0.
+            has_exact_loss: exact_loss && plan.attach != Attach::Tasks,
+            follower: None,
+            started: Instant::now(),
+            reviewed: Instant::now(),
+            _data: data,
+            plan, cgroup, source, inlet, baseline, starvation,
+        }
+    }
+
+    pub fn serve(&self, outlets: &Outlets) {
+        self.inlet.wants_points.store(outlets.is_open(), Ordering::Relaxed);
+        let wants_credentials = outlets.subscribers.iter().any(|subscriber| subscriber.needs_credentials());
+        self.inlet.wants_credentials.store(wants_credentials, Ordering::Relaxed);
+    }
+
+    pub fn time_to_next_round(&self, outlets: &Outlets) -> Duration {
+        let interval = Duration::from_millis(if outlets.subscribers.is_empty() { 250 } else { 100 });
+        let left = self.plan.duration.map(|duration| duration.saturating_sub(self.started.elapsed()));
+        interval.min(left.unwrap_or(interval))
+    }
+
+    pub fn reason_to_end(&self) -> Option<(State, String)> {
+        if let Some(failure) = self.follower.as_ref().and_then(|follower| follower.progress.failure.get()) {
+            Some((State::Failed, failure.clone()))
+        } else if self.cgroup.is_removed() {
+            Some((State::Stopped, super::CGROUP_REMOVED.into()))
+        } else {
+            let over = self.plan.duration.is_some_and(|duration| self.started.elapsed() >= duration);
+            over.then(|| (State::Stopped, "its duration has passed".into()))
+        }
+    }
+
+    fn is_shared(&self) -> bool {
+        self.plan.attach == Attach::Shared
+    }
+
+    pub fn round(&mut self, freshness: Freshness, digest: &mut Digest, outlets: &mut Outlets) {
+        self.late_threads = self.follower.as_ref().map_or(self.late_threads, |it| it.progress.late_threads.load(Ordering::Relaxed));
+        if freshness == Freshness::Final && !self.is_shared() {
+            self.follower = None;
+            self.source.detach_all();
+        }
+        let (began, shape) = (now(), &self.plan.shape);
+        let is_review = self.reviewed.elapsed() >= REVIEW_INTERVAL;
+        let is_ordered = outlets.is_open() || shape.samplers().any(Writer::reads_group);
+        let (close_calls, counts_itself) = (self.source.close_calls(), shape.counting && !self.is_shared());
+        if std::mem::replace(&mut self.close_calls, close_calls) != close_calls || freshness != Freshness::Routine || is_review || counts_itself {
+            let before = std::mem::replace(&mut self.totals, self.source.totals());
+            if counts_itself {
+                let rises = self.totals.events.iter().zip(before.events).map(|(now, before)| now.count - before.count);
+                digest.add_counts(&self.cgroup.path, rises);
+            }
+            if !self.has_exact_loss || shape.counting {
+                self.source.flush_loss_notices();
+            }
+        }
+        let horizon = match freshness {
+            Freshness::Routine if is_ordered => Timestamp(began.0.saturating_sub(PUBLICATION_DELAY.as_nanos() as u64)),
+            Freshness::Now if is_ordered => {
+                std::thread::sleep(PUBLICATION_DELAY);
+                began
+            }
+            _ => Timestamp::MAX,
+        };
+        let batches = self.source.take(&self.inlet, &mut self.intake.spare);
+        self.intake.absorb(batches, horizon, digest, outlets);
+        if is_review || freshness != Freshness::Routine {
+            self.review(digest);
+        }
+    }
+
+    /// Looks at what changes slowly and costs a few files to read.
+    fn review(&mut self, digest: &mut Digest) {
+        self.reviewed = Instant::now();
+        self.starvation.read(&self.cgroup);
+        digest.forget_cgroups(|path| self.cgroup.hierarchy.id_of(path).is_some());
+        if !self.cgroup.is_removed() {
+            let usable = usable_cpus(&self.plan, &self.cgroup);
+            let new = usable.iter().filter(|&cpu| !self.cpus_at_start.contains(cpu));
+            self.uncovered_cpus = new.chain(self.uncovered_cpus.iter()).collect();
+            // A CPU that goes offline takes its events with it, for good.
+            self.cpus_at_start = self.cpus_at_start.intersection(&online_cpus());
+        }
+    }
+
+    /// The kernel's own total of each event for the cgroup, where there is one.
+    pub fn counted(&self, digest: &Digest) -> Vec<Option<u64>> {
+        let of = |event: usize| match (self.plan.shape.counting, self.is_shared()) {
+            (true, _) => Some(digest.sum(event)),
+            (false, true) => None,
+            (false, false) => Some(self.totals.events[event].count.saturating_sub(digest.foreign_counts[event])),
+        };
+        (0..self.plan.shape.events.len()).map(of).collect()
+    }
+
+    /// Returns the samples and the readings that did not fit in a ring.
+    fn ring_losses(&self, digest: &Digest) -> (u64, u64) {
+        let (totals, before, told) = (&self.totals, &self.baseline, digest.tally.lost);
+        let read = (totals.samples_lost - before.samples_lost, totals.readings_lost - before.readings_lost);
+        if self.has_exact_loss {
+            return read;
+        }
+        // LOST records do not say what they stand for, but each reading that is missing is one.
+        let missing_readings = (totals.readings_taken - before.readings_taken).saturating_sub(digest.tally.readings);
+        let readings = if self.plan.shape.counting { told } else { missing_readings.min(told) };
+        (read.0.max(told - readings), read.1.max(readings))
+    }
+
+    pub fn describe(&self, digest: &Digest, session: &mut api::Session) {
+        session.elapsed_ns = self.started.elapsed().as_nanos() as u64;
+        session.cpu = Some(self.starvation.total.clone());
+        session.notes.clone_from(&self.plan.notes);
+        if !self.uncovered_cpus.is_empty() {
+            let cpus = &self.uncovered_cpus;
+            session.notes.push(format!("CPUs {cpus} came into use after the start, and what ran there is missing; start the session again."));
+        }
+        let accounting = session.accounting.get_or_insert_default();
+        let (samples_lost, readings_lost) = self.ring_losses(digest);
+        let lost = if self.is_shared() { &mut accounting.source_lost } else { &mut accounting.lost };
+        *lost = (samples_lost + digest.tally.pmu_dropped).max(*lost);
+        accounting.readings_lost = readings_lost.max(accounting.readings_lost);
+        accounting.filtered += self.totals.filtered;
+        accounting.sideband_lost = self.source.tracker.lost() - self.sideband_lost_before;
+        accounting.late_threads = self.late_threads;
+        accounting.not_counted.clear();
+        let counted = self.counted(digest);
+        for (index, event) in self.plan.shape.events.iter().enumerate() {
+            let (name, now, before) = (event.name.to_string(), self.totals.events[index], self.baseline.events[index]);
+            let (enabled, running) = (now.enabled_ns - before.enabled_ns, now.running_ns - before.running_ns);
+            if enabled > 0 || now.evicted {
+                accounting.running.insert(name.clone(), (running as f64 / enabled.max(1) as f64).min(1.0));
+            }
+            if now.evicted && running > 0 {
+                session.notes.push(format!("`{name}` lost its place on some CPU's PMU and counts there no more; free some counters, and start again."));
+            }
+            if running == 0 && (enabled > 0 || now.evicted) {
+                accounting.not_counted.push(name);
+                continue;
+            }
+            if self.plan.shape.is_read(index) {
+                accounting.unattributed.insert(name.clone(), digest.unattributed(index, counted[index]));
+            }
+            accounting.counted.extend(counted[index].map(|count| (name, count)));
+        }
+    }
+}
+
+fn usable_cpus(plan: &Plan, cgroup: &Cgroup) -> CpuList {
+    let confined = (plan.attach == Attach::Tasks).then(|| cgroup.cpuset()).flatten();
+    confined.map_or_else(online_cpus, |cpus| cpus.intersection(&online_cpus()))
+}
