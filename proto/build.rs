@@ -26,9 +26,11 @@ fn main() -> Result<(), Box<dyn Error>> {
         .btree_map(".")
         .type_attribute(".cgperf.v1.SessionSpec", "#[derive(serde::Deserialize)]");
     for message in PLAIN.split_whitespace() {
-        builder = builder.type_attribute(format!(".cgperf.v1.{message}"), "#[derive(serde::Serialize)]");
+        builder =
+            builder.type_attribute(format!(".cgperf.v1.{message}"), "#[derive(serde::Serialize)]");
     }
-    builder = builder.type_attribute(".cgperf.v1.SessionSpec", "#[serde(default, deny_unknown_fields)]");
+    builder =
+        builder.type_attribute(".cgperf.v1.SessionSpec", "#[serde(default, deny_unknown_fields)]");
 
     for message in files.file.iter().flat_map(|file| &file.message_type) {
         if !PLAIN.split_whitespace().any(|name| name == message.name()) {
@@ -60,7 +62,8 @@ fn main() -> Result<(), Box<dyn Error>> {
             }
             if !options.is_empty() {
                 let path = format!(".cgperf.v1.{}.{}", message.name(), field.name());
-                builder = builder.field_attribute(path, format!("#[serde({})]", options.join(", ")));
+                builder =
+                    builder.field_attribute(path, format!("#[serde({})]", options.join(", ")));
             }
         }
     }

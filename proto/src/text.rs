@@ -2,8 +2,8 @@
 
 use std::fmt;
 
-use serde::de::{self, Deserialize, Deserializer};
 use serde::Serializer;
+use serde::de::{self, Deserialize, Deserializer};
 
 use crate::{Attach, CallGraph, FilterPlace, State};
 

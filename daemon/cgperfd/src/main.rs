@@ -32,7 +32,10 @@ struct Arguments {
 fn run(arguments: Arguments) -> Result<(), Box<dyn Error>> {
     // With the lower limit, plans are refused sooner, and say why.
     let _ = cgperf_kernel::raise_descriptor_limit();
-    let file = arguments.config.as_deref().map_or_else(|| Ok(ConfigFile::new(Path::new("defaults"), "")), ConfigFile::read)?;
+    let file = arguments
+        .config
+        .as_deref()
+        .map_or_else(|| Ok(ConfigFile::new(Path::new("defaults"), "")), ConfigFile::read)?;
     let (mut config, host) = file.load()?;
     if arguments.check {
         return Ok(writeln!(std::io::stderr(), "The config is valid.")?);
@@ -40,7 +43,11 @@ fn run(arguments: Arguments) -> Result<(), Box<dyn Error>> {
     config.listeners.socket = arguments.socket.unwrap_or(config.listeners.socket);
     config.listeners.http = arguments.http.unwrap_or(config.listeners.http);
     config.state_dir = arguments.state_dir.unwrap_or(config.state_dir);
-    tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).log_internal_errors(false).init();
+    tracing_subscriber::fmt()
+        .with_writer(std::io::stderr)
+        .with_target(false)
+        .log_internal_errors(false)
+        .init();
     cgperfd::serve::run(config, host)
 }
 

@@ -71,7 +71,8 @@ impl Writer {
         use BranchFilter as B;
         let some = B::ANY_CALL | B::ANY_RETURN | B::IND_CALL | B::IND_JUMP | B::CALL | B::COND;
         let filter = self.attr.branch_filter;
-        self.records_branches() && (filter.contains(B::ANY) || !filter.intersects(some | B::ABORT_TX))
+        self.records_branches()
+            && (filter.contains(B::ANY) || !filter.intersects(some | B::ABORT_TX))
     }
 }
 
@@ -91,7 +92,8 @@ impl Shape {
     }
 
     pub fn columns(&self) -> Vec<Event> {
-        let column = |event: &NamedEvent| Event { name: event.name.clone(), is_time: event.is_time };
+        let column =
+            |event: &NamedEvent| Event { name: event.name.clone(), is_time: event.is_time };
         self.events.iter().map(column).collect()
     }
 
@@ -105,7 +107,13 @@ impl Shape {
     }
 
     /// The index of a new event, whose name is made unique: with `modifiers`, or else a number.
-    pub fn add_event(&mut self, name: &str, modifiers: &str, attr: &Attr, tracepoint: Option<Format>) -> usize {
+    pub fn add_event(
+        &mut self,
+        name: &str,
+        modifiers: &str,
+        attr: &Attr,
+        tracepoint: Option<Format>,
+    ) -> usize {
         use cgperf_kernel::event::{Software, generic_name};
         let is_free = |name: &String| self.events.iter().all(|known| *known.name != *name);
         let modified = (!modifiers.is_empty()).then(|| format!("{name}:{modifiers}"));
@@ -113,7 +121,13 @@ impl Shape {
         let mut names = [name.to_owned()].into_iter().chain(modified).chain(numbered);
         let name = names.find(is_free).unwrap_or_default().into();
         let (is_time, generic_name) = (Software::is_clock(attr), generic_name(attr));
-        self.events.push(NamedEvent { name, is_time, generic_name, attr: attr.clone(), tracepoint });
+        self.events.push(NamedEvent {
+            name,
+            is_time,
+            generic_name,
+            attr: attr.clone(),
+            tracepoint,
+        });
         self.events.len() - 1
     }
 }

@@ -47,7 +47,8 @@ impl Filter {
                 return Err(parser.error(&place, message));
             }
         }
-        let message = format!("a filter may have {MAX_COMPARISONS} comparisons; use ranges instead");
+        let message =
+            format!("a filter may have {MAX_COMPARISONS} comparisons; use ranges instead");
         Err(parser.error(&(parser.at..text.len()), &message))
     }
 }

@@ -69,5 +69,5 @@ impl fmt::Display for CpuList {
 }
 
 pub fn online_cpus() -> CpuList {
-crate::read_value("/sys/devices/system/cpu/online").unwrap_or_default()
+    crate::read_value("/sys/devices/system/cpu/online").unwrap_or_default()
 }

@@ -61,7 +61,8 @@ impl Pmu {
     }
 
     pub fn records_branches(&self) -> bool {
-        self.caps.get("branches").is_some_and(|depth| depth != "0") || self.branch_counters().is_some()
+        self.caps.get("branches").is_some_and(|depth| depth != "0")
+            || self.branch_counters().is_some()
     }
 
     /// Reads a directory such as `/sys/bus/event_source/devices`.

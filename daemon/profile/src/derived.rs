@@ -24,7 +24,8 @@ impl Key {
     /// The keys that a profile offers wherever it has this one.
     pub fn derived(&self) -> Vec<Key> {
         let pages = PAGES.into_iter().filter(|(_, source)| source == self).map(|(name, _)| name);
-        let memory = OF_DATA_SOURCE.iter().filter(|_| *self == Key::DATA_SOURCE).map(|(name, _)| *name);
+        let memory =
+            OF_DATA_SOURCE.iter().filter(|_| *self == Key::DATA_SOURCE).map(|(name, _)| *name);
         pages.chain(memory).map(Key::fixed).collect()
     }
 }

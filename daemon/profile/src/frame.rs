@@ -38,7 +38,14 @@ pub struct Frame {
 impl Frame {
     pub fn new(dso: Dso, offset: u64, function: Option<Text>, kernel: bool) -> Self {
         let name = function.unwrap_or_else(|| format!("{}+{offset:#x}", dso.file_name()).into());
-        Self { hash: FixedState::default().hash_one((&dso, offset)), dso, offset, name, kernel, source: None }
+        Self {
+            hash: FixedState::default().hash_one((&dso, offset)),
+            dso,
+            offset,
+            name,
+            kernel,
+            source: None,
+        }
     }
 
     pub fn with_source(self, source: Option<SourceLine>) -> Self {
@@ -47,7 +54,12 @@ impl Frame {
 
     /// Stands where there is no code to name, as `[other]` does.
     pub fn placeholder(name: &str) -> Self {
-        Self::new(Dso { path: name.into(), build_id: None, layout: None }, 0, Some(name.into()), false)
+        Self::new(
+            Dso { path: name.into(), build_id: None, layout: None },
+            0,
+            Some(name.into()),
+            false,
+        )
     }
 
     pub(crate) fn bytes(&self) -> usize {

@@ -103,7 +103,7 @@ impl Profile {
                 .into_iter()
                 .find_map(|labels| self.labels[labels as usize].get(key));
             let derived = || crate::derived::value(key, &self.labels[row.detail as usize]);
- labelled.cloned().or_else(derived).unwrap_or(Value::Absent)
+            labelled.cloned().or_else(derived).unwrap_or(Value::Absent)
         }
     }
 }

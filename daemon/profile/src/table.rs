@@ -81,20 +81,26 @@ impl Table {
     }
 
     /// Drops the other columns, and the ratios that use them.
-pub fn retain_events(&mut self, keep: impl Fn(usize) -> bool) {
-let kept: Vec<usize> = (0..self.events.len()).filter(|&event| keep(event)).collect();
-self.events = kept.iter().map(|&event| self.events[event].clone()).collect();
-for counts in self.rows.iter_mut().flat_map(|row| row.total.iter_mut().chain([&mut row.own])) {
-counts.values = kept.iter().map(|&event| counts.weight(Some(event))).collect();
-}
-let moved = |ratio: &Ratio| {
-let place = |event| kept.binary_search(event).ok();
-Some(Ratio { numerator: place(&ratio.numerator)?, denominator: place(&ratio.denominator)?, ..ratio.clone() })
-};
-self.ratios = self.ratios.iter().filter_map(moved).collect();
-}
+    pub fn retain_events(&mut self, keep: impl Fn(usize) -> bool) {
+        let kept: Vec<usize> = (0..self.events.len()).filter(|&event| keep(event)).collect();
+        self.events = kept.iter().map(|&event| self.events[event].clone()).collect();
+        for counts in
+            self.rows.iter_mut().flat_map(|row| row.total.iter_mut().chain([&mut row.own]))
+        {
+            counts.values = kept.iter().map(|&event| counts.weight(Some(event))).collect();
+        }
+        let moved = |ratio: &Ratio| {
+            let place = |event| kept.binary_search(event).ok();
+            Some(Ratio {
+                numerator: place(&ratio.numerator)?,
+                denominator: place(&ratio.denominator)?,
+                ..ratio.clone()
+            })
+        };
+        self.ratios = self.ratios.iter().filter_map(moved).collect();
+    }
 
-pub fn sum(&self) -> Counts {
+    pub fn sum(&self) -> Counts {
         let mut sum = Counts { samples: 0, values: vec![0; self.events.len()] };
         self.rows.iter().for_each(|row| sum.add(row.own.samples, &row.own.values));
         sum

@@ -13,12 +13,24 @@ pub struct Branch {
 }
 
 const KINDS: [&str; 15] = [
-    "unknown", "cond", "uncond", "ind", "call", "ind_call", "ret", "syscall", "sysret",
-    "cond_call", "cond_ret", "eret", "irq", "serror", "no_tx",
+    "unknown",
+    "cond",
+    "uncond",
+    "ind",
+    "call",
+    "ind_call",
+    "ret",
+    "syscall",
+    "sysret",
+    "cond_call",
+    "cond_ret",
+    "eret",
+    "irq",
+    "serror",
+    "no_tx",
 ];
-const EXTENDED_KINDS: [&str; 8] = [
-    "fault_algn", "fault_data", "fault_inst", "arch_1", "arch_2", "arch_3", "arch_4", "arch_5",
-];
+const EXTENDED_KINDS: [&str; 8] =
+    ["fault_algn", "fault_data", "fault_inst", "arch_1", "arch_2", "arch_3", "arch_4", "arch_5"];
 
 impl Branch {
     /// Some PMUs pad their stacks with these.

@@ -93,16 +93,15 @@ pub struct Trailer {
 }
 
 impl Trailer {
-    pub const FIELDS: F = F::TID.union(F::TIME).union(F::ID).union(F::STREAM_ID).union(F::CPU).union(F::IDENTIFIER);
-
+    pub const FIELDS: F =
+        F::TID.union(F::TIME).union(F::ID).union(F::STREAM_ID).union(F::CPU).union(F::IDENTIFIER);
 
     /// Returns the trailer and the body before it.
     fn split<'a>(body: &'a [u8], attr: &Attr) -> Result<(Self, &'a [u8]), DecodeError> {
         if !attr.flags.contains(AttrFlags::SAMPLE_ID_ALL) {
             return Ok((Self::default(), body));
         }
-        let present =
-            attr.fields & Self::FIELDS;
+        let present = attr.fields & Self::FIELDS;
         let size = 8 * present.bits().count_ones() as usize;
         let truncated = DecodeError::Truncated { need: size as u64, have: body.len() };
         let (body, trailer) = body.split_at(body.len().checked_sub(size).ok_or(truncated)?);

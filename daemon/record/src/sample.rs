@@ -159,13 +159,13 @@ impl<'a> Sample<'a> {
     }
 
     /// Without decoding the rest.
-pub fn time_of(record: RawRecord<'_>, attr: &Attr) -> Option<Timestamp> {
-let at = (attr.fields & (F::IDENTIFIER | F::IP | F::TID)).bits().count_ones() as usize;
-Words::new(record.body()).get(at).filter(|_| attr.fields.contains(F::TIME)).map(Timestamp)
-}
+    pub fn time_of(record: RawRecord<'_>, attr: &Attr) -> Option<Timestamp> {
+        let at = (attr.fields & (F::IDENTIFIER | F::IP | F::TID)).bits().count_ones() as usize;
+        Words::new(record.body()).get(at).filter(|_| attr.fields.contains(F::TIME)).map(Timestamp)
+    }
 
-#[cold]
-fn parse_without_branch_index(record: RawRecord<'a>, attr: &Attr) -> Result<Self, DecodeError> {
+    #[cold]
+    fn parse_without_branch_index(record: RawRecord<'a>, attr: &Attr) -> Result<Self, DecodeError> {
         let mut sample = Sample::default();
         sample.fill(record, attr, false).map(|()| sample)
     }

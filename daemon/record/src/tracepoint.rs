@@ -50,7 +50,9 @@ impl Format {
     pub fn parse(text: &str) -> Option<Self> {
         let id = text.lines().find_map(|line| line.strip_prefix("ID:")?.trim().parse().ok())?;
         let fields = text.lines().filter_map(Field::parse);
-        Some(Self { id, text: text.to_owned(),
+        Some(Self {
+            id,
+            text: text.to_owned(),
             fields: fields.filter(|field| !field.name.starts_with("common_")).collect(),
         })
     }

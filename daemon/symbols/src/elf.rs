@@ -37,7 +37,10 @@ impl Elf {
             .or_else(|| Self::read_as::<elf::FileHeader32<Endianness>>(data, wanted))
     }
 
-    fn read_as<'d, H: FileHeader<Endian = Endianness>>(data: impl ReadRef<'d>, wanted: Option<&BuildId>) -> Option<Self> {
+    fn read_as<'d, H: FileHeader<Endian = Endianness>>(
+        data: impl ReadRef<'d>,
+        wanted: Option<&BuildId>,
+    ) -> Option<Self> {
         let header = H::parse(data).ok()?;
         let endian = header.endian().ok()?;
         let position_independent = header.e_type(endian) == elf::ET_DYN;
@@ -160,13 +163,21 @@ impl Elf {
     }
 
     pub fn bytes(&self) -> usize {
-        self.go_lines.as_ref().map_or(0, GoLines::bytes) + self.strings.len() + self.functions.bytes() + self.objects.bytes()
+        self.go_lines.as_ref().map_or(0, GoLines::bytes)
+            + self.strings.len()
+            + self.functions.bytes()
+            + self.objects.bytes()
     }
 }
 
-fn build_id_in<H: FileHeader<Endian = Endianness>>(notes: NoteIterator<'_, H>, endian: Endianness) -> Option<BuildId> {
+fn build_id_in<H: FileHeader<Endian = Endianness>>(
+    notes: NoteIterator<'_, H>,
+    endian: Endianness,
+) -> Option<BuildId> {
     let mut notes = notes.map_while(Result::ok).filter(|note| note.name() == elf::ELF_NOTE_GNU);
-    notes.find(|note| note.n_type(endian) == elf::NT_GNU_BUILD_ID).map(|note| BuildId::new(note.desc()))
+    notes
+        .find(|note| note.n_type(endian) == elf::NT_GNU_BUILD_ID)
+        .map(|note| BuildId::new(note.desc()))
 }
 
 pub fn running_kernel_build_id() -> Option<BuildId> {

@@ -62,7 +62,13 @@ impl Backing {
         };
         let mapped = (mapping.tid, mapping.start, end);
         let build_id = mapping.build_id.map(BuildId::new);
-        Self { path_bytes: path.into(), inode: mapping.inode, build_id, mapped, file: OnceLock::new() }
+        Self {
+            path_bytes: path.into(),
+            inode: mapping.inode,
+            build_id,
+            mapped,
+            file: OnceLock::new(),
+        }
     }
 
     pub fn path(&self) -> std::borrow::Cow<'_, str> {
@@ -74,7 +80,9 @@ impl Backing {
     }
 
     pub(crate) fn is_same_source(&self, other: &Self) -> bool {
-        self.inode == other.inode && self.path_bytes == other.path_bytes && self.build_id == other.build_id
+        self.inode == other.inode
+            && self.path_bytes == other.path_bytes
+            && self.build_id == other.build_id
     }
 
     /// A 32-bit process has another vDSO than ours, and maps it low.

@@ -58,9 +58,13 @@ impl GoLines {
         loop {
             let step = varint(&mut bytes).filter(|&step| step != 0 || reached == 0)?;
             value = value.wrapping_add((step >> 1) as i32 ^ -((step & 1) as i32));
-            reached = reached.checked_add(varint(&mut bytes)?.checked_mul(instruction_bytes.into())?)?;
+            reached =
+                reached.checked_add(varint(&mut bytes)?.checked_mul(instruction_bytes.into())?)?;
             if target < reached {
-                return value.try_into().ok(); } } }
+                return value.try_into().ok();
+            }
+        }
+    }
 
     pub fn line_at(&self, address: u64) -> Option<SourceLine> {
         let target = u32::try_from(address.checked_sub(self.text)?).ok()?;

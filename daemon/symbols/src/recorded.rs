@@ -104,12 +104,15 @@ impl RecordedFiles {
         let by_id = Path::new(".build-id").join(first).join(rest);
         let places = [path, path.file_name()?.as_ref(), &by_id, &by_id.join("elf")];
         let files = self.roots.iter().flat_map(|root| places.map(|place| (root, place)));
-        let matches = |(known, _): &&KeptFile| known.as_ref().is_some_and(|known| known.matches(id));
-        let reopen = |(_, open): &KeptFile| File::open(format!("/proc/self/fd/{}", open.file.as_raw_fd())).ok();
+        let matches =
+            |(known, _): &&KeptFile| known.as_ref().is_some_and(|known| known.matches(id));
+        let reopen = |(_, open): &KeptFile| {
+            File::open(format!("/proc/self/fd/{}", open.file.as_raw_fd())).ok()
+        };
         let kept = self.kept.lock().values().find(matches).and_then(reopen);
-        kept.into_iter().chain(files.filter_map(|(root, place)| open_regular(root, place))).find_map(|file| {
-            Elf::read(&object::ReadCache::new(file), Some(id))
-        })
+        kept.into_iter()
+            .chain(files.filter_map(|(root, place)| open_regular(root, place)))
+            .find_map(|file| Elf::read(&object::ReadCache::new(file), Some(id)))
     }
 }
 

@@ -15,7 +15,9 @@ use crate::demangle::demangle;
 use crate::elf::{Elf, running_kernel_build_id};
 use crate::files::{OpenFile, OpenFiles};
 use crate::kallsyms::KernelSymbols;
-use crate::{AddressSpace, Backing, FileIdentity, KERNEL_PATH, Layer, RecordedFiles, Region, procfs};
+use crate::{
+    AddressSpace, Backing, FileIdentity, KERNEL_PATH, Layer, RecordedFiles, Region, procfs,
+};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct CodeName {
@@ -95,7 +97,9 @@ impl Symbolizer {
     }
 
     pub fn build_id(&self, backing: &Backing) -> Option<BuildId> {
-        self.elf(backing).and_then(|elf| elf.build_id.clone()).or_else(|| self.recorded_build_id(backing))
+        self.elf(backing)
+            .and_then(|elf| elf.build_id.clone())
+            .or_else(|| self.recorded_build_id(backing))
     }
 
     pub fn user_code(&self, region: &Region, address: Address) -> CodeName {
@@ -106,7 +110,9 @@ impl Symbolizer {
             build_id: self.build_id(&region.backing),
             layout: elf.and_then(Elf::layout),
             offset: offset.0,
-            function: elf.and_then(|elf| elf.function_at(offset).map(demangle)).filter(|name| !name.is_empty()),
+            function: elf
+                .and_then(|elf| elf.function_at(offset).map(demangle))
+                .filter(|name| !name.is_empty()),
             source: elf.and_then(|elf| elf.line_at(offset)),
         }
     }
@@ -121,7 +127,8 @@ impl Symbolizer {
     ) -> Option<(Address, String, u64)> {
         space.files_around(address, time).into_iter().flatten().find_map(|region| {
             let elf = self.elf(&region.backing)?;
-            elf.object_at(region.offset_of(address)).map(|(name, inside)| (region.start, demangle(name), inside))
+            elf.object_at(region.offset_of(address))
+                .map(|(name, inside)| (region.start, demangle(name), inside))
         })
     }
 
@@ -149,9 +156,17 @@ impl Symbolizer {
         let running = |address| {
             let kernel = self.running_kernel();
             let (dso, offset, function) = kernel.name(address);
-            CodeName { dso: dso.to_owned(), offset, function: function.map(demangle), ..CodeName::default() }
+            CodeName {
+                dso: dso.to_owned(),
+                offset,
+                function: function.map(demangle),
+                ..CodeName::default()
+            }
         };
-        let Some(recorded) = self.recorded.as_ref().filter(|recorded| !recorded.of_this_boot) else { return running(address) };
+        let Some(recorded) = self.recorded.as_ref().filter(|recorded| !recorded.of_this_boot)
+        else {
+            return running(address);
+        };
         let Some(part) = recorded.kernel_part(address) else {
             return CodeName { dso: "[kernel]".into(), offset: address.0, ..CodeName::default() };
         };
@@ -198,9 +213,11 @@ impl Symbolizer {
         };
         let loaded = slot.get().is_some();
         let read = || match (&self.recorded, &identity) {
-            (Some(recorded), CodeIdentity::Build(id)) => recorded.find(&backing.path_bytes, id).map(Arc::new),
+            (Some(recorded), CodeIdentity::Build(id)) => {
+                recorded.find(&backing.path_bytes, id).map(Arc::new)
+            }
             (Some(recorded), CodeIdentity::File(_)) => read_elf(&*recorded.kept(backing.inode?)?),
-(None, _) => read_elf(self.files.open(backing)?),
+            (None, _) => read_elf(self.files.open(backing)?),
         };
         let elf = slot.get_or_init(read).clone();
         if !loaded {
@@ -216,8 +233,10 @@ impl Symbolizer {
         let size = |slot: &Slot| {
             ENTRY_BYTES + slot.get().and_then(Option::as_ref).map_or(0, |elf| elf.bytes())
         };
-        let mut by_use: Vec<_> =
-            tables.iter().map(|(identity, (slot, used))| (*used, identity.clone(), size(slot))).collect();
+        let mut by_use: Vec<_> = tables
+            .iter()
+            .map(|(identity, (slot, used))| (*used, identity.clone(), size(slot)))
+            .collect();
         by_use.sort_by_key(|(used, ..)| std::cmp::Reverse(*used));
         let mut total = 0;
         for (newer, (_, identity, size)) in by_use.into_iter().enumerate() {

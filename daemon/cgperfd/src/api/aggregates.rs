@@ -16,17 +16,28 @@ use crate::refusal::{Cause, Refusal};
 use crate::session::Session;
 use crate::stream::table_parts;
 
-const INTERVALS: std::ops::RangeInclusive<Duration> = Duration::from_millis(10)..=Duration::from_secs(86_400);
+const INTERVALS: std::ops::RangeInclusive<Duration> =
+    Duration::from_millis(10)..=Duration::from_secs(86_400);
 
 pub type Intervals = ReceiverStream<Result<api::StreamAggregatesResponse, Status>>;
 
-pub fn follow(session: Arc<Session>, request: &api::StreamAggregatesRequest) -> Result<Intervals, Refusal> {
-    let (keys, callers) = (Arc::new(parse_keys(&request.by, &session.published().session.keys)?), request.callers);
-    let period = if request.interval_ns == 0 { Duration::from_secs(1) } else { Duration::from_nanos(request.interval_ns) };
+pub fn follow(
+    session: Arc<Session>,
+    request: &api::StreamAggregatesRequest,
+) -> Result<Intervals, Refusal> {
+    let (keys, callers) =
+        (Arc::new(parse_keys(&request.by, &session.published().session.keys)?), request.callers);
+    let period = if request.interval_ns == 0 {
+        Duration::from_secs(1)
+    } else {
+        Duration::from_nanos(request.interval_ns)
+    };
     if !INTERVALS.contains(&period) {
-        return Err(Cause::Invalid.at("interval_ns", "the interval is out of range; give one from 10ms to 24h"));
+        return Err(Cause::Invalid
+            .at("interval_ns", "the interval is out of range; give one from 10ms to 24h"));
     }
-    let reading = session.readers.clone().try_acquire_owned().map_err(|_| session.too_many_streams())?;
+    let reading =
+        session.readers.clone().try_acquire_owned().map_err(|_| session.too_many_streams())?;
     let (parts, queued) = mpsc::channel(1);
     tokio::spawn(async move {
         let (_reading, mut since) = (reading, Snapshot::default());
@@ -40,13 +51,19 @@ pub fn follow(session: Arc<Session>, request: &api::StreamAggregatesRequest) -> 
             }
             let (session, keys) = (session.clone(), keys.clone());
             let (table, status);
-            ((table, status), since) = match blocking(move || Ok((session.query(&keys, Some(&mut since), callers), since))).await {
+            ((table, status), since) = match blocking(move || {
+                Ok((session.query(&keys, Some(&mut since), callers), since))
+            })
+            .await
+            {
                 Ok(answer) => answer,
                 Err(status) => return drop(parts.send(Err(status)).await),
             };
             let is_last = status.state() != State::Running;
             for (table, session) in table_parts(table, status) {
-                let _ = parts.send(Ok(api::StreamAggregatesResponse { table: Some(table), session })).await;
+                let _ = parts
+                    .send(Ok(api::StreamAggregatesResponse { table: Some(table), session }))
+                    .await;
             }
             if is_last {
                 return;

@@ -16,11 +16,19 @@ use crate::session::Registry;
 
 const PART_BYTES: usize = 1 << 20;
 
-pub async fn import(registry: Arc<Registry>, mut parts: Streaming<api::ImportRecordingRequest>) -> Result<api::Session, Status> {
-    let api::ImportRecordingRequest { name, filter, size, data } = parts.message().await?.unwrap_or_default();
+pub async fn import(
+    registry: Arc<Registry>,
+    mut parts: Streaming<api::ImportRecordingRequest>,
+) -> Result<api::Session, Status> {
+    let api::ImportRecordingRequest { name, filter, size, data } =
+        parts.message().await?.unwrap_or_default();
     let limit: ByteSize = registry.config.limits.upload;
     let check_size = |bytes: u64| {
-        let message = || format!("the file is larger than limits.upload, which is {limit}; raise the limit, or record less");
+        let message = || {
+            format!(
+                "the file is larger than limits.upload, which is {limit}; raise the limit, or record less"
+            )
+        };
         (bytes <= limit.0).then_some(()).ok_or_else(|| Cause::Limit.at("data", message()))
     };
     check_size(size.unwrap_or(0))?;
@@ -40,9 +48,13 @@ pub async fn import(registry: Arc<Registry>, mut parts: Streaming<api::ImportRec
     blocking(move || registry.import(&name, &filter, &file, || caller.is_closed())).await
 }
 
-pub async fn export(registry: &Registry, name: &str) -> Result<ReceiverStream<Result<api::ExportRecordingResponse, Status>>, Status> {
+pub async fn export(
+    registry: &Registry,
+    name: &str,
+) -> Result<ReceiverStream<Result<api::ExportRecordingResponse, Status>>, Status> {
     let session = registry.get(name)?;
-    let reading = session.readers.clone().try_acquire_owned().map_err(|_| session.too_many_streams())?;
+    let reading =
+        session.readers.clone().try_acquire_owned().map_err(|_| session.too_many_streams())?;
     let (kept, status) = blocking(move || session.kept()).await?;
     let (parts, queued) = mpsc::channel(2);
     let send_all = move || {
@@ -51,11 +63,16 @@ pub async fn export(registry: &Registry, name: &str) -> Result<ReceiverStream<Re
             let part = part.map(|data| api::ExportRecordingResponse { data: data.to_vec() });
             parts.blocking_send(part.map_err(Status::from)).ok()
         };
-        kept.as_file(accounting.lost.saturating_add(accounting.spool_dropped)).try_for_each(|bytes| match bytes {
-            Ok(bytes) => bytes.chunks(PART_BYTES).try_for_each(|part| send(Ok(part))),
-            Err(error) => send(Err(unreadable_spool(&error))).and(None),
-        })
+        kept.as_file(accounting.lost.saturating_add(accounting.spool_dropped)).try_for_each(
+            |bytes| match bytes {
+                Ok(bytes) => bytes.chunks(PART_BYTES).try_for_each(|part| send(Ok(part))),
+                Err(error) => send(Err(unreadable_spool(&error))).and(None),
+            },
+        )
     };
-    std::thread::Builder::new().name("cgperf-export".into()).spawn(send_all).map_err(Refusal::starved)?;
+    std::thread::Builder::new()
+        .name("cgperf-export".into())
+        .spawn(send_all)
+        .map_err(Refusal::starved)?;
     Ok(ReceiverStream::new(queued))
 }

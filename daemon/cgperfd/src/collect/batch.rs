@@ -39,7 +39,7 @@ impl std::ops::AddAssign for Tally {
         self.pmu_dropped = self.pmu_dropped.saturating_add(other.pmu_dropped);
         self.lost = self.lost.saturating_add(other.lost);
         self.without_point += other.without_point;
- self.readings += other.readings;
+        self.readings += other.readings;
     }
 }
 
@@ -74,7 +74,9 @@ pub struct Row {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PointKind {
-    Sample { row: u32 },
+    Sample {
+        row: u32,
+    },
     /// The group was read with no sample taken, as at a context switch.
     Reading,
     /// A sample that the filter rejected, whose counts must not go to the next.
@@ -129,8 +131,20 @@ impl Batch {
 
     /// Finds the row, or adds it if the batch is smaller than `room`.
     #[inline]
-    pub(super) fn row(&mut self, key: RowKey, chain: &[u8], time: Timestamp, room: usize) -> Option<u32> {
-        let hash = self.hasher.hash_one((key.writer, key.task, key.cpu, key.leaf.map(|leaf| leaf.1), chain));
+    pub(super) fn row(
+        &mut self,
+        key: RowKey,
+        chain: &[u8],
+        time: Timestamp,
+        room: usize,
+    ) -> Option<u32> {
+        let hash = self.hasher.hash_one((
+            key.writer,
+            key.task,
+            key.cpu,
+            key.leaf.map(|leaf| leaf.1),
+            chain,
+        ));
         let same = |&(_, index): &(u64, u32)| {
             let row = &self.rows[index as usize];
             row.key == key && self.bytes[row.chain.clone()] == *chain

@@ -68,7 +68,9 @@ impl Deltas {
         totals.thread = thread.unwrap_or_default();
         totals.values.resize(read.values().len(), 0);
         self.rises.clear();
-        let rise = |(now, before): (cgperf_record::CounterValue, &mut u64)| now.count - std::mem::replace(before, now.count);
+        let rise = |(now, before): (cgperf_record::CounterValue, &mut u64)| {
+            now.count - std::mem::replace(before, now.count)
+        };
         self.rises.extend(read.values().zip(&mut totals.values).map(rise));
         std::mem::replace(&mut totals.losses, ring.losses) != ring.losses
     }

@@ -29,7 +29,10 @@ pub struct Lane {
 impl Lane {
     pub fn new(rings: Vec<(CpuId, Ring)>, shape: &Arc<Shape>, tracker: &Arc<Tracker>) -> Self {
         Self {
-            rings: rings.into_iter().map(|(cpu, ring)| (cpu, ring, RingHistory::default())).collect(),
+            rings: rings
+                .into_iter()
+                .map(|(cpu, ring)| (cpu, ring, RingHistory::default()))
+                .collect(),
             heads: Vec::new(),
             writers: (shape.writers.len() > 1).then(HashMap::new),
             tracker: tracker.clone(),
@@ -43,12 +46,17 @@ impl Lane {
     }
 
     pub fn cpus_that_may_hide_loss(&self) -> Vec<CpuId> {
-        self.rings.iter().filter(|(.., history)| history.may_hide_loss).map(|(cpu, ..)| *cpu).collect()
+        self.rings
+            .iter()
+            .filter(|(.., history)| history.may_hide_loss)
+            .map(|(cpu, ..)| *cpu)
+            .collect()
     }
 
     /// Sends an event's records to this lane's ring on its CPU.
     pub fn adopt(&mut self, event: &PerfEvent, cpu: CpuId, writer: usize) -> io::Result<()> {
-        let (_, ring, _) = self.rings.iter().find(|(own, ..)| *own == cpu).ok_or(io::ErrorKind::NotFound)?;
+        let (_, ring, _) =
+            self.rings.iter().find(|(own, ..)| *own == cpu).ok_or(io::ErrorKind::NotFound)?;
         event.write_to(ring.as_fd())?;
         if let Some(writers) = &mut self.writers {
             writers.insert(event.id()?, writer as u32);
@@ -73,9 +81,10 @@ impl Lane {
         self.tracker.catch_up();
         self.router.begin_drain();
         for ((_, ring, history), &head) in self.rings.iter_mut().zip(&self.heads) {
-            let (losses, nearly_full) = (history.losses, ring.free_bytes() < LARGEST_RECORD.min(ring.size() / 2));
+            let (losses, nearly_full) =
+                (history.losses, ring.free_bytes() < LARGEST_RECORD.min(ring.size() / 2));
             let was_empty = ring.is_empty();
- let framed = ring.drain(head, |raw| {
+            let framed = ring.drain(head, |raw| {
                 let writer = match &self.writers {
                     Some(writers) => raw.identifier().and_then(|id| writers.get(&id).copied()),
                     None => Some(0),
@@ -86,7 +95,7 @@ impl Lane {
                 self.router.tally(Tally { malformed: 1, ..Tally::default() });
             }
             history.may_hide_loss = nearly_full || history.may_hide_loss && was_empty;
- self.close_calls += u64::from(nearly_full || history.losses != losses);
+            self.close_calls += u64::from(nearly_full || history.losses != losses);
         }
         self.router.end_drain();
     }

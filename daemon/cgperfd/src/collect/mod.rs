@@ -46,12 +46,18 @@ impl Collectors {
             std::thread::Builder::new().name("cgperf-collect".into()).spawn(move || own.run())?;
             Ok(collector)
         };
-        let threads = (0..cpus.div_ceil(CPUS_PER_COLLECTOR).max(1)).map(start).collect::<io::Result<_>>()?;
+        let threads =
+            (0..cpus.div_ceil(CPUS_PER_COLLECTOR).max(1)).map(start).collect::<io::Result<_>>()?;
         Ok(Self { threads, next_token: AtomicU64::new(0) })
     }
 
     /// Shares the rings out. They are drained for as long as the returned lanes exist.
-    pub fn drain(&self, rings: Vec<(CpuId, Ring)>, shape: &Arc<Shape>, tracker: &Arc<Tracker>) -> io::Result<Vec<Arc<Mutex<Lane>>>> {
+    pub fn drain(
+        &self,
+        rings: Vec<(CpuId, Ring)>,
+        shape: &Arc<Shape>,
+        tracker: &Arc<Tracker>,
+    ) -> io::Result<Vec<Arc<Mutex<Lane>>>> {
         let mut shares: Vec<Vec<_>> = self.threads.iter().map(|_| Vec::new()).collect();
         for (cpu, ring) in rings {
             shares[cpu.0 as usize / CPUS_PER_COLLECTOR % self.threads.len()].push((cpu, ring));
@@ -59,7 +65,12 @@ impl Collectors {
         let register = |(collector, rings): (&Arc<Collector>, Vec<(CpuId, Ring)>)| {
             let token = self.next_token.fetch_add(1, Ordering::Relaxed);
             for (_, ring) in &rings {
-                epoll::add(&collector.wakeups, ring, epoll::EventData::new_u64(token), epoll::EventFlags::IN)?;
+                epoll::add(
+                    &collector.wakeups,
+                    ring,
+                    epoll::EventData::new_u64(token),
+                    epoll::EventFlags::IN,
+                )?;
             }
             let lane = Arc::new(Mutex::new(Lane::new(rings, shape, tracker)));
             let mut lanes = collector.lanes.lock();
@@ -67,7 +78,12 @@ impl Collectors {
             lanes.insert(token, Arc::downgrade(&lane));
             Ok(lane)
         };
-        self.threads.iter().zip(shares).filter(|(_, rings)| !rings.is_empty()).map(register).collect()
+        self.threads
+            .iter()
+            .zip(shares)
+            .filter(|(_, rings)| !rings.is_empty())
+            .map(register)
+            .collect()
     }
 
     /// Reads every sample before `horizon`, so that what ended before it can be forgotten.

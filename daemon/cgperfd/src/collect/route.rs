@@ -43,8 +43,8 @@ pub struct Inlet {
     pub filter: Option<BoundFilter>,
     /// Someone wants to see each sample.
     pub wants_points: AtomicBool,
-/// Some stream's filter asks about users.
-pub wants_credentials: AtomicBool,
+    /// Some stream's filter asks about users.
+    pub wants_credentials: AtomicBool,
     /// The most that one batch may hold.
     pub room: usize,
     /// Asks the worker to come early.
@@ -62,8 +62,8 @@ pub struct Arrival<'a> {
     pub cgroup: (CgroupId, Option<&'a CgroupPath>),
     pub chain: &'a [u8],
     /// Empty where a loss has mixed the counts of several threads.
-pub deltas: &'a [u64],
-pub rises: &'a [u64],
+    pub deltas: &'a [u64],
+    pub rises: &'a [u64],
     pub after_loss: bool,
 }
 
@@ -79,8 +79,16 @@ pub struct Route {
 
 impl Route {
     pub fn new(inlet: Arc<Inlet>) -> Self {
-        let needs_credentials = inlet.filter.as_ref().is_some_and(|it| it.filter.needs_credentials());
-        Self { inlet, batch: Batch::default(), drain: 0, wants_points: false, needs_credentials, woke: false }
+        let needs_credentials =
+            inlet.filter.as_ref().is_some_and(|it| it.filter.needs_credentials());
+        Self {
+            inlet,
+            batch: Batch::default(),
+            drain: 0,
+            wants_points: false,
+            needs_credentials,
+            woke: false,
+        }
     }
 
     pub fn begin_drain(&mut self) {
@@ -105,16 +113,26 @@ impl Route {
         let key = (arrival.task.0, arrival.task.1, arrival.cgroup.0);
         let known = self.batch.task_slots.get(&key).copied();
         match known {
-            Some((index, drain)) if drain == self.drain && self.batch.tasks[index as usize].task.span.contains(arrival.time) => Some(index),
+            Some((index, drain))
+                if drain == self.drain
+                    && self.batch.tasks[index as usize].task.span.contains(arrival.time) =>
+            {
+                Some(index)
+            }
             _ => self.look_up_task(arrival, known.map(|(index, _)| index), world),
         }
     }
 
     #[cold]
-    fn look_up_task(&mut self, arrival: &Arrival<'_>, known: Option<u32>, world: &Mutex<World>) -> Option<u32> {
+    fn look_up_task(
+        &mut self,
+        arrival: &Arrival<'_>,
+        known: Option<u32>,
+        world: &Mutex<World>,
+    ) -> Option<u32> {
         let ((pid, tid), mut world) = (arrival.task, world.lock());
         let task = world.processes.task(pid, tid, arrival.time);
-let wanted = self.needs_credentials || self.inlet.wants_credentials.load(Ordering::Relaxed);
+        let wanted = self.needs_credentials || self.inlet.wants_credentials.load(Ordering::Relaxed);
         let credentials = wanted.then(|| world.credentials(&task)).flatten();
         drop(world);
         let is_same = |&index: &u32| {
@@ -155,7 +173,7 @@ let wanted = self.needs_credentials || self.inlet.wants_credentials.load(Orderin
         let task = self.task(arrival, world);
         if writer.event.is_none() {
             self.batch.tally.readings += 1;
- self.add_point(PointKind::Reading, task, arrival);
+            self.add_point(PointKind::Reading, task, arrival);
             return;
         }
         let verdict = self.passes(arrival, task, within);
@@ -176,7 +194,8 @@ let wanted = self.needs_credentials || self.inlet.wants_credentials.load(Orderin
         });
         let singly = writer.is_summed_singly();
         if singly || self.wants_points || writer.records_branches() {
-            let pointed = row.is_some_and(|row| self.add_point(PointKind::Sample { row }, task, arrival));
+            let pointed =
+                row.is_some_and(|row| self.add_point(PointKind::Sample { row }, task, arrival));
             self.batch.tally.without_point += u64::from(!pointed);
             if pointed && singly {
                 return;
@@ -201,13 +220,17 @@ let wanted = self.needs_credentials || self.inlet.wants_credentials.load(Orderin
     /// Points stop short of the batch's room, so that rows can still be added.
     #[inline]
     fn add_point(&mut self, kind: PointKind, task: Option<u32>, arrival: &Arrival<'_>) -> bool {
-        let Some(task) = task.filter(|_| self.batch.size() < self.inlet.room / 4 * 3) else { return false };
-        let record = if matches!(kind, PointKind::Sample { .. }) { arrival.raw.bytes() } else { &[] };
+        let Some(task) = task.filter(|_| self.batch.size() < self.inlet.room / 4 * 3) else {
+            return false;
+        };
+        let record =
+            if matches!(kind, PointKind::Sample { .. }) { arrival.raw.bytes() } else { &[] };
         let (writer, time, after_loss) = (arrival.writer_index, arrival.time, arrival.after_loss);
         let point = Point { kind, writer, task, time, after_loss, record: 0..0, deltas: 0..0 };
         // Mixed counts are still the session's own, unless others share its events.
-let deltas = if matches!(self.inlet.claim, Claim::All) { arrival.rises } else { arrival.deltas };
-self.batch.add_point(point, record, deltas);
+        let deltas =
+            if matches!(self.inlet.claim, Claim::All) { arrival.rises } else { arrival.deltas };
+        self.batch.add_point(point, record, deltas);
         true
     }
 
@@ -218,7 +241,8 @@ self.batch.add_point(point, record, deltas);
 
     pub fn add_foreign(&mut self, arrival: &Arrival<'_>) {
         let tally = &mut self.batch.tally;
- *(if arrival.writer.event.is_some() { &mut tally.foreign } else { &mut tally.readings }) += 1;
+        *(if arrival.writer.event.is_some() { &mut tally.foreign } else { &mut tally.readings }) +=
+            1;
         sum_by_event(&mut self.batch.foreign_counts, arrival);
     }
 }

@@ -5,7 +5,9 @@
 use std::sync::Arc;
 
 use cgperf_kernel::cgroup::CgroupPath;
-use cgperf_record::{AttrFlags, CgroupId, Pid, RawRecord, Record, RecordKind, Sample, Tid, Timestamp};
+use cgperf_record::{
+    AttrFlags, CgroupId, Pid, RawRecord, Record, RecordKind, Sample, Tid, Timestamp,
+};
 use hashbrown::HashMap;
 use parking_lot::Mutex;
 
@@ -75,7 +77,9 @@ impl Router {
 
     /// The world must be up to date for every record until [`Self::end_drain`].
     pub fn begin_drain(&mut self) {
-        if std::mem::take(&mut self.has_unknown_cgroups) || self.destinations.len() > MAX_CACHED_CGROUPS {
+        if std::mem::take(&mut self.has_unknown_cgroups)
+            || self.destinations.len() > MAX_CACHED_CGROUPS
+        {
             self.destinations.clear();
         }
         self.routes.iter_mut().for_each(Route::begin_drain);
@@ -109,11 +113,16 @@ impl Router {
 
     #[cold]
     fn notice(&mut self, raw: RawRecord<'_>, writer: u32, ring: &mut RingHistory) -> Option<()> {
-        let (record, trailer) = Record::parse(raw, &self.shape.writers.get(writer as usize)?.attr).ok()?;
+        let (record, trailer) =
+            Record::parse(raw, &self.shape.writers.get(writer as usize)?.attr).ok()?;
         let none = Tally::default();
         match record {
             Record::Lost { count } => {
-                *ring = RingHistory { losses: ring.losses + 1, last_loss: trailer.time.unwrap_or_default(), ..RingHistory::default() };
+                *ring = RingHistory {
+                    losses: ring.losses + 1,
+                    last_loss: trailer.time.unwrap_or_default(),
+                    ..RingHistory::default()
+                };
                 self.tally(Tally { lost: count, ..none });
             }
             Record::LostSamples { count } => self.tally(Tally { pmu_dropped: count, ..none }),
@@ -139,9 +148,10 @@ impl Router {
             let thread = || (task.1, self.world.lock().processes.born(task.0, task.1, time));
             after_loss = self.deltas.read((&sample, read), writer, ring, thread);
             rises = &self.deltas.rises;
-// Counters that belong to a CPU have mixed several threads' counts by now.
+            // Counters that belong to a CPU have mixed several threads' counts by now.
             if !after_loss || writer.attr.flags.contains(AttrFlags::INHERIT) {
-                deltas = rises; }
+                deltas = rises;
+            }
         }
         let mut chain = sample.call_chain.unwrap_or_default().0.as_bytes();
         if writer.stacks_from_branches() {
@@ -155,11 +165,25 @@ impl Router {
             Destination::of(id, path, &self.routes)
         });
         let cgroup = (id, destination.path.as_ref());
-        let arrival = Arrival { raw, sample: &sample, writer, writer_index, task, time, cgroup, chain, deltas, rises, after_loss };
+        let arrival = Arrival {
+            raw,
+            sample: &sample,
+            writer,
+            writer_index,
+            task,
+            time,
+            cgroup,
+            chain,
+            deltas,
+            rises,
+            after_loss,
+        };
         for &(route, verdict) in &destination.routes {
             let route = &mut self.routes[route];
             match (verdict, cgroup.1) {
-                (Verdict::Claimed(_), Some(path)) if self.shape.counting => route.add_counts(&arrival, path),
+                (Verdict::Claimed(_), Some(path)) if self.shape.counting => {
+                    route.add_counts(&arrival, path)
+                }
                 (Verdict::Claimed(within), _) => route.add(&arrival, within, &self.world),
                 (Verdict::Foreign, _) => route.add_foreign(&arrival),
                 (Verdict::Undecided, _) => route.batch.tally.undecided += 1,
@@ -172,7 +196,8 @@ impl Router {
 impl Destination {
     fn of(id: CgroupId, path: Option<CgroupPath>, routes: &[Route]) -> Self {
         let verdict = |Inlet { claim, filter, .. }: &Inlet| {
-            let claimed = Verdict::Claimed(filter.as_ref().map_or(0, |it| it.within(path.as_ref())));
+            let claimed =
+                Verdict::Claimed(filter.as_ref().map_or(0, |it| it.within(path.as_ref())));
             let (Claim::Share(top, top_id) | Claim::UnlessForeign(top, top_id)) = claim else {
                 return Some(claimed);
             };
@@ -183,7 +208,10 @@ impl Destination {
                 Some(_) => matches!(claim, Claim::UnlessForeign(..)).then_some(Verdict::Foreign),
             }
         };
-        let routes = routes.iter().enumerate().filter_map(|(index, route)| Some((index, verdict(&route.inlet)?)));
+        let routes = routes
+            .iter()
+            .enumerate()
+            .filter_map(|(index, route)| Some((index, verdict(&route.inlet)?)));
         Self { routes: routes.collect(), path }
     }
 }

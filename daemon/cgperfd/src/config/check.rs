@@ -1,8 +1,8 @@
 //! What can be wrong with a config that parses.
 
+use cgperf_kernel::Host;
 use cgperf_kernel::cgroup::CgroupPath;
 use cgperf_kernel::event::VendorEvents;
-use cgperf_kernel::Host;
 use cgperf_proto::SessionSpec;
 
 use super::{Config, ConfigFile};
@@ -11,18 +11,39 @@ use crate::refusal::{Cause, Refusal};
 
 /// What this host merely lacks is no mistake, since one file may serve a whole fleet.
 fn check_spec(spec: &SessionSpec, config: &Config, host: &Host) -> Result<(), Refusal> {
-    let target = Target { path: CgroupPath::root(), threads: 1, has_children: false, cpuset: None, is_v2: true };
-    let world = Circumstances { host, limits: &config.limits, target, load: Load::default(), declared: true, bpf_obstacle: None };
+    let target = Target {
+        path: CgroupPath::root(),
+        threads: 1,
+        has_children: false,
+        cpuset: None,
+        is_v2: true,
+    };
+    let world = Circumstances {
+        host,
+        limits: &config.limits,
+        target,
+        load: Load::default(),
+        declared: true,
+        bpf_obstacle: None,
+    };
     match plan::plan(&plan::with_preset(spec, &config.presets)?, &world) {
         Err(refusal) if refusal.cause == Cause::Invalid => Err(refusal),
         _ => Ok(()),
     }
 }
 
-fn check_session(name: &str, spec: &SessionSpec, config: &Config, host: &Host) -> Result<(), Refusal> {
+fn check_session(
+    name: &str,
+    spec: &SessionSpec,
+    config: &Config,
+    host: &Host,
+) -> Result<(), Refusal> {
     plan::check_name(name)?;
     let full = plan::with_preset(spec, &config.presets)?;
-    if full.pid.is_some() || full.cgroup.trim().is_empty() || CgroupPath::new(full.cgroup.trim()).is_none() {
+    if full.pid.is_some()
+        || full.cgroup.trim().is_empty()
+        || CgroupPath::new(full.cgroup.trim()).is_none()
+    {
         return Err(Cause::Invalid.at("spec.cgroup", "a declared session needs a `cgroup`, without `..`, and no `pid`; give one such as /system.slice"));
     }
     check_spec(spec, config, host)
@@ -30,7 +51,8 @@ fn check_session(name: &str, spec: &SessionSpec, config: &Config, host: &Host) -
 
 fn check_preset(spec: &SessionSpec, config: &Config, host: &Host) -> Result<(), Refusal> {
     if !spec.preset.is_empty() {
-        return Err(Cause::Invalid.at("spec.preset", "a preset cannot build on another; write its fields out"));
+        return Err(Cause::Invalid
+            .at("spec.preset", "a preset cannot build on another; write its fields out"));
     }
     check_spec(spec, config, host)
 }
@@ -40,15 +62,28 @@ impl ConfigFile {
     pub fn load(&self) -> Result<(Config, Host), String> {
         let config = self.parse()?.with_built_ins()?;
         let tables = config.event_tables.as_deref().map(VendorEvents::load).transpose();
-        let host = Host::probe(tables.map_err(|why| self.error_at(&["event_tables"], &why))?.unwrap_or_default());
-        let group = config.listeners.socket_group.as_deref().map(crate::serve::group_id).transpose();
+        let host = Host::probe(
+            tables.map_err(|why| self.error_at(&["event_tables"], &why))?.unwrap_or_default(),
+        );
+        let group =
+            config.listeners.socket_group.as_deref().map(crate::serve::group_id).transpose();
         group.map_err(|why| self.error_at(&["listeners", "socket_group"], &why))?;
-        let presets = config.presets.iter().map(|(name, spec)| ("presets", name, check_preset(spec, &config, &host)));
-        let sessions = config.sessions.iter().map(|(name, spec)| ("sessions", name, check_session(name, spec, &config, &host)));
+        let presets = config
+            .presets
+            .iter()
+            .map(|(name, spec)| ("presets", name, check_preset(spec, &config, &host)));
+        let sessions = config
+            .sessions
+            .iter()
+            .map(|(name, spec)| ("sessions", name, check_session(name, spec, &config, &host)));
         for (section, name, outcome) in presets.chain(sessions) {
             outcome.map_err(|refusal| {
-                let field = refusal.field.strip_prefix("spec.").map(|field| field.trim_end_matches("_ns"));
-                self.error_at(&[section, name].into_iter().chain(field).collect::<Vec<_>>(), &refusal.message)
+                let field =
+                    refusal.field.strip_prefix("spec.").map(|field| field.trim_end_matches("_ns"));
+                self.error_at(
+                    &[section, name].into_iter().chain(field).collect::<Vec<_>>(),
+                    &refusal.message,
+                )
             })?;
         }
         Ok((config, host))

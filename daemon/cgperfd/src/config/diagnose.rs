@@ -24,9 +24,13 @@ impl ConfigFile {
         let shown = path.display();
         let text = std::fs::File::open(path)
             .and_then(|file| std::io::read_to_string(file.take(MAX_BYTES + 1)))
-            .map_err(|error| format!("cannot read {shown}: {error}; give --config a UTF-8 YAML file"))?;
+            .map_err(|error| {
+                format!("cannot read {shown}: {error}; give --config a UTF-8 YAML file")
+            })?;
         if text.len() as u64 > MAX_BYTES {
-            return Err(format!("{shown} is over the limit of 1 MiB; give --config a smaller file"));
+            return Err(format!(
+                "{shown} is over the limit of 1 MiB; give --config a smaller file"
+            ));
         }
         Ok(Self::new(path, &text))
     }

@@ -8,7 +8,8 @@ use super::{ImageId, NamedSample, NamedTask, Namer};
 use crate::shape::{Shape, Writer};
 
 /// These columns follow one for each event, and are followed by each event's saturated readings.
-const COLUMNS: [&str; 5] = ["mispredicted", "with_prediction", "elapsed_cycles", "with_cycles", "with_counters"];
+const COLUMNS: [&str; 5] =
+    ["mispredicted", "with_prediction", "elapsed_cycles", "with_cycles", "with_counters"];
 const MISPREDICTED: usize = 0;
 const WITH_PREDICTION: usize = 1;
 const CYCLES: usize = 2;
@@ -38,18 +39,42 @@ impl BranchSums {
     pub fn new(shape: &Shape, budget: usize) -> Self {
         let slots = shape.writers.iter().flat_map(|writer| &writer.branch_counters);
         let counted: Vec<_> = slots.flat_map(|(_, events)| events.clone()).collect();
-        let saturated = shape.events.iter().filter(|_| !counted.is_empty()).map(|event| format!("{}:saturated", event.name));
-        let extra = COLUMNS.map(String::from).into_iter().chain(saturated).map(|name| Event { name: name.into(), is_time: false });
+        let saturated = shape
+            .events
+            .iter()
+            .filter(|_| !counted.is_empty())
+            .map(|event| format!("{}:saturated", event.name));
+        let extra = COLUMNS
+            .map(String::from)
+            .into_iter()
+            .chain(saturated)
+            .map(|name| Event { name: name.into(), is_time: false });
         let columns: Vec<_> = shape.columns().into_iter().chain(extra).collect();
-        Self { branches: Profile::new(columns.clone(), budget), blocks: Profile::new(columns, budget), counted, events: shape.events.len() }
+        Self {
+            branches: Profile::new(columns.clone(), budget),
+            blocks: Profile::new(columns, budget),
+            counted,
+            events: shape.events.len(),
+        }
     }
 
     pub fn add(&mut self, named: &NamedSample<'_>, namer: &mut Namer, known: &mut KnownRows) {
         let (cpu, time, event) = (named.sample.cpu, named.time, named.event);
         let next = known.origins.len() as u32;
-        let origin = *known.origins.entry((std::sync::Arc::as_ptr(named.task), named.image, cpu, event)).or_insert(next);
-        let mut ends = |first, second| [first, second].map(|address| namer.branch_end(named.image, address, time));
-        let key = |stack| RowKey { event, cpu, stack, task: named.task.labels.clone(), detail: Labels::default() };
+        let origin = *known
+            .origins
+            .entry((std::sync::Arc::as_ptr(named.task), named.image, cpu, event))
+            .or_insert(next);
+        let mut ends = |first, second| {
+            [first, second].map(|address| namer.branch_end(named.image, address, time))
+        };
+        let key = |stack| RowKey {
+            event,
+            cpu,
+            stack,
+            task: named.task.labels.clone(),
+            detail: Labels::default(),
+        };
         let (has_blocks, mut newer) = (named.writer.records_every_branch(), None::<Branch>);
         for branch in named.sample.branches.unwrap_or_default().iter() {
             if branch.is_blank() {
@@ -57,10 +82,16 @@ impl BranchSums {
                 continue;
             }
             let row = known.branches.entry((origin, branch.from, branch.to));
-            let row = *row.or_insert_with(|| self.branches.row(&key(Stack::new(&ends(branch.from, branch.to)))));
+            let row = *row.or_insert_with(|| {
+                self.branches.row(&key(Stack::new(&ends(branch.from, branch.to))))
+            });
             tally(&mut self.branches, row, branch, named.writer, self.events);
             // The block ran from this branch's target to the next branch, which measured it.
-            let Some(exit) = newer.replace(branch).filter(|exit| has_blocks && branch.to <= exit.from) else { continue };
+            let Some(exit) =
+                newer.replace(branch).filter(|exit| has_blocks && branch.to <= exit.from)
+            else {
+                continue;
+            };
             let row = known.blocks.entry((origin, branch.to, exit.from)).or_insert_with(|| {
                 let ends = ends(branch.to, exit.from);
                 (ends[0].dso == ends[1].dso).then(|| self.blocks.row(&key(Stack::new(&ends))))
@@ -72,13 +103,21 @@ impl BranchSums {
     }
 
     pub fn profile_for(&self, keys: &[Key]) -> Option<&Profile> {
-        [(Key::BRANCH, &self.branches), (Key::BLOCK, &self.blocks)].into_iter().find(|(key, _)| keys.contains(key)).map(|(_, profile)| profile)
+        [(Key::BRANCH, &self.branches), (Key::BLOCK, &self.blocks)]
+            .into_iter()
+            .find(|(key, _)| keys.contains(key))
+            .map(|(_, profile)| profile)
     }
 
     /// Drops the columns of events without a counter, and adds the averages.
     pub fn finish(&self, table: &mut Table) {
         let (extra, saturated) = (self.events, self.events + COLUMNS.len());
-        let ratio = |name: String, numerator, denominator| Ratio { name: name.into(), numerator, denominator, scale: 1.0 };
+        let ratio = |name: String, numerator, denominator| Ratio {
+            name: name.into(),
+            numerator,
+            denominator,
+            scale: 1.0,
+        };
         table.ratios = vec![
             ratio("mispredict_rate".into(), extra + MISPREDICTED, extra + WITH_PREDICTION),
             ratio("avg_cycles".into(), extra + CYCLES, extra + WITH_CYCLES),
@@ -86,7 +125,11 @@ impl BranchSums {
         for event in (0..self.events).filter(|event| self.counted.contains(event)) {
             let name = &table.events[event].name;
             table.ratios.push(ratio(format!("{name}:per_execution"), event, extra + WITH_COUNTERS));
-            table.ratios.push(ratio(format!("{name}:saturated_share"), saturated + event, extra + WITH_COUNTERS));
+            table.ratios.push(ratio(
+                format!("{name}:saturated_share"),
+                saturated + event,
+                extra + WITH_COUNTERS,
+            ));
         }
         table.retain_events(|column| match column {
             _ if column < extra => self.counted.contains(&column),

@@ -33,7 +33,10 @@ impl Carry {
 
     /// What undoes its booking.
     pub fn negated(&self) -> Self {
-        Self { task: self.task.clone(), values: self.values.iter().map(|value| value.wrapping_neg()).collect() }
+        Self {
+            task: self.task.clone(),
+            values: self.values.iter().map(|value| value.wrapping_neg()).collect(),
+        }
     }
 }
 
@@ -46,23 +49,35 @@ pub struct Carries {
 
 impl Carries {
     pub fn new(events: usize) -> Self {
-        Self { by_thread: HashMap::new(), claimed: vec![0; events], unattributed: Stack::placeholder(UNATTRIBUTED) }
+        Self {
+            by_thread: HashMap::new(),
+            claimed: vec![0; events],
+            unattributed: Stack::placeholder(UNATTRIBUTED),
+        }
     }
 
-    pub fn add(&mut self, thread: ThreadKey, task: &Arc<NamedTask>, rises: impl Iterator<Item = (usize, u64)>) {
+    pub fn add(
+        &mut self,
+        thread: ThreadKey,
+        task: &Arc<NamedTask>,
+        rises: impl Iterator<Item = (usize, u64)>,
+    ) {
         let empty = || Carry { task: task.clone(), values: vec![0; self.claimed.len()] };
         let carry = self.by_thread.entry(thread).or_insert_with(empty);
         if !Arc::ptr_eq(&carry.task, task) {
             carry.task = task.clone();
         }
-        rises.for_each(|(event, rise)| carry.values[event] = carry.values[event].wrapping_add(rise));
+        rises
+            .for_each(|(event, rise)| carry.values[event] = carry.values[event].wrapping_add(rise));
     }
 
     /// Moves what the thread carries into a sample's own `counts`.
     pub fn claim(&mut self, thread: ThreadKey, counts: &mut [(usize, u64)]) {
         let mut carry = self.by_thread.get_mut(&thread);
         for (event, count) in counts {
-            *count = count.wrapping_add(carry.as_mut().map_or(0, |carry| std::mem::take(&mut carry.values[*event])));
+            *count = count.wrapping_add(
+                carry.as_mut().map_or(0, |carry| std::mem::take(&mut carry.values[*event])),
+            );
             self.claimed[*event] = self.claimed[*event].wrapping_add(*count);
         }
     }
@@ -73,6 +88,8 @@ impl Carries {
 
     /// Books the carries of threads for which no next sample is to come.
     pub fn abandon(&mut self, ledger: &mut Ledger, is_over: impl Fn(ThreadKey) -> bool) {
-        self.by_thread.extract_if(|thread, _| is_over(*thread)).for_each(|(_, carry)| carry.book(ledger, &self.unattributed));
+        self.by_thread
+            .extract_if(|thread, _| is_over(*thread))
+            .for_each(|(_, carry)| carry.book(ledger, &self.unattributed));
     }
 }

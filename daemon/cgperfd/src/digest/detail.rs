@@ -69,19 +69,30 @@ impl DetailKeys {
             (F::WEIGHT_STRUCT, second),
             (F::WEIGHT_STRUCT, third),
         ];
-        let fixed: Vec<_> = fixed.into_iter().filter(|(field, _)| attr.fields.intersects(*field)).map(|(_, key)| key).collect();
+        let fixed: Vec<_> = fixed
+            .into_iter()
+            .filter(|(field, _)| attr.fields.intersects(*field))
+            .map(|(_, key)| key)
+            .collect();
         let registers = |field, mask, prefix| {
             let named = shape.registers().named(mask).filter(|_| attr.fields.contains(field));
             named.map(|(name, _)| Key::new(format!("{prefix}_{name}"))).collect()
         };
         let is_taken = |name: &str| {
-            let mut sampled = fixed.iter().flat_map(|key| [vec![key.clone()], key.derived()].concat());
-            RESERVED.split(' ').any(|reserved| reserved == name) || sampled.any(|key| key.as_ref() == name)
+            let mut sampled =
+                fixed.iter().flat_map(|key| [vec![key.clone()], key.derived()].concat());
+            RESERVED.split(' ').any(|reserved| reserved == name)
+                || sampled.any(|key| key.as_ref() == name)
         };
-        let format = writer.event.and_then(|event| shape.events[event].tracepoint.as_ref()).filter(|_| writer.is_tracepoint);
-        let fields = format.iter().flat_map(|format| &format.fields).map(|field| match is_taken(&field.name) {
-            true => Key::new(format!("field_{}", field.name)),
-            false => Key::new(&field.name),
+        let format = writer
+            .event
+            .and_then(|event| shape.events[event].tracepoint.as_ref())
+            .filter(|_| writer.is_tracepoint);
+        let fields = format.iter().flat_map(|format| &format.fields).map(|field| {
+            match is_taken(&field.name) {
+                true => Key::new(format!("field_{}", field.name)),
+                false => Key::new(&field.name),
+            }
         });
         let mut keys = Self {
             user_registers: registers(F::REGS_USER, attr.user_registers, "user"),
@@ -95,17 +106,30 @@ impl DetailKeys {
     }
 
     fn stored(&self) -> impl Iterator<Item = &Key> {
-        self.fixed.iter().chain(&self.user_registers).chain(&self.interrupt_registers).chain(&self.fields)
+        self.fixed
+            .iter()
+            .chain(&self.user_registers)
+            .chain(&self.interrupt_registers)
+            .chain(&self.fields)
     }
 
     pub fn all(&self) -> impl Iterator<Item = Key> {
         self.stored().cloned().chain(self.fixed.iter().flat_map(Key::derived))
     }
 
-    pub fn labels(&self, sample: &Sample<'_>, data: &DataPlace, payload: impl Iterator<Item = Option<Value>>) -> Labels {
-        let text = |text: Option<&cgperf_profile::Text>| text.map_or(Value::Absent, |text| Value::Text(text.clone()));
+    pub fn labels(
+        &self,
+        sample: &Sample<'_>,
+        data: &DataPlace,
+        payload: impl Iterator<Item = Option<Value>>,
+    ) -> Labels {
+        let text = |text: Option<&cgperf_profile::Text>| {
+            text.map_or(Value::Absent, |text| Value::Text(text.clone()))
+        };
         let parts = match sample.weight {
-            Some(Weight::Parts(_, second, third)) => Some([second, third].map(|part| Value::Number(part.into()))),
+            Some(Weight::Parts(_, second, third)) => {
+                Some([second, third].map(|part| Value::Number(part.into())))
+            }
             _ => None,
         };
         let fixed = [
@@ -119,13 +143,19 @@ impl DetailKeys {
             sample.transaction.map(Value::Address),
             sample.weight.map(|weight| Value::Number(weight.first())),
         ];
-        let fixed = self.fixed.iter().zip(fixed.into_iter().flatten().chain(parts.into_iter().flatten()));
+        let fixed =
+            self.fixed.iter().zip(fixed.into_iter().flatten().chain(parts.into_iter().flatten()));
         fn values(registers: Option<Registers<'_>>) -> impl Iterator<Item = Value> {
             registers.into_iter().flat_map(Registers::iter).map(|(_, value)| Value::Address(value))
         }
         let user = self.user_registers.iter().zip(values(sample.user_registers));
         let interrupted = self.interrupt_registers.iter().zip(values(sample.interrupt_registers));
         let fields = self.fields.iter().zip(payload.map(|value| value.unwrap_or(Value::Absent)));
-        fixed.chain(user).chain(interrupted).chain(fields).map(|(key, value)| (key.clone(), value)).collect()
+        fixed
+            .chain(user)
+            .chain(interrupted)
+            .chain(fields)
+            .map(|(key, value)| (key.clone(), value))
+            .collect()
     }
 }

@@ -26,7 +26,14 @@ pub struct Held {
 impl Held {
     pub fn new(batch: Batch) -> Self {
         let (tasks, stacks, accounts) = Default::default();
-        Self { waiting: (0..batch.points.len() as u32).collect(), batch, rounds: 0, tasks, stacks, accounts }
+        Self {
+            waiting: (0..batch.points.len() as u32).collect(),
+            batch,
+            rounds: 0,
+            tasks,
+            stacks,
+            accounts,
+        }
     }
 
     /// Names do not outlast a round, since caches are swept in between.
@@ -51,14 +58,17 @@ impl Held {
 
     pub fn name_task(&mut self, task: u32, time: Timestamp, namer: &mut Namer) -> ImageId {
         let raw = &self.batch.tasks[task as usize];
-        self.tasks[task as usize].get_or_insert_with(|| (namer.task(raw), namer.image_of(&raw.task, time))).1
+        self.tasks[task as usize]
+            .get_or_insert_with(|| (namer.task(raw), namer.image_of(&raw.task, time)))
+            .1
     }
 
     pub fn name_row(&mut self, index: u32, namer: &mut Namer) {
         if self.stacks[index as usize].is_none() {
             let row = self.batch.rows[index as usize].clone();
             let image = self.name_task(row.key.task, row.time, namer);
-            self.stacks[index as usize] = Some(namer.stack(image, row.key.leaf, &self.batch.bytes[row.chain], row.time));
+            self.stacks[index as usize] =
+                Some(namer.stack(image, row.key.leaf, &self.batch.bytes[row.chain], row.time));
         }
     }
 

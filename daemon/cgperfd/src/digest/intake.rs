@@ -38,11 +38,24 @@ struct Round {
 
 impl Intake {
     pub fn new(namer: Namer, world: Arc<Mutex<World>>) -> Self {
-        Self { namer, spare: Vec::new(), world, held: Vec::new(), swept: Instant::now(), filtered: Stack::placeholder(FILTERED) }
+        Self {
+            namer,
+            spare: Vec::new(),
+            world,
+            held: Vec::new(),
+            swept: Instant::now(),
+            filtered: Stack::placeholder(FILTERED),
+        }
     }
 
     /// Points later than `horizon` wait for the next call, since earlier ones may still come.
-    pub fn absorb(&mut self, batches: Vec<Batch>, horizon: Timestamp, digest: &mut Digest, outlet: &mut dyn Outlet) {
+    pub fn absorb(
+        &mut self,
+        batches: Vec<Batch>,
+        horizon: Timestamp,
+        digest: &mut Digest,
+        outlet: &mut dyn Outlet,
+    ) {
         let (mut held, wanted_spares) = (std::mem::take(&mut self.held), batches.len());
         held.iter_mut().for_each(Held::begin_round);
         for batch in batches {
@@ -61,9 +74,17 @@ impl Intake {
         for (_, index, point) in order {
             let held = &mut held[index as usize];
             let point = held.batch.points[point as usize].clone();
-            self.add_point(held, (&point, &shape.writers[point.writer as usize]), &mut round, digest, outlet);
+            self.add_point(
+                held,
+                (&point, &shape.writers[point.writer as usize]),
+                &mut round,
+                digest,
+                outlet,
+            );
         }
-        self.spare.extend(held.extract_if(.., |held| held.waiting.is_empty()).map(|held| held.batch.recycled()));
+        self.spare.extend(
+            held.extract_if(.., |held| held.waiting.is_empty()).map(|held| held.batch.recycled()),
+        );
         self.spare.truncate(wanted_spares + 1);
         self.held = held;
         if self.swept.elapsed() >= SWEEP_INTERVAL || self.namer.is_full() {
@@ -74,8 +95,11 @@ impl Intake {
     fn sweep(&mut self, horizon: Timestamp, digest: &mut Digest) {
         self.swept = Instant::now();
         self.namer.sweep();
-        let (world, before) = (self.world.lock(), Timestamp(horizon.0.saturating_sub(AFTERLIFE_NS)));
-        digest.carries.abandon(&mut digest.ledger, |(tid, born)| world.processes.has_exited(tid, born, before));
+        let (world, before) =
+            (self.world.lock(), Timestamp(horizon.0.saturating_sub(AFTERLIFE_NS)));
+        digest.carries.abandon(&mut digest.ledger, |(tid, born)| {
+            world.processes.has_exited(tid, born, before)
+        });
     }
 
     /// Takes in what the collector summed.
@@ -88,17 +112,27 @@ impl Intake {
         } else {
             digest.unseen += held.batch.overflow.values().map(|(samples, _)| samples).sum::<u64>();
         }
-        digest.foreign_counts.iter_mut().zip(&held.batch.foreign_counts).for_each(|(sum, count)| *sum += count);
-        held.batch.counts.values().for_each(|(cgroup, counts)| digest.add_counts(cgroup, counts.iter().copied()));
+        digest
+            .foreign_counts
+            .iter_mut()
+            .zip(&held.batch.foreign_counts)
+            .for_each(|(sum, count)| *sum += count);
+        held.batch
+            .counts
+            .values()
+            .for_each(|(cgroup, counts)| digest.add_counts(cgroup, counts.iter().copied()));
         let mut add = |writer: u32, task: &NamedTask, stack: &Stack, cpu, (samples, period)| {
             let Some(event) = digest.shape.writers[writer as usize].event else { return };
-            let account = digest.ledger.account(event, task, stack, cpu, digest.other_detail(writer));
+            let account =
+                digest.ledger.account(event, task, stack, cpu, digest.other_detail(writer));
             digest.ledger.add(account, samples, [(event, period)]);
         };
         for index in 0..held.batch.rows.len() as u32 {
             held.name_row(index, &mut self.namer);
             let row = &held.batch.rows[index as usize];
-            if let (Some(task), Some(stack), 1..) = (held.task(row.key.task), held.stack(index), row.samples) {
+            if let (Some(task), Some(stack), 1..) =
+                (held.task(row.key.task), held.stack(index), row.samples)
+            {
                 add(row.key.writer, task, stack, row.key.cpu, (row.samples, row.period));
             }
         }
@@ -109,7 +143,13 @@ impl Intake {
     }
 
     /// Leaves in `counters` what the point's sample carries, if it has one and that is known.
-    fn follow_counts(held: &Held, (point, writer): (&Point, &Writer), task: &Arc<NamedTask>, digest: &mut Digest, counters: &mut Vec<(usize, u64)>) {
+    fn follow_counts(
+        held: &Held,
+        (point, writer): (&Point, &Writer),
+        task: &Arc<NamedTask>,
+        digest: &mut Digest,
+        counters: &mut Vec<(usize, u64)>,
+    ) {
         let raw = &held.batch.tasks[point.task as usize].task;
         let thread = (raw.tid, raw.thread.born);
         let rises = writer.reads.iter().zip(slice(&held.batch.deltas, &point.deltas));
@@ -131,11 +171,24 @@ impl Intake {
         }
     }
 
-    fn add_point(&mut self, held: &mut Held, (point, writer): (&Point, &Writer), round: &mut Round, digest: &mut Digest, outlet: &mut dyn Outlet) -> Option<()> {
+    fn add_point(
+        &mut self,
+        held: &mut Held,
+        (point, writer): (&Point, &Writer),
+        round: &mut Round,
+        digest: &mut Digest,
+        outlet: &mut dyn Outlet,
+    ) -> Option<()> {
         let image = held.name_task(point.task, point.time, &mut self.namer);
         round.counters.clear();
         if writer.reads_group() {
-            Self::follow_counts(held, (point, writer), held.task(point.task)?, digest, &mut round.counters);
+            Self::follow_counts(
+                held,
+                (point, writer),
+                held.task(point.task)?,
+                digest,
+                &mut round.counters,
+            );
         }
         let row = match point.kind {
             PointKind::Sample { row } => row,
@@ -143,14 +196,18 @@ impl Intake {
             PointKind::Rejected => {
                 let mut values = vec![0; digest.shape.events.len()];
                 round.counters.iter().for_each(|&(event, count)| values[event] = count);
-                Carry { task: held.task(point.task)?.clone(), values }.book(&mut digest.ledger, &self.filtered);
+                Carry { task: held.task(point.task)?.clone(), values }
+                    .book(&mut digest.ledger, &self.filtered);
                 return None;
             }
         };
         held.name_row(row, &mut self.namer);
         let (raw, _) = RawRecord::split(slice(&held.batch.bytes, &point.record)).ok()?;
         let sample = Sample::parse(raw, &writer.attr).ok()?;
-        let (origin, address) = (&held.batch.tasks[point.task as usize], sample.address.filter(|address| address.0 != 0));
+        let (origin, address) = (
+            &held.batch.tasks[point.task as usize],
+            sample.address.filter(|address| address.0 != 0),
+        );
         let named = NamedSample {
             raw,
             sample: &sample,
@@ -162,7 +219,9 @@ impl Intake {
             image,
             stack: held.stack(row)?,
             counters: &round.counters,
-            data: address.map_or_else(DataPlace::default, |at| self.namer.data(image, origin.task.tid, at, point.time)),
+            data: address.map_or_else(DataPlace::default, |at| {
+                self.namer.data(image, origin.task.tid, at, point.time)
+            }),
         };
         let mut account = held.accounts[row as usize];
         if writer.is_summed_singly() {
@@ -187,7 +246,8 @@ impl Intake {
 
 impl Digest {
     fn detail_of(&self, named: &NamedSample<'_>, writer: u32) -> Labels {
-        let fields = self.shape.events[named.event].tracepoint.iter().flat_map(|format| &format.fields);
+        let fields =
+            self.shape.events[named.event].tracepoint.iter().flat_map(|format| &format.fields);
         let payload = fields.map(|field| field.read(named.sample.raw?).map(field_value));
         self.details[writer as usize].labels(named.sample, &named.data, payload)
     }

@@ -39,8 +39,21 @@ impl Ledger {
         Self { profile: Profile::new(shape.columns(), budget), total, cgroups, max_cgroups }
     }
 
-    pub fn account(&mut self, event: usize, task: &NamedTask, stack: &Stack, cpu: Option<CpuId>, detail: Labels) -> Account {
-        let row = self.profile.row(&RowKey { event, cpu, stack: stack.clone(), task: task.labels.clone(), detail });
+    pub fn account(
+        &mut self,
+        event: usize,
+        task: &NamedTask,
+        stack: &Stack,
+        cpu: Option<CpuId>,
+        detail: Labels,
+    ) -> Account {
+        let row = self.profile.row(&RowKey {
+            event,
+            cpu,
+            stack: stack.clone(),
+            task: task.labels.clone(),
+            detail,
+        });
         Account { row, cgroup: task.cgroup.as_ref().and_then(|path| self.cgroup_slot(path)) }
     }
 
@@ -48,11 +61,17 @@ impl Ledger {
         self.cgroups.named.get_index_of(path).or_else(|| {
             let zero = Counts { samples: 0, values: vec![0; self.total.values.len()] };
             let has_room = self.cgroups.named.len() < self.max_cgroups;
-            has_room.then(|| Arc::make_mut(&mut self.cgroups).named.insert_full(path.clone(), zero).0)
+            has_room
+                .then(|| Arc::make_mut(&mut self.cgroups).named.insert_full(path.clone(), zero).0)
         })
     }
 
-    pub fn add(&mut self, account: Account, samples: u64, values: impl IntoIterator<Item = (usize, u64)>) {
+    pub fn add(
+        &mut self,
+        account: Account,
+        samples: u64,
+        values: impl IntoIterator<Item = (usize, u64)>,
+    ) {
         let CgroupTotals { named, other } = Arc::make_mut(&mut self.cgroups);
         let of_cgroup = account.cgroup.map_or(other, |slot| &mut named[slot]);
         self.profile.add_samples(account.row, samples);

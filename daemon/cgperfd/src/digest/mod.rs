@@ -24,7 +24,7 @@ pub use detail::field_value;
 pub use intake::Intake;
 pub use ledger::CgroupTotals;
 use ledger::Ledger;
-pub use namer::{DataPlace, Image, ImageId, NamedTask, Namer};
+pub use namer::{DataPlace, ImageId, NamedTask, Namer};
 
 use crate::collect::batch::Tally;
 use crate::config::Limits;
@@ -79,7 +79,9 @@ impl Digest {
         let budget = limits.session_memory.0 as usize / if has_branches { 3 } else { 1 };
         let mut ledger = Ledger::new(shape, budget, limits.metric_cgroups);
         // So that its series exist before anything happens.
-        cgroup.iter().for_each(|path| drop(ledger.cgroup_slot(path)));
+        if let Some(path) = &cgroup {
+            ledger.cgroup_slot(path);
+        }
         Self {
             ledger,
             branches: has_branches.then(|| BranchSums::new(shape, budget)),
@@ -117,12 +119,15 @@ impl Digest {
     /// For a counting session.
     pub fn add_counts(&mut self, cgroup: &CgroupPath, counts: impl IntoIterator<Item = u64>) {
         let task = Arc::new(NamedTask::placeholder("", Some(cgroup.clone())));
-        Carry { task, values: counts.into_iter().collect() }.book(&mut self.ledger, &Stack::new(&[]));
+        Carry { task, values: counts.into_iter().collect() }
+            .book(&mut self.ledger, &Stack::new(&[]));
     }
 
     /// What readings have told of an event, whether or not a sample has carried it.
     fn known(&self, event: usize) -> u64 {
-        self.carries.waiting().fold(self.sum(event), |sum, carry| sum.wrapping_add(carry.values[event]))
+        self.carries
+            .waiting()
+            .fold(self.sum(event), |sum, carry| sum.wrapping_add(carry.values[event]))
     }
 
     /// The part of a group member's count that no sample carries. `counted` is the kernel's total.
@@ -133,7 +138,9 @@ impl Digest {
     /// What the kernel counted and no reading has told of.
     fn remainder(&self, counted: &[Option<u64>]) -> Carry {
         let of = |(event, counted): (usize, &Option<u64>)| {
-            counted.filter(|_| self.shape.is_read(event)).map_or(0, |counted| counted.saturating_sub(self.known(event)))
+            counted
+                .filter(|_| self.shape.is_read(event))
+                .map_or(0, |counted| counted.saturating_sub(self.known(event)))
         };
         let task = Arc::new(NamedTask::placeholder(UNATTRIBUTED, self.cgroup.clone()));
         Carry { task, values: counted.iter().enumerate().map(of).collect() }
@@ -149,7 +156,17 @@ impl Digest {
         if self.shape.counting {
             return vec![Key::CGROUP, Key::EVENT];
         }
-        let mut keys = vec![Key::FUNCTION, Key::DSO, Key::STACK, Key::PID, Key::TID, Key::COMM, Key::CPU, Key::CGROUP, Key::EVENT];
+        let mut keys = vec![
+            Key::FUNCTION,
+            Key::DSO,
+            Key::STACK,
+            Key::PID,
+            Key::TID,
+            Key::COMM,
+            Key::CPU,
+            Key::CGROUP,
+            Key::EVENT,
+        ];
         keys.extend(self.branches.as_ref().map(|_| Key::BRANCH));
         keys.extend(self.shape.samplers().any(Writer::records_every_branch).then_some(Key::BLOCK));
         let all = keys.into_iter().chain(self.details.iter().flat_map(DetailKeys::all));
@@ -158,20 +175,29 @@ impl Digest {
 
     /// `since` is that of an earlier call with the same keys, and is brought up to date.
     pub fn query(&self, keys: &[Key], since: Option<&mut Snapshot>, callers: bool) -> Table {
-        let branches = self.branches.as_ref().and_then(|sums| Some((sums, sums.profile_for(keys)?)));
+        let branches =
+            self.branches.as_ref().and_then(|sums| Some((sums, sums.profile_for(keys)?)));
         let profile = branches.map_or(&self.ledger.profile, |(_, profile)| profile);
-        let before = since.map(|since| std::mem::replace(since, profile.snapshot())).unwrap_or_default();
+        let before =
+            since.map(|since| std::mem::replace(since, profile.snapshot())).unwrap_or_default();
         let mut table = profile.query(keys, &before, callers && branches.is_none());
         branches.inspect(|(sums, _)| sums.finish(&mut table));
         table
     }
 
     /// The sums as they would be if the session ended now.
-    pub fn query_as_if_settled(&mut self, keys: &[Key], callers: bool, counted: &[Option<u64>]) -> Table {
-        let open: Vec<_> = self.carries.waiting().cloned().chain([self.remainder(counted)]).collect();
+    pub fn query_as_if_settled(
+        &mut self,
+        keys: &[Key],
+        callers: bool,
+        counted: &[Option<u64>],
+    ) -> Table {
+        let open: Vec<_> =
+            self.carries.waiting().cloned().chain([self.remainder(counted)]).collect();
         open.iter().for_each(|carry| carry.book(&mut self.ledger, &self.carries.unattributed));
         let table = self.query(keys, None, callers);
-        open.iter().for_each(|carry| carry.negated().book(&mut self.ledger, &self.carries.unattributed));
+        open.iter()
+            .for_each(|carry| carry.negated().book(&mut self.ledger, &self.carries.unattributed));
         table
     }
 
@@ -181,7 +207,10 @@ impl Digest {
 
     fn other_task() -> (NamedTask, Stack) {
         let mut task = NamedTask::placeholder(Value::OTHER, None);
-        task.labels = [Key::PID, Key::TID, Key::COMM, Key::CGROUP].map(|key| (key, Value::OTHER.into())).into_iter().collect();
+        task.labels = [Key::PID, Key::TID, Key::COMM, Key::CGROUP]
+            .map(|key| (key, Value::OTHER.into()))
+            .into_iter()
+            .collect();
         (task, Stack::placeholder(Value::OTHER))
     }
 }
@@ -190,25 +219,35 @@ impl Digest {
 pub fn parse_keys(typed: &[String], known: &[String]) -> Result<Vec<Key>, Refusal> {
     let refuse = |message: String| Cause::Invalid.at("by", message);
     let mut keys = Vec::new();
-    for typed in typed.iter().flat_map(|list| list.split(',')).map(str::trim).filter(|name| !name.is_empty()) {
+    for typed in
+        typed.iter().flat_map(|list| list.split(',')).map(str::trim).filter(|name| !name.is_empty())
+    {
         let exact = known.iter().find(|name| *name == typed);
-        let name = exact.or_else(|| known.iter().find(|name| name.eq_ignore_ascii_case(typed))).ok_or_else(|| {
-            let remedy = match detail::flag_for(&typed.to_lowercase()) {
-                Some(flag) => format!("it needs a session sampled with {flag}"),
-                None => suggest(typed, known, &format!("its keys are {}", known.join(", "))),
-            };
-            refuse(format!("the session has no key `{typed}`; {remedy}"))
-        })?;
+        let name = exact
+            .or_else(|| known.iter().find(|name| name.eq_ignore_ascii_case(typed)))
+            .ok_or_else(|| {
+                let remedy = match detail::flag_for(&typed.to_lowercase()) {
+                    Some(flag) => format!("it needs a session sampled with {flag}"),
+                    None => suggest(typed, known, &format!("its keys are {}", known.join(", "))),
+                };
+                refuse(format!("the session has no key `{typed}`; {remedy}"))
+            })?;
         if !keys.contains(&Key::new(name)) {
             keys.push(Key::new(name));
         }
     }
     let of_branches = [Key::BRANCH, Key::BLOCK].into_iter().find(|key| keys.contains(key));
-    let suits_branches = [Key::FUNCTION, Key::DSO, Key::PID, Key::TID, Key::COMM, Key::CPU, Key::CGROUP, Key::EVENT];
-    let unsuited = keys.iter().find(|key| Some(*key) != of_branches.as_ref() && !suits_branches.contains(key));
+    let suits_branches =
+        [Key::FUNCTION, Key::DSO, Key::PID, Key::TID, Key::COMM, Key::CPU, Key::CGROUP, Key::EVENT];
+    let unsuited =
+        keys.iter().find(|key| Some(*key) != of_branches.as_ref() && !suits_branches.contains(key));
     match (&of_branches, unsuited) {
-        _ if keys.len() > MAX_KEYS => Err(refuse(format!("a query may have {MAX_KEYS} keys; name fewer"))),
-        (Some(first), Some(second)) => Err(refuse(format!("a {first} has no `{second}`; ask for the two apart"))),
+        _ if keys.len() > MAX_KEYS => {
+            Err(refuse(format!("a query may have {MAX_KEYS} keys; name fewer")))
+        }
+        (Some(first), Some(second)) => {
+            Err(refuse(format!("a {first} has no `{second}`; ask for the two apart")))
+        }
         _ if keys.is_empty() => Ok(known.iter().take(1).map(Key::new).collect()),
         _ => Ok(keys),
     }

@@ -37,7 +37,8 @@ impl Planner<'_> {
             Attach::Unspecified => Attach::Cgroup,
             Attach::Tasks => match self.tasks_obstacle(reads) {
                 Some(why) => {
-                    let message = format!("`tasks` mode is not possible: {why}; use --attach cgroup");
+                    let message =
+                        format!("`tasks` mode is not possible: {why}; use --attach cgroup");
                     return Err(Cause::Unavailable.at("spec.attach", message));
                 }
                 None => Attach::Tasks,
@@ -60,8 +61,10 @@ impl Planner<'_> {
         let whole_host = self.world.target.path.parent().is_none();
         let lasting = self.spec.duration_ns.is_none() && (many || self.world.declared);
         // A host-wide software event would run for every occurrence in every cgroup.
-        let timed = |member: &super::Member| member.pmu.is_some() || Software::is_clock(&member.attr);
-        (lasting || whole_host) && self.samplers().all(|member| slow(member.attr.rate) && timed(member))
+        let timed =
+            |member: &super::Member| member.pmu.is_some() || Software::is_clock(&member.attr);
+        (lasting || whole_host)
+            && self.samplers().all(|member| slow(member.attr.rate) && timed(member))
     }
 
     /// A group's counters are per CPU, or per thread and CPU. Reading them at each context switch
@@ -73,7 +76,8 @@ impl Planner<'_> {
             groups.iter_mut().for_each(|group| group.cpus = group.cpus.intersection(cpuset));
             groups.retain(|group| !group.cpus.is_empty());
         }
-        let pinned_to_one = attach == Attach::Tasks && groups.iter().map(|group| group.cpus.len()).sum::<usize>() == 1;
+        let pinned_to_one = attach == Attach::Tasks
+            && groups.iter().map(|group| group.cpus.len()).sum::<usize>() == 1;
         for group in &mut groups {
             if group.is_read() && !pinned_to_one {
                 let mut reader = self.reader(Software::ContextSwitches, 1);
@@ -93,15 +97,22 @@ impl Planner<'_> {
         let events = events_per_owner(&self.groups_for(Attach::Tasks));
         let (descriptors, fork_time) = (threads.max(1) * events, CLONE_TIME * events as u32);
         if reads && !self.world.host.features.inherited_reads {
-            Some("this kernel cannot read an inherited group in a sample, which needs Linux 6.12".into())
+            Some(
+                "this kernel cannot read an inherited group in a sample, which needs Linux 6.12"
+                    .into(),
+            )
         } else if events == 0 {
             Some("no CPU of the cgroup's cpuset has these events".into())
         } else if descriptors > limits.tasks_descriptors {
             let most = limits.tasks_descriptors;
-            Some(format!("{threads} threads need {descriptors} descriptors, and limits.tasks_descriptors is {most}"))
+            Some(format!(
+                "{threads} threads need {descriptors} descriptors, and limits.tasks_descriptors is {most}"
+            ))
         } else if fork_time > limits.tasks_fork_time {
             let most = limits.tasks_fork_time;
-            Some(format!("each fork would take {fork_time:?} longer, and limits.tasks_fork_time is {most:?}"))
+            Some(format!(
+                "each fork would take {fork_time:?} longer, and limits.tasks_fork_time is {most:?}"
+            ))
         } else {
             None
         }
@@ -110,14 +121,21 @@ impl Planner<'_> {
     fn attach_counters(&mut self) -> Result<Attach, Refusal> {
         let (target, features) = (&self.world.target, self.world.host.features);
         let merged = self.merged_for_sharing();
-        let on_pmu = |group: &Group| group.members.iter().filter(|member| member.pmu.is_some()).count();
+        let on_pmu =
+            |group: &Group| group.members.iter().filter(|member| member.pmu.is_some()).count();
         let fits = merged.iter().all(|group| on_pmu(group) <= SURE_HARDWARE_COUNTERS);
         let wanted = target.has_children || self.world.load.cgroup_sessions >= FEW_CGROUP_SESSIONS;
         let refuse = |message| Err(Cause::Unavailable.at("spec.attach", message));
         let attach = match self.spec.attach() {
-            Attach::Tasks => return refuse("counting is per cgroup, not per thread; use --attach cgroup or shared"),
+            Attach::Tasks => {
+                return refuse(
+                    "counting is per cgroup, not per thread; use --attach cgroup or shared",
+                );
+            }
             Attach::Shared if !features.cgroup_switches => {
-                return refuse("shared counting needs the cgroup-switches event of Linux 5.13; use --attach cgroup");
+                return refuse(
+                    "shared counting needs the cgroup-switches event of Linux 5.13; use --attach cgroup",
+                );
             }
             Attach::Unspecified if wanted && fits && features.cgroup_switches => Attach::Shared,
             Attach::Unspecified => Attach::Cgroup,
@@ -140,7 +158,8 @@ impl Planner<'_> {
             cpu_sets = of_core_type.map(|cpus| cpus.intersection(&host.cpus)).collect();
         }
         let merge = |cpus| {
-            let here = self.groups.iter().filter(|group| !group.cpus.intersection(&cpus).is_empty());
+            let here =
+                self.groups.iter().filter(|group| !group.cpus.intersection(&cpus).is_empty());
             let mut members = vec![self.reader(Software::CgroupSwitches, 1)];
             members.extend(here.flat_map(|group| group.members.clone()));
             members.push(self.reader(Software::CpuClock, COUNTER_TIMER.as_nanos() as u64));

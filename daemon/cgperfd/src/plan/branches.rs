@@ -50,22 +50,30 @@ impl<'a> Planner<'a> {
         Ok(filter)
     }
 
-    pub(super) fn add_branches(&mut self, group: &mut Group, events: &[Event]) -> Result<(), Refusal> {
+    pub(super) fn add_branches(
+        &mut self,
+        group: &mut Group,
+        events: &[Event],
+    ) -> Result<(), Refusal> {
         let for_all = self.session_branches()?;
         let mut pmu = None;
         for (member, event) in group.members.iter_mut().zip(events) {
             // A member that only counts needs no branches, unless they are to carry its counts.
-            let inherits = member.role.writes() || member.pmu.is_some() && for_all.contains(B::COUNTERS);
-            let filter = event.settings.branches.unwrap_or(if inherits { for_all } else { B::empty() });
+            let inherits =
+                member.role.writes() || member.pmu.is_some() && for_all.contains(B::COUNTERS);
+            let filter =
+                event.settings.branches.unwrap_or(if inherits { for_all } else { B::empty() });
             if !filter.is_empty() {
                 member.attr.branch_filter = filter;
                 member.attr.fields |= F::BRANCH_STACK;
                 pmu = Some(self.branch_pmu(member)?);
             }
         }
-        let flagged: Vec<_> = group.members.iter().filter(|it| it.attr.branch_filter.contains(B::COUNTERS)).collect();
+        let flagged: Vec<_> =
+            group.members.iter().filter(|it| it.attr.branch_filter.contains(B::COUNTERS)).collect();
         if let (Some(pmu), false) = (pmu, flagged.is_empty()) {
-            check_counters(group, &flagged, pmu).map_err(|why| Cause::Unavailable.at(FIELD, why))?;
+            check_counters(group, &flagged, pmu)
+                .map_err(|why| Cause::Unavailable.at(FIELD, why))?;
             group.branch_counters = pmu.branch_counters();
         }
         Ok(())
@@ -84,12 +92,18 @@ impl<'a> Planner<'a> {
         })?;
         let (unit, refused) = match host.branch_unit {
             BranchUnit::Lbr => ("", B::empty()),
-            BranchUnit::AmdLbr => ("AMD's LBR", TRANSACTIONS | B::CALL_STACK | B::NO_FLAGS | B::NO_CYCLES),
+            BranchUnit::AmdLbr => {
+                ("AMD's LBR", TRANSACTIONS | B::CALL_STACK | B::NO_FLAGS | B::NO_CYCLES)
+            }
             BranchUnit::AmdBrs => ("AMD's BRS", !(B::PRIVILEGES | B::ANY)),
             BranchUnit::ArmBrbe => ("Arm's BRBE", TRANSACTIONS | B::CALL_STACK | B::COUNTERS),
         };
-        if let Some((kind, _)) = B::SPELLINGS.iter().find(|(_, bit)| (filter & refused).contains(*bit)) {
-            return Err(refuse(format!("{unit} has no branch filter `{kind}`; leave it out, and use --call-graph fp for stacks")));
+        if let Some((kind, _)) =
+            B::SPELLINGS.iter().find(|(_, bit)| (filter & refused).contains(*bit))
+        {
+            return Err(refuse(format!(
+                "{unit} has no branch filter `{kind}`; leave it out, and use --call-graph fp for stacks"
+            )));
         }
         let depth: u64 = pmu.caps.get("branches").and_then(|depth| depth.parse().ok()).unwrap_or(0);
         let suits_brs = member.attr.pmu != PmuType::HARDWARE
@@ -99,27 +113,35 @@ impl<'a> Planner<'a> {
             BranchUnit::AmdBrs if !suits_brs => Err(refuse(format!(
                 "AMD's BRS records branches only for event 0xc4 at a fixed period above {depth}; use -e rc4 -c {TAKEN_BRANCHES_PERIOD}"
             ))),
-            BranchUnit::ArmBrbe if member.attr.flags.contains(AttrFlags::EXCLUDE_HOST) => {
-                Err(refuse("Arm's BRBE records no branches of guests; leave out the modifier G".into()))
-            }
+            BranchUnit::ArmBrbe if member.attr.flags.contains(AttrFlags::EXCLUDE_HOST) => Err(
+                refuse("Arm's BRBE records no branches of guests; leave out the modifier G".into()),
+            ),
             _ => Ok(pmu),
         }
     }
 }
 
 fn check_counters(group: &Group, flagged: &[&Member], pmu: &Pmu) -> Result<(), String> {
-    let slots = (pmu.branch_counters().map(|packing| packing.slots()))
-        .ok_or_else(|| format!("the PMU {} has no branch counters; leave out `counter`", pmu.name))?;
+    let slots = (pmu.branch_counters().map(|packing| packing.slots())).ok_or_else(|| {
+        format!("the PMU {} has no branch counters; leave out `counter`", pmu.name)
+    })?;
     let filters = || group.members.iter().map(|member| member.attr.branch_filter);
-    let beyond_umask = |member: &&&Member| member.attr.pmu == pmu.kind && member.attr.config[0] > 0xffff;
+    let beyond_umask =
+        |member: &&&Member| member.attr.pmu == pmu.kind && member.attr.config[0] > 0xffff;
     if filters().next().is_some_and(|leader| (B::PRIVILEGES | B::COUNTERS).contains(leader)) {
         Err("branch counters ride on the branches of the group's leader, which records none; use -j any,counter, or give the leader branch_type=any".into())
     } else if filters().any(|filter| filter.contains(B::CALL_STACK)) {
         Err("branch counters cannot be combined with call stacks from branches; use --call-graph fp".into())
     } else if flagged.len() > slots {
-        Err(format!("{} members ask for a branch counter and the PMU has {slots}; give branch_type=counter to fewer", flagged.len()))
+        Err(format!(
+            "{} members ask for a branch counter and the PMU has {slots}; give branch_type=counter to fewer",
+            flagged.len()
+        ))
     } else if let Some(member) = flagged.iter().find(beyond_umask) {
-        Err(format!("a branch counter takes only an event and a umask, and `{}` sets more; leave its other terms out", member.name))
+        Err(format!(
+            "a branch counter takes only an event and a umask, and `{}` sets more; leave its other terms out",
+            member.name
+        ))
     } else {
         Ok(())
     }

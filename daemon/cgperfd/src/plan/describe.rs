@@ -27,7 +27,9 @@ impl Plan {
             bits.map(|(name, _)| name.to_owned()).collect()
         }
         api::PlannedEvent {
-            name: role.event().map_or(name.clone(), |event| self.shape.events[event].name.to_string()),
+            name: role
+                .event()
+                .map_or(name.clone(), |event| self.shape.events[event].name.to_string()),
             role: match role {
                 Role::Samples(_) => "samples",
                 Role::Counts(_) => "counts",

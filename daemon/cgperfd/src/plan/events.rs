@@ -1,7 +1,7 @@
 //! The spec's events as groups of attrs, each on the CPUs that can count it.
 
-use cgperf_kernel::event::{self, Event, Placement, Software};
 use cgperf_kernel::CLOCK;
+use cgperf_kernel::event::{self, Event, Placement, Software};
 use cgperf_proto::CallGraph;
 use cgperf_record::{Attr, AttrFlags, PmuType, Rate, ReadFormat, SampleFields as F};
 
@@ -33,7 +33,9 @@ impl Planner<'_> {
     fn default_events(&mut self) -> String {
         let has_pmu = self.world.host.core_pmus().next().is_some();
         match (self.spec.counting, has_pmu) {
-            (true, true) => format!("{COUNTED_ANYWHERE},cycles,instructions,branches,branch-misses"),
+            (true, true) => {
+                format!("{COUNTED_ANYWHERE},cycles,instructions,branches,branch-misses")
+            }
             (true, false) => COUNTED_ANYWHERE.into(),
             (false, true) => self.taken_branches_event().unwrap_or_else(|| "cycles".into()),
             (false, false) => "cpu-clock".into(),
@@ -45,7 +47,12 @@ impl Planner<'_> {
         for event in &group.members {
             let attr = event.placements.first().map(|at| at.attr.clone()).unwrap_or_default();
             let modifiers = event.modifiers.replace('S', "");
-            indexes.push(self.shape.add_event(&event.name, &modifiers, &attr, event.tracepoint.clone()));
+            indexes.push(self.shape.add_event(
+                &event.name,
+                &modifiers,
+                &attr,
+                event.tracepoint.clone(),
+            ));
         }
         let placements = group.members.iter().flat_map(|event| &event.placements);
         let mut pmus: Vec<_> = placements.filter_map(|at| at.pmu.as_ref()).map(Some).collect();
@@ -83,7 +90,13 @@ impl Planner<'_> {
         Ok(())
     }
 
-    fn member(&self, event: &Event, at: &Placement, role: Role, reads: bool) -> Result<Member, Refusal> {
+    fn member(
+        &self,
+        event: &Event,
+        at: &Placement,
+        role: Role,
+        reads: bool,
+    ) -> Result<Member, Refusal> {
         let mut attr = self.with_common_settings(at.attr.clone());
         if role.writes() {
             attr.rate = self.rate(event, &attr)?;
@@ -101,7 +114,8 @@ impl Planner<'_> {
         }
         if u64::from(attr.max_stack) > self.world.host.max_stack {
             let most = self.world.host.max_stack;
-            let message = format!("max-stack is above kernel.perf_event_max_stack; give at most {most}");
+            let message =
+                format!("max-stack is above kernel.perf_event_max_stack; give at most {most}");
             return Err(Cause::Unavailable.at("spec.events", message));
         }
         Ok(Member { attr, role, name: event.name.clone(), pmu: at.pmu.clone() })
@@ -135,9 +149,11 @@ impl Planner<'_> {
         let most = self.world.host.max_sample_rate;
         let shortest = (1_000_000_000 / most.max(1)).max(SHORTEST_CLOCK_PERIOD);
         let (field, cause, remedy) = match event.settings.rate.or(asked).unwrap_or(default) {
-            Rate::Frequency(hertz) if hertz > most => {
-                ("spec.frequency", format!("{hertz} samples a second"), format!("-F {most} or less"))
-            }
+            Rate::Frequency(hertz) if hertz > most => (
+                "spec.frequency",
+                format!("{hertz} samples a second"),
+                format!("-F {most} or less"),
+            ),
             Rate::Period(period) if Software::is_clock(attr) && period < shortest => {
                 let cause = format!("a sample of `{}` every {period} ns", event.name);
                 ("spec.period", cause, format!("-c {shortest} or more"))

@@ -37,7 +37,8 @@ impl Member {
             let early = "it fires before the page exists, so use `minor-faults`";
             field.intersects(OF_MAPPED_PAGE).then_some(early)
         } else {
-            let no_address = "it has no data address, so use `minor-faults` or a precise memory event";
+            let no_address =
+                "it has no data address, so use `minor-faults` or a precise memory event";
             (field.intersects(F::ADDR | OF_MAPPED_PAGE) && !handled_fault).then_some(no_address)
         }
     }
@@ -61,7 +62,8 @@ impl Planner<'_> {
             (interrupt_registers != 0, F::REGS_INTR),
             (spec.user_stack_bytes.is_some(), F::STACK_USER),
         ];
-        let mut fields: F = asked.into_iter().filter(|(on, _)| *on).map(|(_, field)| field).collect();
+        let mut fields: F =
+            asked.into_iter().filter(|(on, _)| *on).map(|(_, field)| field).collect();
         self.note_meaningless(fields - if spec.data { F::DATA_SRC } else { F::empty() });
 
         for comparison in filter.iter().flat_map(|filter| filter.comparisons()) {
@@ -82,14 +84,16 @@ impl Planner<'_> {
         if fields.contains(F::REGS_USER) && user_registers == 0 {
             user_registers = registers.mask;
         }
-        let too_new = fields.intersects(F::DATA_PAGE_SIZE | F::CODE_PAGE_SIZE) && !features.page_sizes
+        let too_new = fields.intersects(F::DATA_PAGE_SIZE | F::CODE_PAGE_SIZE)
+            && !features.page_sizes
             || fields.contains(F::WEIGHT_STRUCT) && !features.weight_parts;
         if too_new && self.world.host.privileges.profile {
             let message = "this kernel samples neither page sizes nor parts of a weight; use Linux 5.12 or later";
             return Err(Cause::Unavailable.at("spec", message));
         }
         let members = self.groups.iter_mut().flat_map(|group| &mut group.members);
-        for Member { attr, .. } in members.filter(|member| matches!(member.role, Role::Samples(_))) {
+        for Member { attr, .. } in members.filter(|member| matches!(member.role, Role::Samples(_)))
+        {
             attr.fields |= fields;
             (attr.user_registers, attr.interrupt_registers) = (user_registers, interrupt_registers);
             attr.user_stack_bytes = spec.user_stack_bytes.unwrap_or(0);
@@ -119,13 +123,15 @@ impl Planner<'_> {
 }
 
 fn register_mask(set: RegisterSet, lists: &[String], field: &'static str) -> Result<u64, Refusal> {
-    let names = lists.iter().flat_map(|list| list.split(',')).map(|name| name.trim().to_lowercase());
+    let names =
+        lists.iter().flat_map(|list| list.split(',')).map(|name| name.trim().to_lowercase());
     let bit = |typed: String| match set.named(set.mask).find(|(name, _)| *name == typed) {
         Some((_, bit)) => Ok(bit),
         None if typed == "all" => Ok(set.mask),
         None => {
             let names: Vec<_> = set.named(set.mask).map(|(name, _)| name).collect();
-            let remedy = suggest(&typed, &names, &format!("use `all`, or some of {}", names.join(", ")));
+            let remedy =
+                suggest(&typed, &names, &format!("use `all`, or some of {}", names.join(", ")));
             Err(Cause::Invalid.at(field, format!("`{typed}` is not a register here; {remedy}")))
         }
     };

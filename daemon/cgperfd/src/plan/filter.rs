@@ -41,20 +41,28 @@ pub fn check_recorded_fields(filter: &Filter, shape: &Shape, live: bool) -> Resu
 }
 
 impl Planner<'_> {
-    pub(super) fn place_filter(&mut self, filter: Option<&Filter>, attach: Attach) -> Result<FilterPlace, Refusal> {
+    pub(super) fn place_filter(
+        &mut self,
+        filter: Option<&Filter>,
+        attach: Attach,
+    ) -> Result<FilterPlace, Refusal> {
         let Some(filter) = filter else { return Ok(FilterPlace::Unspecified) };
         for comparison in filter.comparisons() {
             let term = comparison.term;
             let unable = |member| Some((member, super::Member::cannot_supply(member, term.needs)?));
             if let Some((member, why)) = self.samplers().find_map(unable) {
                 let message = format!("`{}` cannot supply `{}`: {why}", member.name, term.name);
-                return Err(Cause::Invalid.at("spec.filter", filter.error_at(&comparison.place, &message)));
+                return Err(
+                    Cause::Invalid.at("spec.filter", filter.error_at(&comparison.place, &message))
+                );
             }
         }
         let reads_group = self.groups.iter().any(Group::is_read);
         let (place, note) = match (self.spec.filter_in(), self.bpf_obstacle(filter, attach)) {
             (FilterPlace::Kernel, Some(obstacle)) => {
-                let message = format!("the filter cannot run in the kernel: {obstacle}; use --filter-in daemon");
+                let message = format!(
+                    "the filter cannot run in the kernel: {obstacle}; use --filter-in daemon"
+                );
                 return Err(Cause::Unavailable.at("spec.filter_in", message));
             }
             (FilterPlace::Daemon, _) => (FilterPlace::Daemon, None),
@@ -82,10 +90,14 @@ impl Planner<'_> {
     fn bpf_obstacle(&self, filter: &Filter, attach: Attach) -> Option<String> {
         let obstacles = [
             (attach == Attach::Shared, "other sessions may share its events"),
-            (self.samplers().any(|member| member.attr.pmu == PmuType::TRACEPOINT), "a tracepoint takes no sample filter"),
+            (
+                self.samplers().any(|member| member.attr.pmu == PmuType::TRACEPOINT),
+                "a tracepoint takes no sample filter",
+            ),
             (!filter.cgroups.is_empty() && !self.world.target.is_v2, "BPF sees only v2 cgroups"),
         ];
-        let own = obstacles.into_iter().find(|(applies, _)| *applies).map(|(_, why)| why.to_owned());
+        let own =
+            obstacles.into_iter().find(|(applies, _)| *applies).map(|(_, why)| why.to_owned());
         own.or_else(|| self.world.bpf_obstacle.clone())
     }
 }

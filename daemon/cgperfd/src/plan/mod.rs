@@ -160,10 +160,13 @@ fn check_privileges(host: &Host) -> Result<(), Refusal> {
     let needed = if host.paranoid > 2 { "CAP_SYS_ADMIN" } else { "CAP_PERFMON" };
     host.privileges.profile.then_some(()).ok_or_else(|| {
         let level = host.paranoid;
-        Cause::Privilege.at("", format!(
-            "the daemon may not profile a cgroup: kernel.perf_event_paranoid is {level} and it \
+        Cause::Privilege.at(
+            "",
+            format!(
+                "the daemon may not profile a cgroup: kernel.perf_event_paranoid is {level} and it \
              lacks {needed}; run it as root, or grant it that capability"
-        ))
+            ),
+        )
     })
 }
 
@@ -184,7 +187,8 @@ impl Group {
             self.members.iter().filter(flagged).filter_map(|member| member.role.event()).collect();
         let writer = |member: &Member| {
             let (mut attr, event) = (member.attr.clone(), member.role.event());
-            let counters = self.branch_counters.filter(|_| attr.fields.contains(SampleFields::BRANCH_STACK));
+            let counters =
+                self.branch_counters.filter(|_| attr.fields.contains(SampleFields::BRANCH_STACK));
             attr.branch_filter.set(BranchFilter::COUNTERS, counters.is_some());
             Writer {
                 reads: events().filter(|_| attr.fields.contains(SampleFields::READ)).collect(),

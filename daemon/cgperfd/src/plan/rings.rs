@@ -31,8 +31,10 @@ impl Member {
             (F::REGS_USER, attr.user_registers.count_ones().into()),
             (F::REGS_INTR, attr.interrupt_registers.count_ones().into()),
         ];
-        let long = words.iter().filter(|(field, _)| attr.fields.contains(*field)).map(|(_, words)| words);
-        8 * (1 + u64::from(attr.fields.bits().count_ones()) + long.sum::<u64>()) + u64::from(attr.user_stack_bytes)
+        let long =
+            words.iter().filter(|(field, _)| attr.fields.contains(*field)).map(|(_, words)| words);
+        8 * (1 + u64::from(attr.fields.bits().count_ones()) + long.sum::<u64>())
+            + u64::from(attr.user_stack_bytes)
     }
 
     /// Enough for a second of records.
@@ -42,7 +44,9 @@ impl Member {
             (Role::Counts(_), _) | (_, Rate::Never) => 0,
             (Role::Reads, _) => READER_RING,
             (_, Rate::Frequency(hertz)) => hertz.saturating_mul(each),
-            (_, Rate::Period(period)) if Software::is_clock(&self.attr) => 1_000_000_000 / period * each,
+            (_, Rate::Period(period)) if Software::is_clock(&self.attr) => {
+                1_000_000_000 / period * each
+            }
             (_, Rate::Period(_)) => BURST_RING,
         }
         .min(BURST_RING)
@@ -59,7 +63,9 @@ impl Planner<'_> {
         let descriptors = each as u64 * threads.unwrap_or(1) + rings;
         let most = self.world.host.max_descriptors;
         if descriptors > most {
-            let message = format!("the session needs {descriptors} descriptors and the daemon may have {most}; raise its LimitNOFILE, or name fewer events");
+            let message = format!(
+                "the session needs {descriptors} descriptors and the daemon may have {most}; raise its LimitNOFILE, or name fewer events"
+            );
             return Err(Cause::Limit.at("spec.events", message));
         }
         Ok(Cost {
@@ -74,8 +80,16 @@ impl Planner<'_> {
 
     fn ring_bytes(&mut self, rings: u64) -> Result<u64, Refusal> {
         let (host, rings) = (self.world.host, rings.max(1));
-        let members = self.groups.iter().flat_map(|group| group.members.iter().map(|member| (member, group.members.len())));
-        let Some(largest_record) = members.clone().filter(|(member, _)| member.role.writes()).map(|(member, size)| member.record_bytes(size)).max() else {
+        let members = self
+            .groups
+            .iter()
+            .flat_map(|group| group.members.iter().map(|member| (member, group.members.len())));
+        let Some(largest_record) = members
+            .clone()
+            .filter(|(member, _)| member.role.writes())
+            .map(|(member, size)| member.record_bytes(size))
+            .max()
+        else {
             return Ok(0);
         };
         let page = host.page_size as u64;
@@ -85,15 +99,23 @@ impl Planner<'_> {
             None => {
                 let for_rate: u64 = members.map(|(member, size)| member.ring_bytes(size)).sum();
                 let allowed = previous_power_of_two(self.world.limits.ring_memory.0 / rings);
-                for_rate.next_power_of_two().min(BURST_RING).min(allowed).max(SMALLEST_RING).max(least)
+                for_rate
+                    .next_power_of_two()
+                    .min(BURST_RING)
+                    .min(allowed)
+                    .max(SMALLEST_RING)
+                    .max(least)
             }
         };
         let (total, limit) = (ByteSize(wanted * rings), self.world.limits.ring_memory);
         if self.spec.ring_bytes.is_some() && total > limit {
-            let message = format!("{rings} rings of that size take {total} and limits.ring_memory is {limit}; ask for less, or raise the limit");
+            let message = format!(
+                "{rings} rings of that size take {total} and limits.ring_memory is {limit}; ask for less, or raise the limit"
+            );
             return Err(Cause::Limit.at("spec.ring_bytes", message));
         }
-        let Some(lockable) = host.privileges.lockable_bytes.filter(|_| host.privileges.profile) else {
+        let Some(lockable) = host.privileges.lockable_bytes.filter(|_| host.privileges.profile)
+        else {
             return Ok(wanted);
         };
         let sideband = host.cpus.len() as u64 * (SIDEBAND_RING_BYTES as u64 + page);
@@ -104,10 +126,16 @@ impl Planner<'_> {
         }
         let (free, remedy) = (ByteSize(free), "raise its LimitMEMLOCK or grant it CAP_IPC_LOCK");
         if self.spec.ring_bytes.is_some() || fitting < SMALLEST_RING.max(least) {
-            let message = format!("the rings need {total} of locked memory and the daemon may lock only {free} more; {remedy}");
+            let message = format!(
+                "the rings need {total} of locked memory and the daemon may lock only {free} more; {remedy}"
+            );
             return Err(Cause::Limit.at("spec.ring_bytes", message));
         }
-        self.note(format!("Each ring has {} instead of {}, since the daemon may lock only {free} more; {remedy}.", ByteSize(fitting), ByteSize(wanted)));
+        self.note(format!(
+            "Each ring has {} instead of {}, since the daemon may lock only {free} more; {remedy}.",
+            ByteSize(fitting),
+            ByteSize(wanted)
+        ));
         Ok(fitting)
     }
 }

@@ -14,16 +14,21 @@ const MAX_SPEC_BYTES: usize = 64 << 10;
 pub fn check_name(name: &str) -> Result<(), Refusal> {
     let allowed = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
     let starts_well = name.starts_with(|c: char| c.is_ascii_alphanumeric());
-    (starts_well && name.len() <= MAX_NAME_BYTES && name.chars().all(allowed)).then_some(()).ok_or_else(|| {
-        Cause::Invalid.at("name", format!(
+    (starts_well && name.len() <= MAX_NAME_BYTES && name.chars().all(allowed))
+        .then_some(())
+        .ok_or_else(|| {
+            Cause::Invalid.at("name", format!(
             "`{name}` cannot name a session; use up to {MAX_NAME_BYTES} letters, digits, `.`, `_` \
              and `-`, starting with a letter or a digit"
         ))
-    })
+        })
 }
 
 /// The spec, with its preset's value for each field that it leaves unset.
-pub fn with_preset(spec: &SessionSpec, presets: &BTreeMap<String, SessionSpec>) -> Result<SessionSpec, Refusal> {
+pub fn with_preset(
+    spec: &SessionSpec,
+    presets: &BTreeMap<String, SessionSpec>,
+) -> Result<SessionSpec, Refusal> {
     if spec.encoded_len() > MAX_SPEC_BYTES {
         return Err(Cause::Invalid.at("spec", "the spec is over the limit of 64 KiB; shorten it"));
     }
@@ -58,16 +63,56 @@ pub(super) fn check(spec: &SessionSpec) -> Result<(), Refusal> {
     let in_range = |value: Option<u64>| value.is_none_or(|value| (1..1 << 63).contains(&value));
     let stack_fits = |bytes: u32| bytes.is_multiple_of(8) && (8..=56 << 10).contains(&bytes);
     let rules = [
-        (in_range(spec.frequency), "spec.frequency", "the frequency is out of range; give one from 1 up"),
-        (in_range(spec.period), "spec.period", "the period is out of range; give one from 1 to 2^63 - 1"),
-        (in_range(spec.duration_ns), "spec.duration_ns", "the duration is out of range; give one such as 30s, or none"),
-        (spec.frequency.is_none() || spec.period.is_none(), "spec.period", "there is both a frequency and a period; give just one"),
-        (spec.user_stack_bytes.is_none_or(stack_fits), "spec.user_stack_bytes", "the stack copy would not fit a record; give a multiple of 8 up to 57344"),
-        (spec.ring_bytes.is_none_or(|bytes| (1..=1 << 30).contains(&bytes)), "spec.ring_bytes", "the ring's size is out of range; give one up to 1 GiB"),
-        (Attach::try_from(spec.attach).is_ok(), "spec.attach", "this daemon does not know that way to attach; use cgroup, shared or tasks"),
-        (CallGraph::try_from(spec.call_graph).is_ok(), "spec.call_graph", "this daemon does not know that kind of call graph; use auto, fp, lbr or none"),
-        (FilterPlace::try_from(spec.filter_in).is_ok(), "spec.filter_in", "this daemon does not know that place for a filter; use kernel or daemon"),
-        (spec.filter_in == 0 || !spec.filter.trim().is_empty(), "spec.filter_in", "there is a place for a filter but no filter; give one with --filter"),
+        (
+            in_range(spec.frequency),
+            "spec.frequency",
+            "the frequency is out of range; give one from 1 up",
+        ),
+        (
+            in_range(spec.period),
+            "spec.period",
+            "the period is out of range; give one from 1 to 2^63 - 1",
+        ),
+        (
+            in_range(spec.duration_ns),
+            "spec.duration_ns",
+            "the duration is out of range; give one such as 30s, or none",
+        ),
+        (
+            spec.frequency.is_none() || spec.period.is_none(),
+            "spec.period",
+            "there is both a frequency and a period; give just one",
+        ),
+        (
+            spec.user_stack_bytes.is_none_or(stack_fits),
+            "spec.user_stack_bytes",
+            "the stack copy would not fit a record; give a multiple of 8 up to 57344",
+        ),
+        (
+            spec.ring_bytes.is_none_or(|bytes| (1..=1 << 30).contains(&bytes)),
+            "spec.ring_bytes",
+            "the ring's size is out of range; give one up to 1 GiB",
+        ),
+        (
+            Attach::try_from(spec.attach).is_ok(),
+            "spec.attach",
+            "this daemon does not know that way to attach; use cgroup, shared or tasks",
+        ),
+        (
+            CallGraph::try_from(spec.call_graph).is_ok(),
+            "spec.call_graph",
+            "this daemon does not know that kind of call graph; use auto, fp, lbr or none",
+        ),
+        (
+            FilterPlace::try_from(spec.filter_in).is_ok(),
+            "spec.filter_in",
+            "this daemon does not know that place for a filter; use kernel or daemon",
+        ),
+        (
+            spec.filter_in == 0 || !spec.filter.trim().is_empty(),
+            "spec.filter_in",
+            "there is a place for a filter but no filter; give one with --filter",
+        ),
     ];
     if let Some((_, field, message)) = rules.into_iter().find(|(holds, ..)| !holds) {
         return Err(Cause::Invalid.at(field, message));

@@ -33,18 +33,27 @@ pub struct Announcer {
 }
 
 impl Process {
-    fn announce(&mut self, (layer, region): &(Layer, Region), stamp: Stamp, (symbolizer, files): (&Symbolizer, &RecordedFiles), out: &mut Bytes) {
+    fn announce(
+        &mut self,
+        (layer, region): &(Layer, Region),
+        stamp: Stamp,
+        (symbolizer, files): (&Symbolizer, &RecordedFiles),
+        out: &mut Bytes,
+    ) {
         let (backing, offset) = (&region.backing, region.offset_of(region.start));
         let entry = (region.end, offset.0, backing.path_bytes.clone());
         if self.mapped.get(&region.start) == Some(&entry) {
             return;
         }
-        while let Some((&start, _)) = self.mapped.range(..region.end).next_back().filter(|(_, (end, ..))| *end > region.start) {
+        while let Some((&start, _)) =
+            self.mapped.range(..region.end).next_back().filter(|(_, (end, ..))| *end > region.start)
+        {
             self.mapped.remove(&start);
         }
         self.mapped.insert(region.start, entry);
         let executable = *layer == Layer::Code;
-        let build_id = executable.then(|| symbolizer.build_id(backing)).flatten().map(|id| id.to_bytes());
+        let build_id =
+            executable.then(|| symbolizer.build_id(backing)).flatten().map(|id| id.to_bytes());
         if executable {
             symbolizer.lend(backing, files);
         }
@@ -64,11 +73,20 @@ impl Process {
 }
 
 impl Announcer {
-    pub fn announce(&mut self, named: &NamedSample<'_>, stamp: Stamp, namer: &Namer, files: &RecordedFiles, out: &mut Bytes) {
+    pub fn announce(
+        &mut self,
+        named: &NamedSample<'_>,
+        stamp: Stamp,
+        namer: &Namer,
+        files: &RecordedFiles,
+        out: &mut Bytes,
+    ) {
         if self.comms.len() > MAX_TASKS {
             *self = Self::default();
         }
-        if let (Some(id), Some(path)) = (named.sample.cgroup, &named.task.cgroup) && self.cgroups.insert(id) {
+        if let (Some(id), Some(path)) = (named.sample.cgroup, &named.task.cgroup)
+            && self.cgroups.insert(id)
+        {
             out.cgroup(id, path.to_string().as_bytes(), stamp);
         }
         let image = namer.image(named.image);
@@ -83,6 +101,8 @@ impl Announcer {
         }
         let seen = if process.image.0 == image.serial { process.image.1 } else { 0 };
         process.image = (image.serial, image.used_regions.len());
-        image.used_regions[seen..].iter().for_each(|region| process.announce(region, stamp, (&namer.symbolizer, files), out));
+        image.used_regions[seen..]
+            .iter()
+            .for_each(|region| process.announce(region, stamp, (&namer.symbolizer, files), out));
     }
 }

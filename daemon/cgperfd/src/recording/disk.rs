@@ -45,7 +45,9 @@ fn write_through_ring(mut writes: mpsc::UnboundedReceiver<Write>) {
         while let Some(Write { file, offset, bytes, done }) = writes.recv().await {
             tokio_uring::spawn(async move {
                 let _ = done.send(match file.try_clone() {
-                    Ok(file) => tokio_uring::fs::File::from_std(file).write_all_at(bytes, offset).await,
+                    Ok(file) => {
+                        tokio_uring::fs::File::from_std(file).write_all_at(bytes, offset).await
+                    }
                     Err(error) => (Err(error), bytes),
                 });
             });
@@ -86,15 +88,23 @@ impl Disk {
     fn start(&self) -> io::Result<Queue> {
         let spawn = |serve: fn(mpsc::UnboundedReceiver<Write>)| {
             let (queue, writes) = mpsc::unbounded_channel();
-            std::thread::Builder::new().name("cgperf-disk".into()).spawn(move || serve(writes)).map(|_| queue)
+            std::thread::Builder::new()
+                .name("cgperf-disk".into())
+                .spawn(move || serve(writes))
+                .map(|_| queue)
         };
         let queue = spawn(write_through_ring)?;
-        let mut probe = submit(&queue, &Arc::new(tempfile::tempfile_in(&self.directory)?), 0, vec![0]);
+        let mut probe =
+            submit(&queue, &Arc::new(tempfile::tempfile_in(&self.directory)?), 0, vec![0]);
         let deadline = std::time::Instant::now() + PROBE_TIME;
         loop {
             match probe.try_recv() {
                 Ok((Ok(()), _)) => return Ok(queue),
-                Err(oneshot::error::TryRecvError::Empty) if std::time::Instant::now() < deadline => std::thread::sleep(Duration::from_micros(200)),
+                Err(oneshot::error::TryRecvError::Empty)
+                    if std::time::Instant::now() < deadline =>
+                {
+                    std::thread::sleep(Duration::from_micros(200))
+                }
                 _ => break,
             }
         }
@@ -111,8 +121,11 @@ impl Disk {
 }
 
 /// What became of a write, given the answer on its [`Written`].
-pub fn outcome(answer: Result<(io::Result<()>, Vec<u8>), oneshot::error::RecvError>) -> io::Result<Vec<u8>> {
-    let (result, mut buffer) = answer.map_err(|_| io::Error::other("the writing thread has ended"))?;
+pub fn outcome(
+    answer: Result<(io::Result<()>, Vec<u8>), oneshot::error::RecvError>,
+) -> io::Result<Vec<u8>> {
+    let (result, mut buffer) =
+        answer.map_err(|_| io::Error::other("the writing thread has ended"))?;
     buffer.clear();
     result.map(|()| buffer)
 }

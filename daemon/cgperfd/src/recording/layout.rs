@@ -3,7 +3,9 @@
 use cgperf_kernel::event::{Software, generic_name};
 use cgperf_record::perf_data::write::READ_FORMAT;
 use cgperf_record::perf_data::{FileEvent, Header};
-use cgperf_record::{Attr, AttrFlags as A, BranchFilter, EventId, PmuType, Rate, SampleFields as F};
+use cgperf_record::{
+    Attr, AttrFlags as A, BranchFilter, EventId, PmuType, Rate, SampleFields as F,
+};
 use hashbrown::HashMap;
 
 use crate::shape::{Shape, Writer};
@@ -18,10 +20,25 @@ pub fn event_of(id: EventId) -> Option<usize> {
 }
 
 pub fn header_for(shape: &Shape) -> Header {
-    let slots = |writer: &Writer| writer.branch_counters.iter().flat_map(|(_, slots)| slots.clone()).collect::<Vec<_>>();
-    let members = |writer: &Writer| writer.reads.iter().flatten().copied().chain(slots(writer)).chain(writer.event).collect::<Vec<_>>();
+    let slots = |writer: &Writer| {
+        writer.branch_counters.iter().flat_map(|(_, slots)| slots.clone()).collect::<Vec<_>>()
+    };
+    let members = |writer: &Writer| {
+        writer
+            .reads
+            .iter()
+            .flatten()
+            .copied()
+            .chain(slots(writer))
+            .chain(writer.event)
+            .collect::<Vec<_>>()
+    };
     let mut groups: Vec<std::ops::Range<usize>> = Vec::new();
-    let mut spans: Vec<_> = shape.samplers().map(members).filter_map(|all| Some(*all.iter().min()?..all.iter().max()? + 1)).collect();
+    let mut spans: Vec<_> = shape
+        .samplers()
+        .map(members)
+        .filter_map(|all| Some(*all.iter().min()?..all.iter().max()? + 1))
+        .collect();
     spans.sort_by_key(|span| span.start);
     for span in spans.into_iter().filter(|span| span.len() > 1) {
         match groups.last_mut() {
@@ -35,14 +52,23 @@ pub fn header_for(shape: &Shape) -> Header {
         let borrowed = || {
             let leader = shape.samplers().find(|writer| members(writer).contains(&index));
             let layout = leader.map(|leader| leader.attr.clone()).unwrap_or_default();
-            Attr { pmu: event.attr.pmu, config: event.attr.config, flags: event.attr.flags - A::DISABLED, rate: Rate::Never, ..layout }
+            Attr {
+                pmu: event.attr.pmu,
+                config: event.attr.config,
+                flags: event.attr.flags - A::DISABLED,
+                rate: Rate::Never,
+                ..layout
+            }
         };
         let mut attr = own.map_or_else(borrowed, |writer| writer.attr.clone());
         attr.fields |= F::IDENTIFIER;
         attr.read_format = READ_FORMAT;
         attr.flags = (attr.flags - A::INHERIT) | A::SAMPLE_ID_ALL | A::BUILD_ID;
         if shape.samplers().any(|writer| writer.branch_counters.is_some()) {
-            attr.branch_filter.set(BranchFilter::COUNTERS, shape.samplers().any(|writer| slots(writer).contains(&index)));
+            attr.branch_filter.set(
+                BranchFilter::COUNTERS,
+                shape.samplers().any(|writer| slots(writer).contains(&index)),
+            );
         }
         FileEvent { attr, ids: vec![id_of(index)], name: Some(event.name.to_string()) }
     });
@@ -50,7 +76,10 @@ pub fn header_for(shape: &Shape) -> Header {
         events: events.collect(),
         groups,
         architecture: shape.architecture.clone(),
-        branch_counters: shape.writers.iter().find_map(|writer| Some(writer.branch_counters.as_ref()?.0)),
+        branch_counters: shape
+            .writers
+            .iter()
+            .find_map(|writer| Some(writer.branch_counters.as_ref()?.0)),
         build_ids: Vec::new(),
         formats: shape.events.iter().filter_map(|event| event.tracepoint.clone()).collect(),
     }
@@ -69,29 +98,54 @@ fn without_modifiers(name: &str) -> (&str, &str) {
 /// One writer for each of the file's events. `reads` has the ids in the first group read of each.
 pub fn shape_of(header: &Header, reads: &HashMap<usize, Vec<Option<EventId>>>) -> Shape {
     let mut shape = Shape { architecture: header.architecture.clone(), ..Shape::default() };
-    let only_tracks = |attr: &Attr| Software::Dummy.is(attr) && header.events.iter().any(|event| !Software::Dummy.is(&event.attr));
+    let only_tracks = |attr: &Attr| {
+        Software::Dummy.is(attr)
+            && header.events.iter().any(|event| !Software::Dummy.is(&event.attr))
+    };
     let columns: Vec<_> = (header.events.iter())
         .map(|FileEvent { attr, name, .. }| {
             let name = name.clone().unwrap_or_else(|| generic_name(attr));
             let (name, modifiers) = without_modifiers(&name);
-            let format = header.formats.iter().find(|format| attr.pmu == PmuType::TRACEPOINT && format.id == attr.config[0]);
-            (!only_tracks(attr)).then(|| shape.add_event(name, &modifiers.replace('S', ""), attr, format.cloned()))
+            let format = header
+                .formats
+                .iter()
+                .find(|format| attr.pmu == PmuType::TRACEPOINT && format.id == attr.config[0]);
+            (!only_tracks(attr))
+                .then(|| shape.add_event(name, &modifiers.replace('S', ""), attr, format.cloned()))
         })
         .collect();
     for (index, FileEvent { attr, .. }) in header.events.iter().enumerate() {
         let (group, mut attr) = (header.group_of(index), attr.clone());
-        let flagged: Vec<_> = group.clone().filter(|&member| header.events[member].attr.branch_filter.contains(BranchFilter::COUNTERS)).collect();
+        let flagged: Vec<_> = group
+            .clone()
+            .filter(|&member| {
+                header.events[member].attr.branch_filter.contains(BranchFilter::COUNTERS)
+            })
+            .collect();
         attr.branch_filter.set(BranchFilter::COUNTERS, !flagged.is_empty());
-        let by_id = |id: &Option<EventId>| header.events.iter().position(|event| id.is_some_and(|id| event.ids.contains(&id)));
+        let by_id = |id: &Option<EventId>| {
+            header.events.iter().position(|event| id.is_some_and(|id| event.ids.contains(&id)))
+        };
         let ids = reads.get(&index).map_or(&[][..], Vec::as_slice);
-        let first = if attr.read_format.contains(cgperf_record::ReadFormat::GROUP) { group.start } else { index };
-        let read = ids.iter().zip(first..).map(|(id, place)| *columns.get(by_id(id).unwrap_or(place))?);
+        let first = if attr.read_format.contains(cgperf_record::ReadFormat::GROUP) {
+            group.start
+        } else {
+            index
+        };
+        let read =
+            ids.iter().zip(first..).map(|(id, place)| *columns.get(by_id(id).unwrap_or(place))?);
         let slots: Vec<_> = flagged.iter().filter_map(|&member| columns[member]).collect();
         shape.writers.push(Writer {
-            event: columns[index].filter(|_| attr.rate != Rate::Never || reads.contains_key(&index) || group.len() == 1),
+            event: columns[index].filter(|_| {
+                attr.rate != Rate::Never || reads.contains_key(&index) || group.len() == 1
+            }),
             reads: read.collect(),
-            branch_counters: header.branch_counters.filter(|_| !slots.is_empty()).map(|packing| (packing, slots)),
-            is_tracepoint: attr.fields.contains(F::RAW) && columns[index].is_some_and(|event| shape.events[event].tracepoint.is_some()),
+            branch_counters: header
+                .branch_counters
+                .filter(|_| !slots.is_empty())
+                .map(|packing| (packing, slots)),
+            is_tracepoint: attr.fields.contains(F::RAW)
+                && columns[index].is_some_and(|event| shape.events[event].tracepoint.is_some()),
             attr,
         });
     }

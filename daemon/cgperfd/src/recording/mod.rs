@@ -54,10 +54,17 @@ fn unreadable(error: impl Into<ReadError>) -> Refusal {
 }
 
 /// Notes the ids in an event's first group read, which say what its values are.
-fn note_reads(raw: RawRecord<'_>, header: &Header, writers: &WriterIndex, reads: &mut GroupReads) -> Option<()> {
+fn note_reads(
+    raw: RawRecord<'_>,
+    header: &Header,
+    writers: &WriterIndex,
+    reads: &mut GroupReads,
+) -> Option<()> {
     let writer = writers.of(raw, header).filter(|_| raw.kind == RecordKind::SAMPLE)? as usize;
-    let attr = Some(&header.events[writer].attr).filter(|attr| attr.fields.contains(SampleFields::READ))?;
-    let read = CounterRead::parse(raw.body().get(read_offset(attr.fields)..)?, attr.read_format).ok()?;
+    let attr = Some(&header.events[writer].attr)
+        .filter(|attr| attr.fields.contains(SampleFields::READ))?;
+    let read =
+        CounterRead::parse(raw.body().get(read_offset(attr.fields)..)?, attr.read_format).ok()?;
     reads.entry(writer).or_insert_with(|| read.values().map(|value| value.id).collect());
     Some(())
 }
@@ -81,10 +88,13 @@ impl Import {
         let mut reader = Reader::open(file).map_err(unreadable)?;
         let header = Arc::new(reader.header.clone());
         let (writers, mut reads) = (WriterIndex::new(&header), GroupReads::new());
-        let readers = header.events.iter().filter(|event| event.attr.fields.contains(SampleFields::READ));
+        let readers =
+            header.events.iter().filter(|event| event.attr.fields.contains(SampleFields::READ));
         let readers = readers.filter(|event| event.attr.rate_word() > 0).count();
         let mut allowance = Allowance(0, limits.upload);
-        while reads.len() < readers && let Some(raw) = reader.next_record().map_err(unreadable)? {
+        while reads.len() < readers
+            && let Some(raw) = reader.next_record().map_err(unreadable)?
+        {
             allowance.spend(raw)?;
             note_reads(raw, &header, &writers, &mut reads);
         }
@@ -93,8 +103,15 @@ impl Import {
     }
 
     /// `is_abandoned` is asked now and then.
-    pub fn run(mut self, filter: Option<BoundFilter>, config: &Config, disk: &Arc<Disk>, is_abandoned: impl Fn() -> bool) -> Result<Imported, Refusal> {
-        let (limits, files) = (&config.limits, Arc::new(RecordedFiles::new(config.symbol_roots.clone())));
+    pub fn run(
+        mut self,
+        filter: Option<BoundFilter>,
+        config: &Config,
+        disk: &Arc<Disk>,
+        is_abandoned: impl Fn() -> bool,
+    ) -> Result<Imported, Refusal> {
+        let (limits, files) =
+            (&config.limits, Arc::new(RecordedFiles::new(config.symbol_roots.clone())));
         self.header.build_ids.iter().for_each(|(path, id)| files.add_build_id(path, id.clone()));
         // Each sample gains an id, and each segment its own side-band.
         let mut spool = Spool::new(&self.shape, files.clone(), disk, limits.upload.0 * 2)?;
@@ -115,28 +132,49 @@ impl Import {
             return Err(Cause::Limit.at("", trouble));
         }
         let damage = self.reader.damage.as_ref().map(ToString::to_string);
-        let has_counters = |writer: &crate::shape::Writer| writer.attr.branch_filter.contains(cgperf_record::BranchFilter::COUNTERS);
+        let has_counters = |writer: &crate::shape::Writer| {
+            writer.attr.branch_filter.contains(cgperf_record::BranchFilter::COUNTERS)
+        };
         let notes = [
             damage.as_ref().map(|damage| format!("Only what came before the damage was read, as {damage}.")),
             playback.has_traces.then(|| "The file has hardware traces, such as Arm SPE or Intel PT, which were not decoded.".into()),
             (self.header.branch_counters.is_none() && self.shape.samplers().any(has_counters))
                 .then(|| "The file does not say how its branch counters are packed, so they are left out.".into()),
         ];
-        let lost = digest.tally.lost.saturating_add(digest.tally.pmu_dropped).max(playback.final_lost);
+        let lost =
+            digest.tally.lost.saturating_add(digest.tally.pmu_dropped).max(playback.final_lost);
         let elapsed_ns = spool.span_ns();
         spool.kernel = Some(playback.kernel);
-        Ok(Imported { digest, spool, lost, elapsed_ns, damage, notes: notes.into_iter().flatten().collect() })
+        Ok(Imported {
+            digest,
+            spool,
+            lost,
+            elapsed_ns,
+            damage,
+            notes: notes.into_iter().flatten().collect(),
+        })
     }
 }
 
 /// Sends every kept sample to one reader, at that reader's pace.
-pub fn replay(kept: &Kept, shape: &Shape, limits: &Limits, subscriber: &mut Subscriber) -> io::Result<()> {
-    let members = |writer: &crate::shape::Writer| writer.reads.iter().flatten().map(|&event| Some(layout::id_of(event))).collect();
-    let reads = shape.samplers().filter(|writer| writer.reads_group()).filter_map(|writer| Some((writer.event?, members(writer))));
+pub fn replay(
+    kept: &Kept,
+    shape: &Shape,
+    limits: &Limits,
+    subscriber: &mut Subscriber,
+) -> io::Result<()> {
+    let members = |writer: &crate::shape::Writer| {
+        writer.reads.iter().flatten().map(|&event| Some(layout::id_of(event))).collect()
+    };
+    let reads = shape
+        .samplers()
+        .filter(|writer| writer.reads_group())
+        .filter_map(|writer| Some((writer.event?, members(writer))));
     let shape = Arc::new(layout::shape_of(&kept.header, &reads.collect()));
     let mut playback = Playback::new(&kept.header, &shape, &kept.files, None, limits);
     // The session has its sums already, so these fold at once.
-    let mut digest = Digest::new(&shape, None, &Limits { session_memory: ByteSize(0), ..limits.clone() });
+    let mut digest =
+        Digest::new(&shape, None, &Limits { session_memory: ByteSize(0), ..limits.clone() });
     for chunk in kept.read() {
         let chunk = chunk?;
         let mut rest = &chunk[..];
@@ -155,5 +193,5 @@ pub fn replay(kept: &Kept, shape: &Shape, limits: &Limits, subscriber: &mut Subs
 }
 
 pub fn unreadable_spool(error: &io::Error) -> Refusal {
-Cause::Internal.at("", format!("the kept samples cannot be read back: {error}; check the disk that holds the state directory"))
+    Cause::Internal.at("", format!("the kept samples cannot be read back: {error}; check the disk that holds the state directory"))
 }

@@ -7,7 +7,9 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use cgperf_record::perf_data::Header;
-use cgperf_record::{BuildId, EventId, Privilege, RawRecord, Record, RecordKind, Sample, Timestamp};
+use cgperf_record::{
+    BuildId, EventId, Privilege, RawRecord, Record, RecordKind, Sample, Timestamp,
+};
 use cgperf_symbols::{KERNEL_PATH, RecordedFiles, Symbolizer};
 use hashbrown::HashMap;
 use parking_lot::Mutex;
@@ -63,7 +65,14 @@ pub struct WriterIndex(HashMap<EventId, u32>);
 
 impl WriterIndex {
     pub fn new(header: &Header) -> Self {
-        Self(header.events.iter().zip(0..).flat_map(|(event, index)| event.ids.iter().map(move |id| (*id, index))).collect())
+        Self(
+            header
+                .events
+                .iter()
+                .zip(0..)
+                .flat_map(|(event, index)| event.ids.iter().map(move |id| (*id, index)))
+                .collect(),
+        )
     }
 
     /// perf gives the records that it makes up an id of 0, and the layout of the first event.
@@ -76,11 +85,25 @@ impl WriterIndex {
 }
 
 impl Playback {
-    pub fn new(header: &Arc<Header>, shape: &Arc<Shape>, files: &Arc<RecordedFiles>, filter: Option<BoundFilter>, limits: &Limits) -> Self {
+    pub fn new(
+        header: &Arc<Header>,
+        shape: &Arc<Shape>,
+        files: &Arc<RecordedFiles>,
+        filter: Option<BoundFilter>,
+        limits: &Limits,
+    ) -> Self {
         let world = Arc::<Mutex<World>>::default();
-        let symbolizer = Arc::new(Symbolizer::of_recording(limits.symbol_memory.0 as usize, files.clone()));
+        let symbolizer =
+            Arc::new(Symbolizer::of_recording(limits.symbol_memory.0 as usize, files.clone()));
         // A window bounds the batch, so it needs no limit of its own, and drops nothing.
-        let inlet = Arc::new(Inlet { claim: Claim::All, filter, wants_points: AtomicBool::new(true), wants_credentials: AtomicBool::new(false), room: u32::MAX as usize, wake: Box::new(|| ()) });
+        let inlet = Arc::new(Inlet {
+            claim: Claim::All,
+            filter,
+            wants_points: AtomicBool::new(true),
+            wants_credentials: AtomicBool::new(false),
+            room: u32::MAX as usize,
+            wake: Box::new(|| ()),
+        });
         let mut router = Router::new(shape.clone(), world.clone());
         router.join(inlet.clone());
         let (kernel, history, windows, sideband, last_time, done_before) = Default::default();
@@ -92,7 +115,15 @@ impl Playback {
             writers: WriterIndex::new(header),
             files: files.clone(),
             intake: Intake::new(Namer::new(symbolizer, None), world.clone()),
-            kernel, world, router, inlet, history, windows, sideband, last_time, done_before,
+            kernel,
+            world,
+            router,
+            inlet,
+            history,
+            windows,
+            sideband,
+            last_time,
+            done_before,
         }
     }
 
@@ -102,14 +133,18 @@ impl Playback {
         match raw.kind {
             K::SAMPLE => {
                 let attr = writer.map(|writer| &self.shape.writers[writer as usize].attr);
-                self.last_time = attr.and_then(|attr| Sample::time_of(raw, attr)).unwrap_or(self.last_time);
+                self.last_time =
+                    attr.and_then(|attr| Sample::time_of(raw, attr)).unwrap_or(self.last_time);
                 let window = &mut self.windows[1];
-                window.earliest = Some(window.earliest.map_or(self.last_time, |time| time.min(self.last_time)));
+                window.earliest =
+                    Some(window.earliest.map_or(self.last_time, |time| time.min(self.last_time)));
                 window.latest = window.latest.max(self.last_time);
                 self.queue(raw, writer);
             }
             K::LOST | K::THROTTLE => self.queue(raw, writer),
-            K::MMAP | K::MMAP2 | K::COMM | K::FORK | K::EXIT | K::CGROUP | K::LOST_SAMPLES => self.notice(raw, writer.unwrap_or(0)),
+            K::MMAP | K::MMAP2 | K::COMM | K::FORK | K::EXIT | K::CGROUP | K::LOST_SAMPLES => {
+                self.notice(raw, writer.unwrap_or(0))
+            }
             K::AUXTRACE => self.has_traces = true,
             _ => {}
         }
@@ -127,19 +162,37 @@ impl Playback {
     }
 
     fn notice(&mut self, raw: RawRecord<'_>, writer: u32) {
-        let Ok((record, trailer)) = Record::parse(raw, &self.shape.writers[writer as usize].attr) else {
+        let Ok((record, trailer)) = Record::parse(raw, &self.shape.writers[writer as usize].attr)
+        else {
             return self.router.tally(Tally { malformed: 1, ..Tally::default() });
         };
         match record {
-            Record::LostSamples { count } if raw.misc & MISC_REJECTED_BY_FILTER != 0 => self.router.tally(Tally { filtered: count, ..Tally::default() }),
-            Record::LostSamples { count } if trailer.time == Some(Timestamp(0)) => self.final_lost = self.final_lost.saturating_add(count),
+            Record::LostSamples { count } if raw.misc & MISC_REJECTED_BY_FILTER != 0 => {
+                self.router.tally(Tally { filtered: count, ..Tally::default() })
+            }
+            Record::LostSamples { count } if trailer.time == Some(Timestamp(0)) => {
+                self.final_lost = self.final_lost.saturating_add(count)
+            }
             Record::LostSamples { .. } => self.queue(raw, Some(writer)),
-            Record::Mapping(mapping) if raw.privilege() == Privilege::Kernel && self.kernel.len() < MAX_KERNEL_MAPS => {
+            Record::Mapping(mapping)
+                if raw.privilege() == Privilege::Kernel && self.kernel.len() < MAX_KERNEL_MAPS =>
+            {
                 self.files.add_kernel_mapping(&mapping);
                 let is_text = mapping.path.starts_with(KERNEL_PATH.as_bytes());
-                let listed = self.header.build_ids.iter().find(|(path, _)| is_text && path == KERNEL_PATH.as_bytes());
-                let build_id = mapping.build_id.map(BuildId::new).or(listed.map(|(_, id)| id.clone()));
-                self.kernel.push(KernelMap { start: mapping.start, length: mapping.length, reference: mapping.offset, path: mapping.path.to_vec(), build_id });
+                let listed = self
+                    .header
+                    .build_ids
+                    .iter()
+                    .find(|(path, _)| is_text && path == KERNEL_PATH.as_bytes());
+                let build_id =
+                    mapping.build_id.map(BuildId::new).or(listed.map(|(_, id)| id.clone()));
+                self.kernel.push(KernelMap {
+                    start: mapping.start,
+                    length: mapping.length,
+                    reference: mapping.offset,
+                    path: mapping.path.to_vec(),
+                    build_id,
+                });
             }
             _ => {
                 let time = trailer.time.unwrap_or(self.last_time);
@@ -153,10 +206,13 @@ impl Playback {
 
     fn apply_sideband(&mut self, until: Timestamp) {
         self.sideband.sort_by_key(|(time, ..)| *time);
-        let (ready, mut world) = (self.sideband.partition_point(|(time, ..)| *time <= until), self.world.lock());
+        let (ready, mut world) =
+            (self.sideband.partition_point(|(time, ..)| *time <= until), self.world.lock());
         for (time, writer, bytes) in self.sideband.drain(..ready) {
             let attr = &self.shape.writers[writer as usize].attr;
-            if let Ok((record, _)) = RawRecord::split(&bytes).and_then(|(raw, _)| Record::parse(raw, attr)) {
+            if let Ok((record, _)) =
+                RawRecord::split(&bytes).and_then(|(raw, _)| Record::parse(raw, attr))
+            {
                 world.apply(&record, time);
             }
         }
@@ -176,7 +232,8 @@ impl Playback {
         }
         self.router.end_drain();
         let batch = self.router.take(&self.inlet, self.intake.spare.pop().unwrap_or_default());
-        let horizon = self.windows[0].earliest.map_or(Timestamp::MAX, |next| next.min(window.latest));
+        let horizon =
+            self.windows[0].earliest.map_or(Timestamp::MAX, |next| next.min(window.latest));
         self.intake.absorb(vec![batch], horizon, digest, outlet);
         // No later sample is older than this window's oldest.
         if let Some(earliest) = window.earliest {
@@ -186,7 +243,8 @@ impl Playback {
         }
         window.records.clear();
         window.writers.clear();
-        self.windows[1] = Window { records: window.records, writers: window.writers, ..Window::default() };
+        self.windows[1] =
+            Window { records: window.records, writers: window.writers, ..Window::default() };
     }
 
     pub fn finish(&mut self, digest: &mut Digest, outlet: &mut dyn Outlet) {

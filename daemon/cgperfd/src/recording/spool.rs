@@ -53,17 +53,40 @@ pub struct Spool {
 }
 
 impl Spool {
-    pub fn new(shape: &Shape, files: Arc<RecordedFiles>, disk: &Arc<Disk>, cap: u64) -> Result<Self, Refusal> {
+    pub fn new(
+        shape: &Shape,
+        files: Arc<RecordedFiles>,
+        disk: &Arc<Disk>,
+        cap: u64,
+    ) -> Result<Self, Refusal> {
         let current = Segment { file: Some(disk.create()?), ..Segment::default() };
         let (full, announcer, buffer, last_time) = Default::default();
         let (header, disk) = (Arc::new(header_for(shape)), disk.clone());
-        Ok(Self { dropped: 0, trouble: None, kernel: None, header, files, disk, cap, full, current, announcer, buffer, buffered_samples: 0, in_flight: None, first_time: None, last_time })
+        Ok(Self {
+            dropped: 0,
+            trouble: None,
+            kernel: None,
+            header,
+            files,
+            disk,
+            cap,
+            full,
+            current,
+            announcer,
+            buffer,
+            buffered_samples: 0,
+            in_flight: None,
+            first_time: None,
+            last_time,
+        })
     }
 
     /// From the first sample to the last.
-pub fn span_ns(&self) -> u64 { self.last_time.0.saturating_sub(self.first_time.unwrap_or_default().0) }
+    pub fn span_ns(&self) -> u64 {
+        self.last_time.0.saturating_sub(self.first_time.unwrap_or_default().0)
+    }
 
-fn stamp(&self, task: (Pid, Tid)) -> Stamp {
+    fn stamp(&self, task: (Pid, Tid)) -> Stamp {
         let fields = self.header.events.first().map(|event| event.attr.fields).unwrap_or_default();
         Stamp { fields, id: id_of(0), task, time: self.last_time }
     }
@@ -88,7 +111,8 @@ fn stamp(&self, task: (Pid, Tid)) -> Stamp {
 
     fn discard_buffer(&mut self, why: Refusal) {
         self.dropped += std::mem::take(&mut self.buffered_samples);
-        (self.buffer, self.announcer, self.trouble) = (Bytes::default(), Announcer::default(), Some(why.message));
+        (self.buffer, self.announcer, self.trouble) =
+            (Bytes::default(), Announcer::default(), Some(why.message));
     }
 
     fn write_buffer(&mut self) {
@@ -104,7 +128,9 @@ fn stamp(&self, task: (Pid, Tid)) -> Stamp {
         let bytes = std::mem::replace(&mut self.buffer.0, spare);
         let chunk = Chunk { file, offset: self.current.bytes, bytes: bytes.len() as u64 };
         let end = chunk.offset + chunk.bytes;
-        while end + self.full.iter().map(|segment| segment.bytes).sum::<u64>() > self.cap && let Some(oldest) = self.full.pop_front() {
+        while end + self.full.iter().map(|segment| segment.bytes).sum::<u64>() > self.cap
+            && let Some(oldest) = self.full.pop_front()
+        {
             self.dropped += oldest.samples;
         }
         let written = self.disk.write(&chunk.file, chunk.offset, bytes);
@@ -126,9 +152,20 @@ fn stamp(&self, task: (Pid, Tid)) -> Stamp {
     /// What is on disk now. It stays readable whatever the spool does next.
     pub fn kept(&mut self) -> Kept {
         self.flush();
-        let chunks = self.full.iter().chain([&self.current]).flat_map(|segment| segment.chunks.clone()).collect();
+        let chunks = self
+            .full
+            .iter()
+            .chain([&self.current])
+            .flat_map(|segment| segment.chunks.clone())
+            .collect();
         let stamp = self.stamp((Pid(u32::MAX), Tid(0)));
-        Kept { header: self.header.clone(), files: self.files.clone(), kernel: self.kernel.clone(), chunks, stamp }
+        Kept {
+            header: self.header.clone(),
+            files: self.files.clone(),
+            kernel: self.kernel.clone(),
+            chunks,
+            stamp,
+        }
     }
 }
 
@@ -143,12 +180,24 @@ impl Outlet for Spool {
             namer.frame(named.image, (named.sample.privilege, ip), named.time);
         }
         self.last_time = named.time;
- self.first_time.get_or_insert(named.time);
+        self.first_time.get_or_insert(named.time);
         let task = named.sample.task.unwrap_or((Pid(u32::MAX), Tid::RELEASED));
         self.announcer.announce(named, self.stamp(task), namer, &self.files, &mut self.buffer);
-        let rise = |event| named.counters.iter().find(|(counted, _)| *counted == event).map_or(0, |(_, rise)| *rise);
-        let rises: Vec<_> = named.writer.reads.iter().flatten().map(|&event| (id_of(event), rise(event))).collect();
-        match self.buffer.sample(named.raw, &named.writer.attr, id_of(named.event), rises.into_iter()) {
+        let rise = |event| {
+            named
+                .counters
+                .iter()
+                .find(|(counted, _)| *counted == event)
+                .map_or(0, |(_, rise)| *rise)
+        };
+        let rises: Vec<_> =
+            named.writer.reads.iter().flatten().map(|&event| (id_of(event), rise(event))).collect();
+        match self.buffer.sample(
+            named.raw,
+            &named.writer.attr,
+            id_of(named.event),
+            rises.into_iter(),
+        ) {
             true => self.buffered_samples += 1,
             false => self.dropped += 1,
         }

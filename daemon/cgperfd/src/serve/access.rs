@@ -13,7 +13,8 @@ const OPEN_ROUTES: [&str; 3] = ["/metrics", "/healthz", "/readyz"];
 
 /// The socket's mode has already vetted its peers. Being on loopback vouches for no one.
 fn is_allowed<B>(request: &Request<B>) -> bool {
-    request.extensions().get::<UdsConnectInfo>().is_some() || OPEN_ROUTES.contains(&request.uri().path())
+    request.extensions().get::<UdsConnectInfo>().is_some()
+        || OPEN_ROUTES.contains(&request.uri().path())
 }
 
 #[derive(Clone, Copy)]
@@ -32,7 +33,12 @@ impl<S> Layer<S> for Authorize {
 
 impl<S, In, Out> Service<Request<In>> for Authorized<S>
 where
-    S: Service<Request<In>, Response = Response<Out>, Error: Send + 'static, Future: Send + 'static>,
+    S: Service<
+            Request<In>,
+            Response = Response<Out>,
+            Error: Send + 'static,
+            Future: Send + 'static,
+        >,
     Out: Default + Send + 'static,
 {
     type Response = Response<Out>;

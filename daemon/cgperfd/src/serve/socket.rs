@@ -18,7 +18,9 @@ impl Drop for SocketFile {
 
 pub fn group_id(name: &str) -> Result<u32, String> {
     let named = || Some(nix::unistd::Group::from_name(name.trim()).ok()??.gid.as_raw());
-    named().or(name.trim().parse().ok()).ok_or_else(|| format!("there is no group `{name}`; create it, or name another"))
+    named()
+        .or(name.trim().parse().ok())
+        .ok_or_else(|| format!("there is no group `{name}`; create it, or name another"))
 }
 
 /// Clears away a socket that a killed daemon left, and nothing else.
@@ -26,13 +28,19 @@ fn make_way(path: &Path) -> Result<(), String> {
     let Ok(found) = path.symlink_metadata() else { return Ok(()) };
     let shown = path.display();
     if !found.file_type().is_socket() {
-        return Err(format!("{shown} exists and is not a socket; move it, or choose another path with --socket"));
+        return Err(format!(
+            "{shown} exists and is not a socket; move it, or choose another path with --socket"
+        ));
     }
     match UnixStream::connect(path) {
         Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
-            std::fs::remove_file(path).map_err(|error| format!("cannot remove the stale socket {shown}: {error}; remove it by hand"))
+            std::fs::remove_file(path).map_err(|error| {
+                format!("cannot remove the stale socket {shown}: {error}; remove it by hand")
+            })
         }
-        _ => Err(format!("the socket {shown} is already in use; stop the daemon that serves it, or choose another path with --socket")),
+        _ => Err(format!(
+            "the socket {shown} is already in use; stop the daemon that serves it, or choose another path with --socket"
+        )),
     }
 }
 
@@ -50,5 +58,10 @@ pub fn bind(path: &Path, group: Option<&str>) -> Result<(UnixListener, SocketFil
         std::fs::set_permissions(path, PermissionsExt::from_mode(0o660))?;
         listener.set_nonblocking(true).map(|()| (listener, file))
     };
-    bind().map_err(|error: io::Error| format!("cannot listen on {}: {error}; run as root, or choose another path with --socket", path.display()))
+    bind().map_err(|error: io::Error| {
+        format!(
+            "cannot listen on {}: {error}; run as root, or choose another path with --socket",
+            path.display()
+        )
+    })
 }

@@ -23,7 +23,13 @@ impl Registry {
             self.plan(spec)?;
             self.remove(session);
         }
-        self.start(StartRequest { name: name.to_owned(), spec: spec.clone(), declared: true, stream: None }).map(drop)
+        self.start(StartRequest {
+            name: name.to_owned(),
+            spec: spec.clone(),
+            declared: true,
+            stream: None,
+        })
+        .map(drop)
     }
 
     /// `complaints` keeps the same trouble from being logged again.

@@ -62,13 +62,22 @@ impl Drop for Live {
 
 impl Live {
     /// Joins the source. Events of the session's own are attached after this.
-    pub fn new(plan: Plan, cgroup: Arc<Cgroup>, (source, inlet): (Arc<Source>, Arc<Inlet>), data: Option<DataLease>, exact_loss: bool) -> Self {
+    pub fn new(
+        plan: Plan,
+        cgroup: Arc<Cgroup>,
+        (source, inlet): (Arc<Source>, Arc<Inlet>),
+        data: Option<DataLease>,
+        exact_loss: bool,
+    ) -> Self {
         let tracker = &source.tracker;
         let starvation = StarvationMeter::new(&cgroup);
         source.join(&inlet);
         let baseline = source.totals();
         Self {
-            intake: Intake::new(Namer::new(tracker.symbolizer.clone(), Some(tracker.clone())), tracker.world.clone()),
+            intake: Intake::new(
+                Namer::new(tracker.symbolizer.clone(), Some(tracker.clone())),
+                tracker.world.clone(),
+            ),
             totals: baseline.clone(),
             close_calls: source.close_calls(),
             sideband_lost_before: tracker.lost(),
@@ -81,29 +90,40 @@ impl Live {
             started: Instant::now(),
             reviewed: Instant::now(),
             _data: data,
-            plan, cgroup, source, inlet, baseline, starvation,
+            plan,
+            cgroup,
+            source,
+            inlet,
+            baseline,
+            starvation,
         }
     }
 
     pub fn serve(&self, outlets: &Outlets) {
         self.inlet.wants_points.store(outlets.is_open(), Ordering::Relaxed);
-        let wants_credentials = outlets.subscribers.iter().any(|subscriber| subscriber.needs_credentials());
+        let wants_credentials =
+            outlets.subscribers.iter().any(|subscriber| subscriber.needs_credentials());
         self.inlet.wants_credentials.store(wants_credentials, Ordering::Relaxed);
     }
 
     pub fn time_to_next_round(&self, outlets: &Outlets) -> Duration {
-        let interval = Duration::from_millis(if outlets.subscribers.is_empty() { 250 } else { 100 });
-        let left = self.plan.duration.map(|duration| duration.saturating_sub(self.started.elapsed()));
+        let interval =
+            Duration::from_millis(if outlets.subscribers.is_empty() { 250 } else { 100 });
+        let left =
+            self.plan.duration.map(|duration| duration.saturating_sub(self.started.elapsed()));
         interval.min(left.unwrap_or(interval))
     }
 
     pub fn reason_to_end(&self) -> Option<(State, String)> {
-        if let Some(failure) = self.follower.as_ref().and_then(|follower| follower.progress.failure.get()) {
+        if let Some(failure) =
+            self.follower.as_ref().and_then(|follower| follower.progress.failure.get())
+        {
             Some((State::Failed, failure.clone()))
         } else if self.cgroup.is_removed() {
             Some((State::Stopped, super::CGROUP_REMOVED.into()))
         } else {
-            let over = self.plan.duration.is_some_and(|duration| self.started.elapsed() >= duration);
+            let over =
+                self.plan.duration.is_some_and(|duration| self.started.elapsed() >= duration);
             over.then(|| (State::Stopped, "its duration has passed".into()))
         }
     }
@@ -113,7 +133,10 @@ impl Live {
     }
 
     pub fn round(&mut self, freshness: Freshness, digest: &mut Digest, outlets: &mut Outlets) {
-        self.late_threads = self.follower.as_ref().map_or(self.late_threads, |it| it.progress.late_threads.load(Ordering::Relaxed));
+        self.late_threads = self
+            .follower
+            .as_ref()
+            .map_or(self.late_threads, |it| it.progress.late_threads.load(Ordering::Relaxed));
         if freshness == Freshness::Final && !self.is_shared() {
             self.follower = None;
             self.source.detach_all();
@@ -121,11 +144,21 @@ impl Live {
         let (began, shape) = (now(), &self.plan.shape);
         let is_review = self.reviewed.elapsed() >= REVIEW_INTERVAL;
         let is_ordered = outlets.is_open() || shape.samplers().any(Writer::reads_group);
-        let (close_calls, counts_itself) = (self.source.close_calls(), shape.counting && !self.is_shared());
-        if std::mem::replace(&mut self.close_calls, close_calls) != close_calls || freshness != Freshness::Routine || is_review || counts_itself {
+        let (close_calls, counts_itself) =
+            (self.source.close_calls(), shape.counting && !self.is_shared());
+        if std::mem::replace(&mut self.close_calls, close_calls) != close_calls
+            || freshness != Freshness::Routine
+            || is_review
+            || counts_itself
+        {
             let before = std::mem::replace(&mut self.totals, self.source.totals());
             if counts_itself {
-                let rises = self.totals.events.iter().zip(before.events).map(|(now, before)| now.count - before.count);
+                let rises = self
+                    .totals
+                    .events
+                    .iter()
+                    .zip(before.events)
+                    .map(|(now, before)| now.count - before.count);
                 digest.add_counts(&self.cgroup.path, rises);
             }
             if !self.has_exact_loss || shape.counting {
@@ -133,7 +166,9 @@ impl Live {
             }
         }
         let horizon = match freshness {
-            Freshness::Routine if is_ordered => Timestamp(began.0.saturating_sub(PUBLICATION_DELAY.as_nanos() as u64)),
+            Freshness::Routine if is_ordered => {
+                Timestamp(began.0.saturating_sub(PUBLICATION_DELAY.as_nanos() as u64))
+            }
             Freshness::Now if is_ordered => {
                 std::thread::sleep(PUBLICATION_DELAY);
                 began
@@ -166,7 +201,9 @@ impl Live {
         let of = |event: usize| match (self.plan.shape.counting, self.is_shared()) {
             (true, _) => Some(digest.sum(event)),
             (false, true) => None,
-            (false, false) => Some(self.totals.events[event].count.saturating_sub(digest.foreign_counts[event])),
+            (false, false) => {
+                Some(self.totals.events[event].count.saturating_sub(digest.foreign_counts[event]))
+            }
         };
         (0..self.plan.shape.events.len()).map(of).collect()
     }
@@ -174,12 +211,16 @@ impl Live {
     /// Returns the samples and the readings that did not fit in a ring.
     fn ring_losses(&self, digest: &Digest) -> (u64, u64) {
         let (totals, before, told) = (&self.totals, &self.baseline, digest.tally.lost);
-        let read = (totals.samples_lost - before.samples_lost, totals.readings_lost - before.readings_lost);
+        let read = (
+            totals.samples_lost - before.samples_lost,
+            totals.readings_lost - before.readings_lost,
+        );
         if self.has_exact_loss {
             return read;
         }
         // LOST records do not say what they stand for, but each reading that is missing is one.
-        let missing_readings = (totals.readings_taken - before.readings_taken).saturating_sub(digest.tally.readings);
+        let missing_readings =
+            (totals.readings_taken - before.readings_taken).saturating_sub(digest.tally.readings);
         let readings = if self.plan.shape.counting { told } else { missing_readings.min(told) };
         (read.0.max(told - readings), read.1.max(readings))
     }
@@ -194,7 +235,8 @@ impl Live {
         }
         let accounting = session.accounting.get_or_insert_default();
         let (samples_lost, readings_lost) = self.ring_losses(digest);
-        let lost = if self.is_shared() { &mut accounting.source_lost } else { &mut accounting.lost };
+        let lost =
+            if self.is_shared() { &mut accounting.source_lost } else { &mut accounting.lost };
         *lost = (samples_lost + digest.tally.pmu_dropped).max(*lost);
         accounting.readings_lost = readings_lost.max(accounting.readings_lost);
         accounting.filtered += self.totals.filtered;
@@ -203,10 +245,14 @@ impl Live {
         accounting.not_counted.clear();
         let counted = self.counted(digest);
         for (index, event) in self.plan.shape.events.iter().enumerate() {
-            let (name, now, before) = (event.name.to_string(), self.totals.events[index], self.baseline.events[index]);
-            let (enabled, running) = (now.enabled_ns - before.enabled_ns, now.running_ns - before.running_ns);
+            let (name, now, before) =
+                (event.name.to_string(), self.totals.events[index], self.baseline.events[index]);
+            let (enabled, running) =
+                (now.enabled_ns - before.enabled_ns, now.running_ns - before.running_ns);
             if enabled > 0 || now.evicted {
-                accounting.running.insert(name.clone(), (running as f64 / enabled.max(1) as f64).min(1.0));
+                accounting
+                    .running
+                    .insert(name.clone(), (running as f64 / enabled.max(1) as f64).min(1.0));
             }
             if now.evicted && running > 0 {
                 session.notes.push(format!("`{name}` lost its place on some CPU's PMU and counts there no more; free some counters, and start again."));
@@ -216,7 +262,9 @@ impl Live {
                 continue;
             }
             if self.plan.shape.is_read(index) {
-                accounting.unattributed.insert(name.clone(), digest.unattributed(index, counted[index]));
+                accounting
+                    .unattributed
+                    .insert(name.clone(), digest.unattributed(index, counted[index]));
             }
             accounting.counted.extend(counted[index].map(|count| (name, count)));
         }

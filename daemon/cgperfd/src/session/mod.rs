@@ -33,7 +33,9 @@ use crate::stream::{Subscriber, WhenFull};
 const CGROUP_REMOVED: &str = "its cgroup was removed";
 const REPLAY_QUEUE_BYTES: usize = 4 << 20;
 
-pub type SampleStream = Pin<Box<dyn tokio_stream::Stream<Item = Result<api::StreamSamplesResponse, tonic::Status>> + Send>>;
+pub type SampleStream = Pin<
+    Box<dyn tokio_stream::Stream<Item = Result<api::StreamSamplesResponse, tonic::Status>> + Send>,
+>;
 
 /// The session as its last round left it, for readers that must not wait.
 pub struct Published {
@@ -81,18 +83,27 @@ impl Work {
         self.outlets.account(accounting);
         self.live.iter().for_each(|live| live.describe(digest, &mut self.status));
         let trouble = self.outlets.spool.as_ref().and_then(|spool| spool.trouble.as_ref());
-        self.status.notes.extend(trouble.map(|why| format!("Some samples were not kept, because {why}.")));
+        self.status
+            .notes
+            .extend(trouble.map(|why| format!("Some samples were not kept, because {why}.")));
         let running = self.live.as_ref().filter(|_| self.status.state() == State::Running);
-        let rings = running.map(|live| (live.plan.cost.locked_bytes, Arc::as_ptr(&live.source).addr()));
+        let rings =
+            running.map(|live| (live.plan.cost.locked_bytes, Arc::as_ptr(&live.source).addr()));
         Arc::new(Published { session: self.status.clone(), cgroups: digest.cgroup_totals(), rings })
     }
 }
 
 impl Session {
-    fn new(shape: Arc<Shape>, config: &Arc<Config>, mut work: Work, wake: Arc<Notify>) -> Arc<Self> {
+    fn new(
+        shape: Arc<Shape>,
+        config: &Arc<Config>,
+        mut work: Work,
+        wake: Arc<Notify>,
+    ) -> Arc<Self> {
         work.status.events = shape.events.iter().map(|event| event.name.to_string()).collect();
         work.status.keys = work.digest.keys().iter().map(Key::to_string).collect();
-        work.status.start_unix_ns = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
+        work.status.start_unix_ns =
+            SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
         Arc::new(Self {
             name: work.status.name.clone(),
             readers: Arc::new(Semaphore::new(config.limits.streams_per_session)),
@@ -117,12 +128,19 @@ impl Session {
     fn round(&self, work: &mut Work, freshness: Freshness, ending: Option<(State, String)>) {
         let Some(live) = &mut work.live else { return };
         let ending = live.reason_to_end().or(ending);
-        live.round(if ending.is_some() { Freshness::Final } else { freshness }, &mut work.digest, &mut work.outlets);
+        live.round(
+            if ending.is_some() { Freshness::Final } else { freshness },
+            &mut work.digest,
+            &mut work.outlets,
+        );
         work.outlets.flush_streams();
         live.serve(&work.outlets);
         let Some((state, reason)) = ending else {
             let published = work.describe();
-            work.outlets.subscribers.iter_mut().for_each(|subscriber| subscriber.tell_of_losses(&published.session));
+            work.outlets
+                .subscribers
+                .iter_mut()
+                .for_each(|subscriber| subscriber.tell_of_losses(&published.session));
             self.published.send_replace(published);
             return;
         };
@@ -138,7 +156,11 @@ impl Session {
         work.live = None;
         work.status = last.clone();
         work.status.accounting.iter_mut().for_each(|accounting| accounting.streams.clear());
-        self.published.send_replace(Arc::new(Published { session: work.status.clone(), cgroups: work.digest.cgroup_totals(), rings: None }));
+        self.published.send_replace(Arc::new(Published {
+            session: work.status.clone(),
+            cgroups: work.digest.cgroup_totals(),
+            rings: None,
+        }));
         work.outlets.close_streams(last);
         self.wake.notify_one();
         cgperf_kernel::release_free_memory();
@@ -153,8 +175,13 @@ impl Session {
 
     /// For when a round has panicked, and another might too.
     fn abort(&self) {
-        let reason = "the daemon met an internal error; please report it with the daemon's log".into();
-        let last = api::Session { state: State::Failed.into(), reason, ..self.published().session.clone() };
+        let reason =
+            "the daemon met an internal error; please report it with the daemon's log".into();
+        let last = api::Session {
+            state: State::Failed.into(),
+            reason,
+            ..self.published().session.clone()
+        };
         self.finish(&mut self.work.lock(), &last);
     }
 
@@ -171,17 +198,27 @@ impl Session {
     }
 
     /// With `since`, only what was added after the previous call that was given it.
-    pub fn query(&self, keys: &[Key], since: Option<&mut Snapshot>, callers: bool) -> (Table, api::Session) {
+    pub fn query(
+        &self,
+        keys: &[Key],
+        since: Option<&mut Snapshot>,
+        callers: bool,
+    ) -> (Table, api::Session) {
         let work = &mut *self.work.lock();
         self.round(work, Freshness::Now, None);
         let mut table = match (&work.live, since) {
-            (Some(live), None) => work.digest.query_as_if_settled(keys, callers, &live.counted(&work.digest)),
+            (Some(live), None) => {
+                work.digest.query_as_if_settled(keys, callers, &live.counted(&work.digest))
+            }
             (_, since) => work.digest.query(keys, since, callers),
         };
         if !keys.contains(&Key::BRANCH) && !keys.contains(&Key::BLOCK) {
             table.ratios = self.ratios();
-            let absent = work.status.accounting.iter().flat_map(|accounting| &accounting.not_counted);
-            table.retain_events(|event| !absent.clone().any(|name| **name == *self.shape.events[event].name));
+            let absent =
+                work.status.accounting.iter().flat_map(|accounting| &accounting.not_counted);
+            table.retain_events(|event| {
+                !absent.clone().any(|name| **name == *self.shape.events[event].name)
+            });
         }
         (table, work.status.clone())
     }
@@ -190,10 +227,13 @@ impl Session {
         let events = &self.shape.events;
         let find = |name: &str| {
             let named = events.iter().position(|event| event.name.eq_ignore_ascii_case(name));
-            named.or_else(|| events.iter().position(|event| event.generic_name.eq_ignore_ascii_case(name)))
+            named.or_else(|| {
+                events.iter().position(|event| event.generic_name.eq_ignore_ascii_case(name))
+            })
         };
         let ratios = self.config.ratios.iter().filter_map(|(name, rule)| {
-            let (numerator, denominator) = (find(rule.numerator.trim())?, find(rule.denominator.trim())?);
+            let (numerator, denominator) =
+                (find(rule.numerator.trim())?, find(rule.denominator.trim())?);
             Some(Ratio { name: name.as_str().into(), numerator, denominator, scale: rule.scale })
         });
         ratios.collect()
@@ -230,30 +270,50 @@ impl Session {
         if work.outlets.subscribers.len() >= self.config.limits.streams_per_session {
             return Err(self.too_many_streams());
         }
-        let (subscriber, stream) = Subscriber::new(&self.shape, filter, self.config.limits.stream_buffer.0 as usize, WhenFull::Drop);
+        let (subscriber, stream) = Subscriber::new(
+            &self.shape,
+            filter,
+            self.config.limits.stream_buffer.0 as usize,
+            WhenFull::Drop,
+        );
         work.outlets.subscribe(subscriber, &work.status);
         live.serve(&work.outlets);
         Ok(Box::pin(stream))
     }
 
-    fn replay(&self, work: &mut Work, filter: Option<BoundFilter>) -> Result<SampleStream, Refusal> {
+    fn replay(
+        &self,
+        work: &mut Work,
+        filter: Option<BoundFilter>,
+    ) -> Result<SampleStream, Refusal> {
         let (kept, status) = self.kept_in(work)?;
         if let Some(bound) = &filter {
             crate::plan::check_recorded_fields(&bound.filter, &self.shape, false)?;
         }
-        let reading = self.readers.clone().try_acquire_owned().map_err(|_| self.too_many_streams())?;
-        let (mut subscriber, stream) = Subscriber::new(&self.shape, filter, REPLAY_QUEUE_BYTES, WhenFull::Wait(Handle::current()));
+        let reading =
+            self.readers.clone().try_acquire_owned().map_err(|_| self.too_many_streams())?;
+        let (mut subscriber, stream) = Subscriber::new(
+            &self.shape,
+            filter,
+            REPLAY_QUEUE_BYTES,
+            WhenFull::Wait(Handle::current()),
+        );
         let (shape, config) = (self.shape.clone(), self.config.clone());
         let replay = move || {
             let _reading = reading;
-            subscriber.missed(status.accounting.as_ref().map_or(0, |accounting| accounting.spool_dropped));
+            subscriber.missed(
+                status.accounting.as_ref().map_or(0, |accounting| accounting.spool_dropped),
+            );
             subscriber.announce(&status);
             match recording::replay(&kept, &shape, &config.limits, &mut subscriber) {
                 Ok(()) => subscriber.announce(&status),
                 Err(error) => subscriber.fail(recording::unreadable_spool(&error).into()),
             }
         };
-        std::thread::Builder::new().name("cgperf-replay".into()).spawn(replay).map_err(Refusal::starved)?;
+        std::thread::Builder::new()
+            .name("cgperf-replay".into())
+            .spawn(replay)
+            .map_err(Refusal::starved)?;
         Ok(Box::pin(stream))
     }
 }

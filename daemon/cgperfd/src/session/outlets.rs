@@ -35,8 +35,10 @@ impl Outlets {
     }
 
     pub fn account(&self, accounting: &mut api::Accounting) {
-        accounting.streams = self.subscribers.iter().map(|subscriber| subscriber.accounting).collect();
-        accounting.stream_dropped = self.dropped_earlier + accounting.streams.iter().map(|stream| stream.dropped).sum::<u64>();
+        accounting.streams =
+            self.subscribers.iter().map(|subscriber| subscriber.accounting).collect();
+        accounting.stream_dropped = self.dropped_earlier
+            + accounting.streams.iter().map(|stream| stream.dropped).sum::<u64>();
         accounting.spool_dropped = self.spool.as_ref().map_or(0, |spool| spool.dropped);
     }
 

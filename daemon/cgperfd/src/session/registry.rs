@@ -58,7 +58,16 @@ async fn drive(session: Arc<Session>, registry: Weak<Registry>) {
 impl Registry {
     pub fn new(config: Config, host: Host) -> Arc<Self> {
         let (bpf, machinery, sessions, names_made, is_closing) = Default::default();
-        Arc::new(Self { disk: Arc::new(Disk::new(&config.state_dir)), config: Arc::new(config), host, bpf, machinery, sessions, names_made, is_closing })
+        Arc::new(Self {
+            disk: Arc::new(Disk::new(&config.state_dir)),
+            config: Arc::new(config),
+            host,
+            bpf,
+            machinery,
+            sessions,
+            names_made,
+            is_closing,
+        })
     }
 
     pub fn all(&self) -> Vec<Arc<Session>> {
@@ -76,8 +85,13 @@ impl Registry {
 
     pub(super) fn load(&self) -> Load {
         let published: Vec<_> = self.all().iter().map(|session| session.published()).collect();
-        let by_source: BTreeMap<_, _> = published.iter().filter_map(|it| it.rings).map(|(bytes, source)| (source, bytes)).collect();
-        let own_events = published.iter().filter(|it| it.is_running() && it.session.attach() == Attach::Cgroup);
+        let by_source: BTreeMap<_, _> = published
+            .iter()
+            .filter_map(|it| it.rings)
+            .map(|(bytes, source)| (source, bytes))
+            .collect();
+        let own_events =
+            published.iter().filter(|it| it.is_running() && it.session.attach() == Attach::Cgroup);
         Load { cgroup_sessions: own_events.count(), locked_bytes: by_source.values().sum() }
     }
 
@@ -87,12 +101,16 @@ impl Registry {
 
     /// A name for one more session: `wanted`, or if that is empty a new one.
     pub fn free_name(&self, wanted: &str) -> Result<String, Refusal> {
-        let (wanted, sessions, most) = (wanted.trim(), self.sessions.lock(), self.config.limits.sessions);
+        let (wanted, sessions, most) =
+            (wanted.trim(), self.sessions.lock(), self.config.limits.sessions);
         if self.is_closing.load(Ordering::Relaxed) {
-            return Err(Cause::ShuttingDown.at("", "the daemon is shutting down; try again once it has restarted"));
+            return Err(Cause::ShuttingDown
+                .at("", "the daemon is shutting down; try again once it has restarted"));
         }
         if sessions.contains_key(wanted) {
-            let message = format!("there is already a session `{wanted}`, with another spec; choose another name, or `perfctl rm {wanted}`");
+            let message = format!(
+                "there is already a session `{wanted}`, with another spec; choose another name, or `perfctl rm {wanted}`"
+            );
             return Err(Cause::Exists.at("name", message));
         }
         if sessions.len() >= most {
@@ -101,7 +119,9 @@ impl Registry {
         if !wanted.is_empty() {
             return plan::check_name(wanted).map(|()| wanted.to_owned());
         }
-        let mut names = std::iter::repeat_with(|| format!("session-{}", self.names_made.fetch_add(1, Ordering::Relaxed) + 1));
+        let mut names = std::iter::repeat_with(|| {
+            format!("session-{}", self.names_made.fetch_add(1, Ordering::Relaxed) + 1)
+        });
         Ok(names.find(|name| !sessions.contains_key(name)).unwrap_or_default())
     }
 
@@ -126,14 +146,30 @@ impl Registry {
         session.stream(bind_filter(filter, "filter", session.published().is_running())?)
     }
 
-    pub fn import(self: &Arc<Self>, name: &str, filter: &str, file: &File, is_abandoned: impl Fn() -> bool) -> Result<api::Session, Refusal> {
-        let (filter, import) = (bind_filter(filter, "filter", false)?, Import::open(file, &self.config.limits)?);
+    pub fn import(
+        self: &Arc<Self>,
+        name: &str,
+        filter: &str,
+        file: &File,
+        is_abandoned: impl Fn() -> bool,
+    ) -> Result<api::Session, Refusal> {
+        let (filter, import) =
+            (bind_filter(filter, "filter", false)?, Import::open(file, &self.config.limits)?);
         let shape = import.shape.clone();
-        filter.iter().try_for_each(|bound| plan::check_recorded_fields(&bound.filter, &shape, false))?;
-        let filter_in = if filter.is_some() { FilterPlace::Daemon } else { FilterPlace::Unspecified };
-        let imported = import.run(filter, &self.config, &self.disk, || is_abandoned() || self.is_closing.load(Ordering::Relaxed))?;
+        filter
+            .iter()
+            .try_for_each(|bound| plan::check_recorded_fields(&bound.filter, &shape, false))?;
+        let filter_in =
+            if filter.is_some() { FilterPlace::Daemon } else { FilterPlace::Unspecified };
+        let imported = import.run(filter, &self.config, &self.disk, || {
+            is_abandoned() || self.is_closing.load(Ordering::Relaxed)
+        })?;
         let read = shape.events.iter().enumerate().filter(|(index, _)| shape.is_read(*index));
-        let unattributed = read.map(|(index, event)| (event.name.to_string(), imported.digest.unattributed(index, None))).collect();
+        let unattributed = read
+            .map(|(index, event)| {
+                (event.name.to_string(), imported.digest.unattributed(index, None))
+            })
+            .collect();
         let _turn = self.machinery.lock();
         let status = api::Session {
             name: self.free_name(name)?,
@@ -142,10 +178,19 @@ impl Registry {
             filter_in: filter_in.into(),
             elapsed_ns: imported.elapsed_ns,
             notes: imported.notes,
-            accounting: Some(api::Accounting { lost: imported.lost, unattributed, ..api::Accounting::default() }),
+            accounting: Some(api::Accounting {
+                lost: imported.lost,
+                unattributed,
+                ..api::Accounting::default()
+            }),
             ..api::Session::default()
         };
-        let work = Work { digest: imported.digest, outlets: Outlets::with_spool(Some(imported.spool)), live: None, status };
+        let work = Work {
+            digest: imported.digest,
+            outlets: Outlets::with_spool(Some(imported.spool)),
+            live: None,
+            status,
+        };
         let session = Session::new(shape, &self.config, work, Arc::default());
         self.add(&session);
         cgperf_kernel::release_free_memory();

@@ -54,18 +54,28 @@ pub struct Machinery {
 }
 
 impl Machinery {
-    fn tracker(&mut self, host: &Host, cgroup: &Cgroup, registry: &Registry) -> std::io::Result<(Arc<Tracker>, Arc<Collectors>)> {
+    fn tracker(
+        &mut self,
+        host: &Host,
+        cgroup: &Cgroup,
+        registry: &Registry,
+    ) -> std::io::Result<(Arc<Tracker>, Arc<Collectors>)> {
         let collectors = match &self.collectors {
             Some(collectors) => collectors.clone(),
             None => self.collectors.insert(Arc::new(Collectors::start(host.cpus.len())?)).clone(),
         };
-        let start = || Tracker::start(host, &cgroup.hierarchy, &registry.config.limits, &collectors);
+        let start =
+            || Tracker::start(host, &cgroup.hierarchy, &registry.config.limits, &collectors);
         let tracker = self.tracker.upgrade().map_or_else(start, Ok)?;
         self.tracker = Arc::downgrade(&tracker);
         Ok((tracker, collectors))
     }
 
-    fn shared_source(&mut self, layout: &Layout, make: impl FnOnce() -> Result<Source, Refusal>) -> Result<Arc<Source>, Refusal> {
+    fn shared_source(
+        &mut self,
+        layout: &Layout,
+        make: impl FnOnce() -> Result<Source, Refusal>,
+    ) -> Result<Arc<Source>, Refusal> {
         self.sources.retain(|_, source| source.strong_count() > 0);
         if let Some(source) = self.sources.get(layout).and_then(Weak::upgrade) {
             return Ok(source);
@@ -80,21 +90,40 @@ impl Machinery {
 fn target_of(spec: &SessionSpec) -> Result<Cgroup, Refusal> {
     let field = if spec.pid.is_some() { "spec.pid" } else { "spec.cgroup" };
     if spec.cgroup.trim().is_empty() == spec.pid.is_none() {
-        return Err(Cause::Invalid.at(field, "a session needs one target; give either a cgroup, such as /system.slice, or a pid"));
+        return Err(Cause::Invalid.at(
+            field,
+            "a session needs one target; give either a cgroup, such as /system.slice, or a pid",
+        ));
     }
     let open = || {
         let hierarchy = Hierarchy::find()?;
-        hierarchy.open(&spec.pid.map_or_else(|| hierarchy.parse_path(&spec.cgroup), |pid| hierarchy.path_of(Pid(pid)))?)
+        hierarchy.open(&spec.pid.map_or_else(
+            || hierarchy.parse_path(&spec.cgroup),
+            |pid| hierarchy.path_of(Pid(pid)),
+        )?)
     };
     open().map_err(|error| Refusal::of_cgroup(field, &error))
 }
 
 /// With `live`, the cgroups that the filter names must exist here. A recording's need not.
-pub fn bind_filter(text: &str, field: &'static str, live: bool) -> Result<Option<BoundFilter>, Refusal> {
+pub fn bind_filter(
+    text: &str,
+    field: &'static str,
+    live: bool,
+) -> Result<Option<BoundFilter>, Refusal> {
     let Some(filter) = plan::parse_filter(text, field)? else { return Ok(None) };
     let path_of = |(typed, place): &(String, std::ops::Range<usize>)| {
-        let on_this_host = || Hierarchy::find().and_then(|all| Ok(all.open(&all.parse_path(typed)?)?.path)).map_err(|error| error.to_string());
-        let path = if live { on_this_host() } else { CgroupPath::new(typed).ok_or("the path has `..`; give it from the hierarchy's root".into()) };
+        let on_this_host = || {
+            Hierarchy::find()
+                .and_then(|all| Ok(all.open(&all.parse_path(typed)?)?.path))
+                .map_err(|error| error.to_string())
+        };
+        let path = if live {
+            on_this_host()
+        } else {
+            CgroupPath::new(typed)
+                .ok_or("the path has `..`; give it from the hierarchy's root".into())
+        };
         path.map_err(|why| Cause::Invalid.at(field, filter.error_at(place, &why)))
     };
     let cgroups = filter.cgroups.iter().map(path_of).collect::<Result<_, _>>()?;
@@ -102,7 +131,13 @@ pub fn bind_filter(text: &str, field: &'static str, live: bool) -> Result<Option
 }
 
 impl Registry {
-    fn plan_on(&self, host: &Host, spec: &SessionSpec, cgroup: &Cgroup, declared: bool) -> Result<Plan, Refusal> {
+    fn plan_on(
+        &self,
+        host: &Host,
+        spec: &SessionSpec,
+        cgroup: &Cgroup,
+        declared: bool,
+    ) -> Result<Plan, Refusal> {
         let target = Target {
             path: cgroup.path.clone(),
             threads: cgroup.threads().len(),
@@ -112,7 +147,17 @@ impl Registry {
         };
         let may_use_bpf = !spec.filter.trim().is_empty() && spec.filter_in() != FilterPlace::Daemon;
         let bpf_obstacle = may_use_bpf.then(|| self.bpf.obstacle()).flatten();
-        plan::plan(spec, &Circumstances { host, limits: &self.config.limits, target, load: self.load(), declared, bpf_obstacle })
+        plan::plan(
+            spec,
+            &Circumstances {
+                host,
+                limits: &self.config.limits,
+                target,
+                load: self.load(),
+                declared,
+                bpf_obstacle,
+            },
+        )
     }
 
     pub fn plan(&self, spec: &SessionSpec) -> Result<Plan, Refusal> {
@@ -123,12 +168,18 @@ impl Registry {
 
     pub fn start(self: &Arc<Self>, request: StartRequest) -> Result<Started, Refusal> {
         let mut spec = plan::with_preset(&request.spec, &self.config.presets)?;
-        if let (Ok(path), false) = (Hierarchy::find().and_then(|all| all.parse_path(&spec.cgroup)), spec.cgroup.trim().is_empty()) {
+        if let (Ok(path), false) = (
+            Hierarchy::find().and_then(|all| all.parse_path(&spec.cgroup)),
+            spec.cgroup.trim().is_empty(),
+        ) {
             spec.cgroup = path.to_string();
         }
-        let stream_filter = request.stream.as_deref().map(|text| bind_filter(text, "filter", true)).transpose()?;
+        let stream_filter =
+            request.stream.as_deref().map(|text| bind_filter(text, "filter", true)).transpose()?;
         let mut machinery = self.machinery.lock();
-        if let Ok(session) = self.get(&request.name) && session.published().session.spec.as_ref() == Some(&spec) {
+        if let Ok(session) = self.get(&request.name)
+            && session.published().session.spec.as_ref() == Some(&spec)
+        {
             drop(machinery);
             let stream = stream_filter.map(|filter| session.stream(filter)).transpose()?;
             return Ok(Started { session, stream, is_new: false });
@@ -136,15 +187,26 @@ impl Registry {
         let name = self.free_name(&request.name)?;
         let (host, cgroup) = (self.host.refreshed(), Arc::new(target_of(&spec)?));
         let plan = self.plan_on(&host, &spec, &cgroup, request.declared)?;
-        let (shape, limits, wake) = (Arc::new(plan.shape.clone()), &self.config.limits, Arc::new(Notify::new()));
+        let (shape, limits, wake) =
+            (Arc::new(plan.shape.clone()), &self.config.limits, Arc::new(Notify::new()));
         let first_reader = stream_filter.map(|filter| {
             check_streamable(&shape)?;
-            filter.iter().try_for_each(|bound| plan::check_recorded_fields(&bound.filter, &shape, true))?;
-            Ok::<_, Refusal>(Subscriber::new(&shape, filter, limits.stream_buffer.0 as usize, WhenFull::Drop))
+            filter
+                .iter()
+                .try_for_each(|bound| plan::check_recorded_fields(&bound.filter, &shape, true))?;
+            Ok::<_, Refusal>(Subscriber::new(
+                &shape,
+                filter,
+                limits.stream_buffer.0 as usize,
+                WhenFull::Drop,
+            ))
         });
         let (subscriber, stream) = first_reader.transpose()?.unzip();
         let files = || Arc::new(RecordedFiles::of_this_boot(self.config.symbol_roots.clone()));
-        let spool = spec.keep_samples.then(|| Spool::new(&shape, files(), &self.disk, limits.spool.0)).transpose()?;
+        let spool = spec
+            .keep_samples
+            .then(|| Spool::new(&shape, files(), &self.disk, limits.spool.0))
+            .transpose()?;
         let status = api::Session {
             name,
             state: State::Running.into(),
@@ -155,25 +217,48 @@ impl Registry {
             ..api::Session::default()
         };
         let (inlet, kernel_filter) = self.inlet_for(&spec, &plan, &cgroup, &wake)?;
-        inlet.wants_points.store(spool.is_some() || subscriber.is_some(), std::sync::atomic::Ordering::Relaxed);
-        inlet.wants_credentials.store(subscriber.as_ref().is_some_and(Subscriber::needs_credentials), std::sync::atomic::Ordering::Relaxed);
+        inlet
+            .wants_points
+            .store(spool.is_some() || subscriber.is_some(), std::sync::atomic::Ordering::Relaxed);
+        inlet.wants_credentials.store(
+            subscriber.as_ref().is_some_and(Subscriber::needs_credentials),
+            std::sync::atomic::Ordering::Relaxed,
+        );
         let digest = Digest::new(&shape, Some(cgroup.path.clone()), limits);
         let live = self.open(&mut machinery, &host, (plan, cgroup), inlet, kernel_filter)?;
-        let session = Session::new(shape, &self.config, Work { digest, outlets: Outlets::with_spool(spool), live: Some(live), status }, wake);
+        let session = Session::new(
+            shape,
+            &self.config,
+            Work { digest, outlets: Outlets::with_spool(spool), live: Some(live), status },
+            wake,
+        );
         if let Some(subscriber) = subscriber {
             session.work.lock().outlets.subscribe(subscriber, &session.published().session);
         }
         tracing::info!(session = session.name, "started");
         self.add(&session);
-        Ok(Started { session, stream: stream.map(|stream| Box::pin(stream) as SampleStream), is_new: true })
+        Ok(Started {
+            session,
+            stream: stream.map(|stream| Box::pin(stream) as SampleStream),
+            is_new: true,
+        })
     }
 
-    fn inlet_for(&self, spec: &SessionSpec, plan: &Plan, cgroup: &Cgroup, wake: &Arc<Notify>) -> Result<(Inlet, Option<KernelFilter>), Refusal> {
+    fn inlet_for(
+        &self,
+        spec: &SessionSpec,
+        plan: &Plan,
+        cgroup: &Cgroup,
+        wake: &Arc<Notify>,
+    ) -> Result<(Inlet, Option<KernelFilter>), Refusal> {
         let filter = bind_filter(&spec.filter, "spec.filter", true)?;
         let in_kernel = filter.as_ref().filter(|_| plan.filter_in == FilterPlace::Kernel);
-        let kernel_filter = in_kernel.map(|bound| self.load_filter(&bound.filter, &bound.cgroups, plan, cgroup)).transpose()?;
+        let kernel_filter = in_kernel
+            .map(|bound| self.load_filter(&bound.filter, &bound.cgroups, plan, cgroup))
+            .transpose()?;
         // A thread can fork between the opening of its event and the attaching of the program.
-        let may_escape = |bound: &BoundFilter| plan.attach == Attach::Tasks && !bound.filter.needs_credentials();
+        let may_escape =
+            |bound: &BoundFilter| plan.attach == Attach::Tasks && !bound.filter.needs_credentials();
         let wake = wake.clone();
         let inlet = Inlet {
             claim: match plan.attach {
@@ -190,28 +275,73 @@ impl Registry {
         Ok((inlet, kernel_filter))
     }
 
-    fn load_filter(&self, filter: &Filter, named: &[CgroupPath], plan: &Plan, cgroup: &Cgroup) -> Result<KernelFilter, Refusal> {
-        let ancestor = |path: &CgroupPath| Ancestor { level: path.ancestry().count() as u32 - 1, id: cgroup.hierarchy.id_of(path).unwrap_or_default() };
-        let (ancestors, attrs) = (named.iter().map(ancestor).collect::<Vec<_>>(), plan.shape.writers.iter().map(|writer| &writer.attr));
+    fn load_filter(
+        &self,
+        filter: &Filter,
+        named: &[CgroupPath],
+        plan: &Plan,
+        cgroup: &Cgroup,
+    ) -> Result<KernelFilter, Refusal> {
+        let ancestor = |path: &CgroupPath| Ancestor {
+            level: path.ancestry().count() as u32 - 1,
+            id: cgroup.hierarchy.id_of(path).unwrap_or_default(),
+        };
+        let (ancestors, attrs) = (
+            named.iter().map(ancestor).collect::<Vec<_>>(),
+            plan.shape.writers.iter().map(|writer| &writer.attr),
+        );
         self.bpf.load(filter, &ancestors, attrs).map_err(|why| {
-            Cause::Unavailable.at("spec.filter", format!("the kernel will not load the filter: {why}; use --filter-in daemon"))
+            Cause::Unavailable.at(
+                "spec.filter",
+                format!("the kernel will not load the filter: {why}; use --filter-in daemon"),
+            )
         })
     }
 
-    fn open(&self, machinery: &mut Machinery, host: &Host, (plan, cgroup): (Plan, Arc<Cgroup>), inlet: Inlet, filter: Option<KernelFilter>) -> Result<Live, Refusal> {
+    fn open(
+        &self,
+        machinery: &mut Machinery,
+        host: &Host,
+        (plan, cgroup): (Plan, Arc<Cgroup>),
+        inlet: Inlet,
+        filter: Option<KernelFilter>,
+    ) -> Result<Live, Refusal> {
         host.cpus.iter().take(1).try_for_each(|cpu| source::check_takes_events(&cgroup, cpu))?;
-        let (tracker, collectors) = machinery.tracker(host, &cgroup, self).map_err(source::tracker_refusal)?;
-        let has_addresses = plan.shape.samplers().any(|writer| writer.attr.fields.contains(SampleFields::ADDR));
-        let data = has_addresses.then(|| tracker.follow_data()).transpose().map_err(Refusal::starved)?;
+        let (tracker, collectors) =
+            machinery.tracker(host, &cgroup, self).map_err(source::tracker_refusal)?;
+        let has_addresses =
+            plan.shape.samplers().any(|writer| writer.attr.fields.contains(SampleFields::ADDR));
+        let data =
+            has_addresses.then(|| tracker.follow_data()).transpose().map_err(Refusal::starved)?;
         let deadline = Instant::now() + PRELOAD_TIME;
-        let present = cgroup.processes().into_iter().take_while(|_| !plan.shape.counting && Instant::now() < deadline);
+        let present = cgroup
+            .processes()
+            .into_iter()
+            .take_while(|_| !plan.shape.counting && Instant::now() < deadline);
         present.for_each(|pid| tracker.preload(pid));
-        let make = || Source::new(&plan.layout, &Arc::new(plan.shape.clone()), filter, &tracker, &collectors);
-        let source = if plan.attach == Attach::Shared { machinery.shared_source(&plan.layout, make)? } else { Arc::new(make()?) };
-        let mut live = Live::new(plan, cgroup, (source, Arc::new(inlet)), data, host.features.exact_loss);
+        let make = || {
+            Source::new(&plan.layout, &Arc::new(plan.shape.clone()), filter, &tracker, &collectors)
+        };
+        let source = if plan.attach == Attach::Shared {
+            machinery.shared_source(&plan.layout, make)?
+        } else {
+            Arc::new(make()?)
+        };
+        let mut live =
+            Live::new(plan, cgroup, (source, Arc::new(inlet)), data, host.features.exact_loss);
         match live.plan.attach {
-            Attach::Tasks => live.follower = Some(Follower::start(&live.source, &live.cgroup, self.config.limits.tasks_descriptors)?),
-            Attach::Cgroup => drop(live.source.attach(Scope::Cgroup(live.cgroup.as_fd())).map_err(|error| error.refusal)?),
+            Attach::Tasks => {
+                live.follower = Some(Follower::start(
+                    &live.source,
+                    &live.cgroup,
+                    self.config.limits.tasks_descriptors,
+                )?)
+            }
+            Attach::Cgroup => drop(
+                live.source
+                    .attach(Scope::Cgroup(live.cgroup.as_fd()))
+                    .map_err(|error| error.refusal)?,
+            ),
             Attach::Shared | Attach::Unspecified => {}
         }
         live.started = Instant::now();

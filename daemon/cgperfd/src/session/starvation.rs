@@ -29,14 +29,18 @@ impl StarvationMeter {
         };
         let ns = |time: Option<Duration>| time.map(|time| time.as_nanos() as u64);
         // Throttling is read where the quota is, and two cgroups' totals cannot be compared.
-        let place = |reading: &CpuStarvation| reading.quota.as_ref().map_or(cgroup.path.clone(), |(path, _)| path.clone());
+        let place = |reading: &CpuStarvation| {
+            reading.quota.as_ref().map_or(cgroup.path.clone(), |(path, _)| path.clone())
+        };
         let throttling = if place(&self.last) == place(&now) { &self.last } else { &now };
         add(&mut self.total.throttled_ns, ns(throttling.throttled), ns(now.throttled));
         add(&mut self.total.throttled_periods, throttling.throttled_periods, now.throttled_periods);
         add(&mut self.total.pressure_some_ns, ns(self.last.pressure_some), ns(now.pressure_some));
         add(&mut self.total.pressure_full_ns, ns(self.last.pressure_full), ns(now.pressure_full));
         let quota = now.quota.as_ref().map(|(_, quota)| quota);
-        self.total.max = quota.map_or("max".into(), |quota| format!("{} {}", quota.runtime.as_micros(), quota.period.as_micros()));
+        self.total.max = quota.map_or("max".into(), |quota| {
+            format!("{} {}", quota.runtime.as_micros(), quota.period.as_micros())
+        });
         self.total.quota_cpus = quota.map(|quota| quota.runtime.div_duration_f64(quota.period));
         self.last = now;
     }

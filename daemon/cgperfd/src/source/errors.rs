@@ -21,26 +21,54 @@ impl OpenError {
         let (errno, attr) = (Errno::from_io_error(&error), &member.attr);
         let unsupported = matches!(errno, Some(Errno::INVAL | Errno::OPNOTSUPP));
         let (cause, why) = match errno {
-            Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM) => return Self { is_gone: false, refusal: Refusal::starved(error) },
-            Some(Errno::ACCESS | Errno::PERM) => (Cause::Privilege, "the daemon needs CAP_PERFMON, and no security module or lockdown may forbid it"),
-            Some(Errno::NOENT) => (Cause::Unavailable, "this CPU does not have the event, so choose another from `perfctl events`"),
+            Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM) => {
+                return Self { is_gone: false, refusal: Refusal::starved(error) };
+            }
+            Some(Errno::ACCESS | Errno::PERM) => (
+                Cause::Privilege,
+                "the daemon needs CAP_PERFMON, and no security module or lockdown may forbid it",
+            ),
+            Some(Errno::NOENT) => (
+                Cause::Unavailable,
+                "this CPU does not have the event, so choose another from `perfctl events`",
+            ),
             Some(Errno::NODEV) => (Cause::Unavailable, "the CPU has gone offline, so try again"),
-            Some(Errno::BUSY) => (Cause::Unavailable, "another program has the PMU to itself, so stop that one"),
-            Some(Errno::TOOBIG) => (Cause::Unavailable, "the kernel is too old for one of its terms or the group is too large, so ask for less"),
-            _ if unsupported && attr.fields.contains(SampleFields::BRANCH_STACK) => (Cause::Unavailable, "the PMU cannot record these branches with it, so try -j any"),
-            _ if unsupported && attr.precision > 0 => (Cause::Unavailable, "the PMU cannot sample it so precisely, so use fewer `p`"),
-            _ if unsupported && position > 0 => (Cause::Unavailable, "it does not fit on the PMU with the rest of its group, so make the group smaller"),
-            Some(Errno::OPNOTSUPP) => (Cause::Unavailable, "its PMU cannot sample, so count it with `perfctl stat` or sample `cpu-clock`"),
+            Some(Errno::BUSY) => {
+                (Cause::Unavailable, "another program has the PMU to itself, so stop that one")
+            }
+            Some(Errno::TOOBIG) => (
+                Cause::Unavailable,
+                "the kernel is too old for one of its terms or the group is too large, so ask for less",
+            ),
+            _ if unsupported && attr.fields.contains(SampleFields::BRANCH_STACK) => {
+                (Cause::Unavailable, "the PMU cannot record these branches with it, so try -j any")
+            }
+            _ if unsupported && attr.precision > 0 => {
+                (Cause::Unavailable, "the PMU cannot sample it so precisely, so use fewer `p`")
+            }
+            _ if unsupported && position > 0 => (
+                Cause::Unavailable,
+                "it does not fit on the PMU with the rest of its group, so make the group smaller",
+            ),
+            Some(Errno::OPNOTSUPP) => (
+                Cause::Unavailable,
+                "its PMU cannot sample, so count it with `perfctl stat` or sample `cpu-clock`",
+            ),
             _ => (Cause::Unavailable, "check its terms, modifiers and rate with --dry-run"),
         };
-        let message = format!("the kernel will not open `{}` on CPU {cpu}: {error}; {why}", member.name);
+        let message =
+            format!("the kernel will not open `{}` on CPU {cpu}: {error}; {why}", member.name);
         Self { is_gone: errno == Some(Errno::SRCH), refusal: cause.at("spec.events", message) }
     }
 }
 
 pub(super) fn of_ring(error: io::Error) -> Refusal {
-    let remedy = "raise the daemon's LimitMEMLOCK, grant it CAP_IPC_LOCK, or ask for less with --ring-size";
-    Cause::Limit.at("spec.ring_bytes", format!("the kernel will not lock memory for a ring: {error}; {remedy}"))
+    let remedy =
+        "raise the daemon's LimitMEMLOCK, grant it CAP_IPC_LOCK, or ask for less with --ring-size";
+    Cause::Limit.at(
+        "spec.ring_bytes",
+        format!("the kernel will not lock memory for a ring: {error}; {remedy}"),
+    )
 }
 
 pub(super) fn of_cgroup(cgroup: &Cgroup, error: io::Error) -> Refusal {
@@ -61,8 +89,8 @@ pub(super) fn of_cgroup(cgroup: &Cgroup, error: io::Error) -> Refusal {
 
 /// The tracker opens events and maps rings of its own.
 pub fn tracker_refusal(error: io::Error) -> Refusal {
-match Errno::from_io_error(&error) {
-Some(Errno::PERM | Errno::NOMEM) => of_ring(error),
-_ => Refusal::starved(error),
-}
+    match Errno::from_io_error(&error) {
+        Some(Errno::PERM | Errno::NOMEM) => of_ring(error),
+        _ => Refusal::starved(error),
+    }
 }

@@ -72,7 +72,13 @@ impl Coverage {
                     self.doubtful.remove(&tid);
                 }
                 Lineage::Busy(tid, time) => self.settle(tid, time),
-                Lineage::Gap => self.families.keys().copied().collect::<Vec<_>>().into_iter().for_each(|id| self.close(id)),
+                Lineage::Gap => self
+                    .families
+                    .keys()
+                    .copied()
+                    .collect::<Vec<_>>()
+                    .into_iter()
+                    .for_each(|id| self.close(id)),
             }
         }
     }
@@ -107,29 +113,47 @@ impl Coverage {
         let listed = now();
         let elder: Vec<_> = self.members.iter().map(|(tid, id)| (*tid, *id)).collect();
         // A thread that execs can take over its leader's tid, and no record says so.
-        let vanished: Vec<_> = elder.iter().filter(|(tid, _)| !threads.contains(tid) && procfs::status(*tid).is_none()).collect();
+        let vanished: Vec<_> = elder
+            .iter()
+            .filter(|(tid, _)| !threads.contains(tid) && procfs::status(*tid).is_none())
+            .collect();
         self.follow_lineage();
 
         let elder_tids: HashSet<_> = elder.iter().map(|(tid, _)| *tid).collect();
-        let inside = self.members.iter().filter(|(tid, _)| threads.contains(*tid) || !elder_tids.contains(*tid));
+        let inside = self
+            .members
+            .iter()
+            .filter(|(tid, _)| threads.contains(*tid) || !elder_tids.contains(*tid));
         let mut needed: HashSet<OwnerId> = inside.map(|(_, id)| *id).collect();
-        let overdue = self.doubtful.iter().filter(|(_, since)| since.0 + GRACE_NS < listed.0).map(|(tid, _)| tid);
-        for id in overdue.chain(vanished.iter().map(|(tid, _)| tid)).filter_map(|tid| self.members.get(tid)) {
+        let overdue = self
+            .doubtful
+            .iter()
+            .filter(|(_, since)| since.0 + GRACE_NS < listed.0)
+            .map(|(tid, _)| tid);
+        for id in overdue
+            .chain(vanished.iter().map(|(tid, _)| tid))
+            .filter_map(|tid| self.members.get(tid))
+        {
             needed.remove(id);
         }
-        let spent: Vec<_> = self.families.keys().copied().filter(|id| !needed.contains(id)).collect();
+        let spent: Vec<_> =
+            self.families.keys().copied().filter(|id| !needed.contains(id)).collect();
         spent.into_iter().for_each(|id| self.close(id));
 
         self.unannounced.retain(|tid, _| threads.contains(tid) && !self.members.contains_key(tid));
-        let uncovered: Vec<_> = threads.into_iter().filter(|tid| !self.members.contains_key(tid)).collect();
+        let uncovered: Vec<_> =
+            threads.into_iter().filter(|tid| !self.members.contains_key(tid)).collect();
         uncovered.into_iter().map(|tid| self.attach(tid).map(u64::from)).sum()
     }
 
     fn attach(&mut self, tid: Tid) -> Result<bool, Refusal> {
         // Forks that are announced by now are no longer in doubt: they did not copy these events.
         self.follow_lineage();
-        let Some(status) = procfs::status(tid).filter(|_| !self.members.contains_key(&tid)) else { return Ok(false) };
-        let announced = status.switches > 0 || self.source.tracker.world.lock().processes.saw_birth(tid);
+        let Some(status) = procfs::status(tid).filter(|_| !self.members.contains_key(&tid)) else {
+            return Ok(false);
+        };
+        let announced =
+            status.switches > 0 || self.source.tracker.world.lock().processes.saw_birth(tid);
         if !announced && self.unannounced.entry(tid).or_insert_with(now).0 + GRACE_NS > now().0 {
             return Ok(false);
         }
@@ -145,8 +169,12 @@ impl Coverage {
         };
         let opened = now();
         let asleep = procfs::status(tid).is_some_and(|status| matches!(status.state, 'S' | 'T'));
-        let longest_fork = Timestamp(opened.0 + GRACE_NS + status.resident_bytes / FORK_BYTES_PER_NS);
-        self.families.insert(id, Family { root: tid, opened, certain_from: if asleep { now() } else { longest_fork } });
+        let longest_fork =
+            Timestamp(opened.0 + GRACE_NS + status.resident_bytes / FORK_BYTES_PER_NS);
+        self.families.insert(
+            id,
+            Family { root: tid, opened, certain_from: if asleep { now() } else { longest_fork } },
+        );
         self.members.insert(tid, id);
         Ok(true)
     }
@@ -172,12 +200,23 @@ pub struct Follower {
 
 impl Follower {
     /// Returns once the threads that are there now are covered.
-    pub fn start(source: &Arc<Source>, cgroup: &Arc<Cgroup>, max_descriptors: usize) -> Result<Self, Refusal> {
-        let each: usize = source.layout.groups.iter().map(|group| group.cpus.len() * group.members.len()).sum();
+    pub fn start(
+        source: &Arc<Source>,
+        cgroup: &Arc<Cgroup>,
+        max_descriptors: usize,
+    ) -> Result<Self, Refusal> {
+        let each: usize =
+            source.layout.groups.iter().map(|group| group.cpus.len() * group.members.len()).sum();
         let (families, members, doubtful, unannounced) = Default::default();
         let mut coverage = Coverage {
-            source: source.clone(), cgroup: cgroup.clone(), lineage: source.tracker.listen(),
-            max_families: max_descriptors / each.max(1), families, members, doubtful, unannounced,
+            source: source.clone(),
+            cgroup: cgroup.clone(),
+            lineage: source.tracker.listen(),
+            max_families: max_descriptors / each.max(1),
+            families,
+            members,
+            doubtful,
+            unannounced,
         };
         // Without inotify, whose instances are few, the scans still find every thread.
         let watch = MembershipWatch::new().ok();
@@ -194,15 +233,24 @@ impl Follower {
                 let _ = own_progress.failure.set(refusal.message);
             }
         };
-        let thread = thread::Builder::new().name("cgperf-follow".into()).spawn(run).map_err(Refusal::starved)?;
+        let thread = thread::Builder::new()
+            .name("cgperf-follow".into())
+            .spawn(run)
+            .map_err(Refusal::starved)?;
         Ok(Self { progress, stop, thread: Some(thread) })
     }
 }
 
-fn follow(mut coverage: Coverage, watch: Option<&MembershipWatch>, stop: &OwnedFd, progress: &Progress) -> Result<(), Refusal> {
+fn follow(
+    mut coverage: Coverage,
+    watch: Option<&MembershipWatch>,
+    stop: &OwnedFd,
+    progress: &Progress,
+) -> Result<(), Refusal> {
     let mut attached = 0;
     loop {
-        let wait = if attached == 0 && coverage.is_settled() { SCAN_INTERVAL } else { RESCAN_INTERVAL };
+        let wait =
+            if attached == 0 && coverage.is_settled() { SCAN_INTERVAL } else { RESCAN_INTERVAL };
         let mut ready = vec![PollFd::new(stop, PollFlags::IN)];
         ready.extend(watch.map(|watch| PollFd::new(watch, PollFlags::IN)));
         let _ = poll(&mut ready, Timespec::try_from(wait).ok().as_ref());

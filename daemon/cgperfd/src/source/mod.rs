@@ -18,8 +18,8 @@ use parking_lot::Mutex;
 pub use bpf::{Bpf, KernelFilter};
 pub use errors::{OpenError, tracker_refusal};
 pub use follower::Follower;
-use owner::{OpenGroup, Owner};
 pub use owner::{EventTotal, Totals};
+use owner::{OpenGroup, Owner};
 
 use crate::collect::batch::Batch;
 use crate::collect::{Collectors, Inlet, Lane};
@@ -56,23 +56,48 @@ fn placeholder(watermark: usize) -> Attr {
 
 /// Host-wide events would open anyway, and then credit the cgroup's samples to the root.
 pub fn check_takes_events(cgroup: &Cgroup, cpu: CpuId) -> Result<(), Refusal> {
-    let opened = PerfEvent::open(&placeholder(0), Scope::Cgroup(std::os::fd::AsFd::as_fd(cgroup)), cpu, None);
+    let opened = PerfEvent::open(
+        &placeholder(0),
+        Scope::Cgroup(std::os::fd::AsFd::as_fd(cgroup)),
+        cpu,
+        None,
+    );
     opened.map(drop).map_err(|error| errors::of_cgroup(cgroup, error))
 }
 
 impl Source {
     /// Maps the rings. Nothing writes to them before [`Self::attach`].
-    pub fn new(layout: &Layout, shape: &Arc<Shape>, filter: Option<KernelFilter>, tracker: &Arc<Tracker>, collectors: &Collectors) -> Result<Self, Refusal> {
+    pub fn new(
+        layout: &Layout,
+        shape: &Arc<Shape>,
+        filter: Option<KernelFilter>,
+        tracker: &Arc<Tracker>,
+        collectors: &Collectors,
+    ) -> Result<Self, Refusal> {
         let map = |cpu| {
-            let holder = PerfEvent::open(&placeholder(layout.ring_bytes / 4), Scope::Host, cpu, None);
-            Ok((cpu, Ring::map(holder.map_err(Refusal::starved)?, layout.ring_bytes).map_err(errors::of_ring)?))
+            let holder =
+                PerfEvent::open(&placeholder(layout.ring_bytes / 4), Scope::Host, cpu, None);
+            Ok((
+                cpu,
+                Ring::map(holder.map_err(Refusal::starved)?, layout.ring_bytes)
+                    .map_err(errors::of_ring)?,
+            ))
         };
-        let rings = layout.cpus().iter().filter(|_| layout.ring_bytes > 0).map(map).collect::<Result<_, Refusal>>()?;
-        let totals = Totals { events: vec![EventTotal::default(); shape.events.len()], ..Totals::default() };
+        let rings = layout
+            .cpus()
+            .iter()
+            .filter(|_| layout.ring_bytes > 0)
+            .map(map)
+            .collect::<Result<_, Refusal>>()?;
+        let totals =
+            Totals { events: vec![EventTotal::default(); shape.events.len()], ..Totals::default() };
         Ok(Self {
             lanes: collectors.drain(rings, shape, tracker).map_err(Refusal::starved)?,
             owners: Mutex::new(Owners { totals, ..Owners::default() }),
-            layout: layout.clone(), shape: shape.clone(), tracker: tracker.clone(), filter,
+            layout: layout.clone(),
+            shape: shape.clone(),
+            tracker: tracker.clone(),
+            filter,
         })
     }
 
@@ -129,7 +154,8 @@ impl Source {
                 let (mut events, mut writer) = (Vec::new(), self.layout.first_writer(index));
                 for member in &group.members {
                     let failed = |error| OpenError::new(member, cpu, events.len(), error);
-                    let event = PerfEvent::open(&member.attr, scope, cpu, events.first()).map_err(failed)?;
+                    let event = PerfEvent::open(&member.attr, scope, cpu, events.first())
+                        .map_err(failed)?;
                     if let (Some(filter), Role::Samples(_)) = (&self.filter, member.role) {
                         event.set_filter(filter.program(writer)).map_err(failed)?;
                     }
@@ -144,7 +170,9 @@ impl Source {
             }
         }
         owner.groups.iter().try_for_each(|open| {
-            let failed = |error| OpenError::new(&self.layout.groups[open.group].members[0], open.cpu, 0, error);
+            let failed = |error| {
+                OpenError::new(&self.layout.groups[open.group].members[0], open.cpu, 0, error)
+            };
             open.leader().enable().map_err(failed)
         })
     }
@@ -186,7 +214,9 @@ impl Source {
             lane.drain();
             lane.cpus_that_may_hide_loss()
         });
-        let (cpus, Some(writer)): (Vec<_>, _) = (cpus.collect(), self.shape.writers.first()) else { return };
+        let (cpus, Some(writer)): (Vec<_>, _) = (cpus.collect(), self.shape.writers.first()) else {
+            return;
+        };
         let flags = AttrFlags::COMM | AttrFlags::SAMPLE_ID_ALL | AttrFlags::USE_CLOCKID;
         let fields = writer.attr.fields & cgperf_record::Trailer::FIELDS;
         let attr = Attr { flags, fields, rate: Rate::Period(1), ..placeholder(0) };
@@ -201,7 +231,7 @@ impl Source {
         };
         if !cpus.is_empty() {
             std::thread::scope(|scope| {
-                let visit = || cpus.iter().filter_map(|&cpu| write_on(cpu).err()).last();
+                let visit = || cpus.iter().for_each(|&cpu| drop(write_on(cpu)));
                 drop(std::thread::Builder::new().spawn_scoped(scope, visit));
             });
         }

@@ -64,7 +64,9 @@ fn rise(last: &mut u64, now: Option<u64>) -> u64 {
 /// What one interval would have counted, had the group been on the PMU throughout.
 fn scaled(count: u64, enabled: u64, running: u64) -> u64 {
     match running {
-        1.. if running < enabled => (u128::from(count) * u128::from(enabled) / u128::from(running)) as u64,
+        1.. if running < enabled => {
+            (u128::from(count) * u128::from(enabled) / u128::from(running)) as u64
+        }
         _ => count,
     }
 }
@@ -87,32 +89,51 @@ impl Owner {
             let read = match open.events[0].read(&mut buffer) {
                 Ok(Some(read)) => read,
                 Ok(None) => {
-                    group.members.iter().filter_map(|member| member.role.event()).for_each(|event| totals.events[event].evicted = true);
+                    group
+                        .members
+                        .iter()
+                        .filter_map(|member| member.role.event())
+                        .for_each(|event| totals.events[event].evicted = true);
                     continue;
                 }
                 // A clone is being made or torn down. The next read has its counts.
                 Err(_) => continue,
             };
-            let (mut enabled, running) = (rise(&mut open.times.0, read.enabled_ns), rise(&mut open.times.1, read.running_ns));
+            let (mut enabled, running) = (
+                rise(&mut open.times.0, read.enabled_ns),
+                rise(&mut open.times.1, read.running_ns),
+            );
             if !group.has_hardware() {
                 enabled = running;
             }
-            for ((member, value), last) in group.members.iter().zip(read.values()).zip(&mut open.values) {
-                let (count, lost) = (rise(&mut last.0, Some(value.count)), rise(&mut last.1, value.lost));
+            for ((member, value), last) in
+                group.members.iter().zip(read.values()).zip(&mut open.values)
+            {
+                let (count, lost) =
+                    (rise(&mut last.0, Some(value.count)), rise(&mut last.1, value.lost));
                 let (Role::Samples(event) | Role::Counts(event)) = member.role else {
                     totals.readings_taken += count;
                     totals.readings_lost += lost;
                     continue;
                 };
                 totals.samples_lost += lost;
-                totals.events[event].count += if scale { scaled(count, enabled, running) } else { count };
+                totals.events[event].count +=
+                    if scale { scaled(count, enabled, running) } else { count };
                 totals.events[event].running_ns += running;
                 // On each CPU, a thread's event is enabled for the thread's time on all of them.
                 let overlaps = self.is_thread && group.has_hardware();
-                enabled_ns[event] = if overlaps { enabled.max(enabled_ns[event]) } else { enabled + enabled_ns[event] };
+                enabled_ns[event] = if overlaps {
+                    enabled.max(enabled_ns[event])
+                } else {
+                    enabled + enabled_ns[event]
+                };
             }
         }
-        totals.events.iter_mut().zip(enabled_ns).for_each(|(total, enabled)| total.enabled_ns += enabled);
+        totals
+            .events
+            .iter_mut()
+            .zip(enabled_ns)
+            .for_each(|(total, enabled)| total.enabled_ns += enabled);
     }
 }
 

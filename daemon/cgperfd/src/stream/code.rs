@@ -25,7 +25,11 @@ impl CodeEncoder {
         self.tables.dsos.push(api::Dso {
             path: dso.path.to_string(),
             build_id: dso.build_id.as_deref().unwrap_or_default().to_owned(),
-            layout: dso.layout.map(|at| api::LinkLayout { bias: at.bias, code_start: at.code_start, image_start: at.image_start }),
+            layout: dso.layout.map(|at| api::LinkLayout {
+                bias: at.bias,
+                code_start: at.code_start,
+                image_start: at.image_start,
+            }),
         });
         *self.dsos.entry(dso.clone()).or_insert(self.tables.dsos.len() as u32 - 1)
     }
@@ -34,10 +38,22 @@ impl CodeEncoder {
         if let Some(&index) = self.frames.get(frame) {
             return index;
         }
-        let source = frame.source.as_ref().map(|at| api::SourceLine { file: at.file.to_string(), line: at.line, function_line: at.function_line });
-        self.bytes += size_of::<api::Frame>() + frame.name.len() + source.as_ref().map_or(0, |at| at.file.len());
+        let source = frame.source.as_ref().map(|at| api::SourceLine {
+            file: at.file.to_string(),
+            line: at.line,
+            function_line: at.function_line,
+        });
+        self.bytes += size_of::<api::Frame>()
+            + frame.name.len()
+            + source.as_ref().map_or(0, |at| at.file.len());
         let dso = self.dso(&frame.dso);
-        self.tables.frames.push(api::Frame { function: frame.name.to_string(), dso, offset: frame.offset, kernel: frame.kernel, source });
+        self.tables.frames.push(api::Frame {
+            function: frame.name.to_string(),
+            dso,
+            offset: frame.offset,
+            kernel: frame.kernel,
+            source,
+        });
         *self.frames.entry(frame.clone()).or_insert(self.tables.frames.len() as u32 - 1)
     }
 
@@ -53,7 +69,8 @@ impl CodeEncoder {
 
     pub fn cell(&mut self, value: &Value) -> api::Cell {
         use api::cell::Value as Wire;
-        self.bytes += size_of::<api::Cell>() + if let Value::Text(text) = value { text.len() } else { 0 };
+        self.bytes +=
+            size_of::<api::Cell>() + if let Value::Text(text) = value { text.len() } else { 0 };
         let value = match *value {
             Value::Absent => None,
             Value::Text(ref text) => Some(Wire::Text(text.to_string())),

@@ -50,12 +50,18 @@ pub struct Subscriber {
 }
 
 fn losses(session: &api::Session) -> u64 {
-    let of = |it: &api::Accounting| it.lost.wrapping_add(it.source_lost).wrapping_add(it.pmu_throttled);
+    let of =
+        |it: &api::Accounting| it.lost.wrapping_add(it.source_lost).wrapping_add(it.pmu_throttled);
     session.accounting.as_ref().map_or(0, of)
 }
 
 impl Subscriber {
-    pub fn new(shape: &Arc<Shape>, filter: Option<BoundFilter>, queue_bytes: usize, when_full: WhenFull) -> (Self, impl Stream<Item = Message> + use<>) {
+    pub fn new(
+        shape: &Arc<Shape>,
+        filter: Option<BoundFilter>,
+        queue_bytes: usize,
+        when_full: WhenFull,
+    ) -> (Self, impl Stream<Item = Message> + use<>) {
         let (queue, queued) = mpsc::unbounded_channel();
         let subscriber = Self {
             accounting: api::StreamAccounting::default(),
@@ -85,7 +91,10 @@ impl Subscriber {
         let encoder = std::mem::take(&mut self.encoder);
         let samples = encoder.samples();
         // One sample can be larger than a small queue, and must still get through an empty one.
-        let (room, bytes) = (self.room.clone(), (encoder.bytes() + OVERHEAD_BYTES).min(self.message_bytes * 4) as u32);
+        let (room, bytes) = (
+            self.room.clone(),
+            (encoder.bytes() + OVERHEAD_BYTES).min(self.message_bytes * 4) as u32,
+        );
         let permit = match &self.when_full {
             WhenFull::Drop => room.try_acquire_many_owned(bytes).ok(),
             WhenFull::Wait(runtime) => runtime.block_on(room.acquire_many_owned(bytes)).ok(),
@@ -96,7 +105,11 @@ impl Subscriber {
         }
         self.accounting.sent += samples;
         let batch = (samples > 0).then(|| encoder.finish(&self.shape));
-        let message = api::StreamSamplesResponse { dropped: std::mem::take(&mut self.untold), batch, session: session.cloned() };
+        let message = api::StreamSamplesResponse {
+            dropped: std::mem::take(&mut self.untold),
+            batch,
+            session: session.cloned(),
+        };
         self.queue.send((Ok(message), permit)).is_ok()
     }
 
@@ -116,7 +129,11 @@ impl Subscriber {
     /// For the first and the last message, which go whether or not there is room.
     pub fn announce(&mut self, session: &api::Session) {
         self.told_losses = losses(session);
-        let message = api::StreamSamplesResponse { dropped: std::mem::take(&mut self.untold), batch: None, session: Some(session.clone()) };
+        let message = api::StreamSamplesResponse {
+            dropped: std::mem::take(&mut self.untold),
+            batch: None,
+            session: Some(session.clone()),
+        };
         let _ = self.queue.send((Ok(message), None));
     }
 
@@ -132,14 +149,20 @@ impl Outlet for Subscriber {
 
     fn sample(&mut self, named: &NamedSample<'_>, namer: &mut Namer) {
         if let Some(bound) = &self.filter {
-            let context = Context { credentials: named.credentials, within: bound.within(named.task.cgroup.as_ref()) };
+            let context = Context {
+                credentials: named.credentials,
+                within: bound.within(named.task.cgroup.as_ref()),
+            };
             if !bound.filter.accepts(named.sample, context) {
                 // With no user to compare, the reader cannot be told that it did not match.
                 let undecided = named.credentials.is_none() && bound.filter.needs_credentials();
                 return self.missed(undecided.into());
             }
         }
-        let is_stalled = || matches!(self.when_full, WhenFull::Drop) && self.room.available_permits() < self.message_bytes + 2 * OVERHEAD_BYTES;
+        let is_stalled = || {
+            matches!(self.when_full, WhenFull::Drop)
+                && self.room.available_permits() < self.message_bytes + 2 * OVERHEAD_BYTES
+        };
         if self.encoder.samples() == 0 && is_stalled() {
             return self.missed(1);
         }

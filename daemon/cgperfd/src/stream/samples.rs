@@ -36,7 +36,8 @@ impl BatchEncoder {
     fn task(&mut self, task: &Arc<NamedTask>) -> u32 {
         let add = || {
             let cgroup = task.cgroup.as_ref().map(ToString::to_string);
-            self.code.bytes += size_of::<api::Task>() + task.comm.len() + cgroup.as_ref().map_or(0, String::len);
+            self.code.bytes +=
+                size_of::<api::Task>() + task.comm.len() + cgroup.as_ref().map_or(0, String::len);
             let (pid, tid) = (task.pid.map(|pid| pid.0), task.tid.map(|tid| tid.0));
             self.batch.tasks.push(api::Task { pid, tid, comm: task.comm.to_string(), cgroup });
             (self.batch.tasks.len() as u32 - 1, task.clone())
@@ -46,8 +47,13 @@ impl BatchEncoder {
 
     pub fn add(&mut self, named: &NamedSample<'_>, shape: &Shape, namer: &mut Namer) {
         let (sample, writer) = (named.sample, named.writer);
-        let has_detail = writer.has_detail() || writer.attr.fields.intersects(F::BRANCH_STACK | F::STACK_USER | F::RAW | F::ID);
-        let count = |&(event, value): &(usize, u64)| api::Count { event: event as u32, value, saturated: false };
+        let has_detail = writer.has_detail()
+            || writer.attr.fields.intersects(F::BRANCH_STACK | F::STACK_USER | F::RAW | F::ID);
+        let count = |&(event, value): &(usize, u64)| api::Count {
+            event: event as u32,
+            value,
+            saturated: false,
+        };
         // A spool has no other way to say that the counts are not known.
         let is_known = named.counters.iter().any(|(_, value)| *value != 0);
         let encoded = api::Sample {
@@ -58,7 +64,11 @@ impl BatchEncoder {
             ip: sample.ip.map(|ip| ip.0),
             period: sample.period,
             stack: self.code.stack(named.stack),
-            counters: if is_known { named.counters.iter().map(count).collect() } else { Vec::new() },
+            counters: if is_known {
+                named.counters.iter().map(count).collect()
+            } else {
+                Vec::new()
+            },
             detail: has_detail.then(|| Box::new(self.detail(named, shape, namer))),
         };
         self.code.bytes += size_of::<api::Sample>() + size_of_val(&encoded.counters[..]);
@@ -72,15 +82,26 @@ impl BatchEncoder {
 
     fn registers(&mut self, registers: Option<Registers<'_>>, shape: &Shape) -> Vec<api::Field> {
         let values = registers.into_iter().flat_map(Registers::iter);
-        values.map(|(number, value)| self.field(shape.registers().name(number), &Value::Address(value))).collect()
+        values
+            .map(|(number, value)| {
+                self.field(shape.registers().name(number), &Value::Address(value))
+            })
+            .collect()
     }
 
-    fn detail(&mut self, named: &NamedSample<'_>, shape: &Shape, namer: &mut Namer) -> api::SampleDetail {
+    fn detail(
+        &mut self,
+        named: &NamedSample<'_>,
+        shape: &Shape,
+        namer: &mut Namer,
+    ) -> api::SampleDetail {
         let (sample, format) = (named.sample, shape.events[named.event].tracepoint.as_ref());
         let fields = format.iter().flat_map(|format| &format.fields);
-        let payload = fields.filter_map(|field| Some((field, field_value(field.read(sample.raw?)?))));
+        let payload =
+            fields.filter_map(|field| Some((field, field_value(field.read(sample.raw?)?))));
         let variable = named.data.variable.as_ref();
-        let texts = named.data.mapping.iter().chain(variable.map(|(name, _)| name)).map(|text| text.len());
+        let texts =
+            named.data.mapping.iter().chain(variable.map(|(name, _)| name)).map(|text| text.len());
         let copies = sample.user_stack.iter().chain(&sample.raw).map(|bytes| bytes.len());
         self.code.bytes += size_of::<api::SampleDetail>() + texts.chain(copies).sum::<usize>();
         api::SampleDetail {
@@ -92,7 +113,9 @@ impl BatchEncoder {
             data_page_size: sample.data_page_size,
             code_page_size: sample.code_page_size,
             weight: match sample.weight {
-                Some(Weight::Parts(first, second, third)) => vec![first.into(), second.into(), third.into()],
+                Some(Weight::Parts(first, second, third)) => {
+                    vec![first.into(), second.into(), third.into()]
+                }
                 whole => whole.map(Weight::first).into_iter().collect(),
             },
             data_src: sample.data_source.map(data_source),
@@ -110,12 +133,25 @@ impl BatchEncoder {
         }
     }
 
-    fn branch(&mut self, branch: Branch, named: &NamedSample<'_>, namer: &mut Namer) -> api::Branch {
-        let mut end = |address| self.code.frame(&namer.branch_end(named.image, address, named.time));
+    fn branch(
+        &mut self,
+        branch: Branch,
+        named: &NamedSample<'_>,
+        namer: &mut Namer,
+    ) -> api::Branch {
+        let mut end =
+            |address| self.code.frame(&namer.branch_end(named.image, address, named.time));
         let (from_frame, to_frame) = (end(branch.from), end(branch.to));
         let counters = branch.counters.zip(named.writer.branch_counters.as_ref()).into_iter();
-        let counters = counters.flat_map(|(word, (packing, slots))| slots.iter().zip(packing.unpack(word)));
-        let counters: Vec<_> = counters.map(|(&event, (value, saturated))| api::Count { event: event as u32, value, saturated }).collect();
+        let counters =
+            counters.flat_map(|(word, (packing, slots))| slots.iter().zip(packing.unpack(word)));
+        let counters: Vec<_> = counters
+            .map(|(&event, (value, saturated))| api::Count {
+                event: event as u32,
+                value,
+                saturated,
+            })
+            .collect();
         self.code.bytes += size_of::<api::Branch>() + size_of_val(&counters[..]);
         api::Branch {
             from: branch.from.0,

@@ -8,12 +8,24 @@ use super::code::CodeEncoder;
 const PART_BYTES: usize = 1 << 20;
 
 /// At least one part. `session` comes with the last.
-pub fn table_parts(table: Table, session: api::Session) -> impl Iterator<Item = (api::Table, Option<api::Session>)> {
+pub fn table_parts(
+    table: Table,
+    session: api::Session,
+) -> impl Iterator<Item = (api::Table, Option<api::Session>)> {
     let heading = api::Table {
         keys: table.keys.iter().map(ToString::to_string).collect(),
-        columns: table.events.iter().map(|event| api::Column { name: event.name.to_string(), is_time: event.is_time }).collect(),
+        columns: table
+            .events
+            .iter()
+            .map(|event| api::Column { name: event.name.to_string(), is_time: event.is_time })
+            .collect(),
         ratios: (table.ratios.iter())
-            .map(|ratio| api::Ratio { name: ratio.name.to_string(), numerator: ratio.numerator as u32, denominator: ratio.denominator as u32, scale: ratio.scale })
+            .map(|ratio| api::Ratio {
+                name: ratio.name.to_string(),
+                numerator: ratio.numerator as u32,
+                denominator: ratio.denominator as u32,
+                scale: ratio.scale,
+            })
             .collect(),
         ..api::Table::default()
     };
@@ -22,10 +34,16 @@ pub fn table_parts(table: Table, session: api::Session) -> impl Iterator<Item = 
         session.as_ref()?;
         let (mut code, mut part) = (CodeEncoder::default(), heading.clone());
         let sums = |counts: Counts| api::Sums { samples: counts.samples, values: counts.values };
-        while code.bytes < PART_BYTES && let Some(row) = rows.next() {
+        while code.bytes < PART_BYTES
+            && let Some(row) = rows.next()
+        {
             code.bytes += size_of::<api::Row>() + 20 * row.own.values.len();
             let cells = row.cells.iter().map(|cell| code.cell(cell)).collect();
-            part.rows.push(api::Row { cells, own: Some(sums(row.own)), total: row.total.map(sums) });
+            part.rows.push(api::Row {
+                cells,
+                own: Some(sums(row.own)),
+                total: row.total.map(sums),
+            });
         }
         part.code = Some(code.tables);
         Some((part, session.take_if(|_| rows.len() == 0)))

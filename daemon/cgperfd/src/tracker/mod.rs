@@ -28,7 +28,11 @@ use crate::config::Limits;
 /// What `tasks` mode needs to know of who descends from whom.
 #[derive(Clone, Copy, Debug)]
 pub enum Lineage {
-    Fork { parent: Tid, child: Tid, time: Timestamp },
+    Fork {
+        parent: Tid,
+        child: Tid,
+        time: Timestamp,
+    },
     Exit(Tid),
     /// The thread mapped or executed something, so it was not in the middle of a fork.
     Busy(Tid, Timestamp),
@@ -69,7 +73,12 @@ impl Drop for DataLease {
 }
 
 impl Tracker {
-    pub fn start(host: &Host, hierarchy: &Hierarchy, limits: &Limits, collectors: &Arc<Collectors>) -> io::Result<Arc<Self>> {
+    pub fn start(
+        host: &Host,
+        hierarchy: &Hierarchy,
+        limits: &Limits,
+        collectors: &Arc<Collectors>,
+    ) -> io::Result<Arc<Self>> {
         let wakeups = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         let sideband = Sideband::open(&host.cpus, &wakeups)?;
         let open_files = (host.max_descriptors / 4).min(8192) as usize;
@@ -155,33 +164,50 @@ impl Tracker {
         let Some(regions) = procfs::regions(space.pid, tid, layer) else { return Vec::new() };
         self.catch_up();
         space.complete(layer, &regions, since, now());
-        regions.into_iter().map(|region| region.backing).filter(|backing| backing.is_file()).collect()
+        regions
+            .into_iter()
+            .map(|region| region.backing)
+            .filter(|backing| backing.is_file())
+            .collect()
     }
 
     /// The name of a thread that no record has named, unless it has changed since `task` was.
-pub fn comm(&self, task: &Task) -> Option<Arc<str>> {
-let comm = procfs::comm(task.pid, task.tid)?;
-self.catch_up();
-let current = self.world.lock().processes.task(task.pid, task.tid, now()).thread;
-Arc::ptr_eq(&current, &task.thread).then(|| task.thread.comm.get_or_init(|| comm).clone())
-}
+    pub fn comm(&self, task: &Task) -> Option<Arc<str>> {
+        let comm = procfs::comm(task.pid, task.tid)?;
+        self.catch_up();
+        let current = self.world.lock().processes.task(task.pid, task.tid, now()).thread;
+        Arc::ptr_eq(&current, &task.thread).then(|| task.thread.comm.get_or_init(|| comm).clone())
+    }
 
-/// Learns the names and files of a process that was there first, in case it exits soon.
-pub fn preload(&self, pid: Pid) {
-let task_of = |tid| self.world.lock().processes.task(pid, tid, now());
-let leader = task_of(Tid::leader_of(pid));
-self.complete(&leader.space, leader.tid, Layer::Code).iter().for_each(|file| self.symbolizer.open_early(file));
-procfs::threads(pid).into_iter().map(task_of).filter(|task| task.thread.comm.get().is_none()).for_each(|task| drop(self.comm(&task)));
-}
+    /// Learns the names and files of a process that was there first, in case it exits soon.
+    pub fn preload(&self, pid: Pid) {
+        let task_of = |tid| self.world.lock().processes.task(pid, tid, now());
+        let leader = task_of(Tid::leader_of(pid));
+        self.complete(&leader.space, leader.tid, Layer::Code)
+            .iter()
+            .for_each(|file| self.symbolizer.open_early(file));
+        procfs::threads(pid)
+            .into_iter()
+            .map(task_of)
+            .filter(|task| task.thread.comm.get().is_none())
+            .for_each(|task| drop(self.comm(&task)));
+    }
 
-/// Removal is silent, and a creation record can be lost.
+    /// Removal is silent, and a creation record can be lost.
     fn scan_cgroups(&self) {
         const KEPT_AFTER_REMOVAL_NS: u64 = 10_000_000_000;
         let time = now();
         let paths = self.hierarchy.subtree(&cgperf_kernel::cgroup::CgroupPath::root());
-        let found: Vec<_> = paths.into_iter().filter_map(|path| Some((self.hierarchy.id_of(&path)?, path))).collect();
+        let found: Vec<_> = paths
+            .into_iter()
+            .filter_map(|path| Some((self.hierarchy.id_of(&path)?, path)))
+            .collect();
         let cgroups = &mut self.world.lock().cgroups;
-        let previous_scan = cgroups.values().filter(|(path, _)| path.parent().is_none()).map(|(_, seen)| *seen).max();
+        let previous_scan = cgroups
+            .values()
+            .filter(|(path, _)| path.parent().is_none())
+            .map(|(_, seen)| *seen)
+            .max();
         cgroups.extend(found.into_iter().map(|(id, path)| (id, (path, time))));
         // One that the previous scan saw may have been removed only just now.
         let oldest = previous_scan.unwrap_or_default().0.saturating_sub(KEPT_AFTER_REMOVAL_NS);
@@ -192,7 +218,9 @@ procfs::threads(pid).into_iter().map(task_of).filter(|task| task.thread.comm.get
 impl Lineage {
     fn of(record: &Record<'_>, time: Timestamp) -> Option<Self> {
         match *record {
-            Record::Fork(TaskChange { parent_tid, tid, .. }) => Some(Self::Fork { parent: parent_tid, child: tid, time }),
+            Record::Fork(TaskChange { parent_tid, tid, .. }) => {
+                Some(Self::Fork { parent: parent_tid, child: tid, time })
+            }
             Record::Exit(TaskChange { tid, .. }) => Some(Self::Exit(tid)),
             Record::Mapping(mapping) => Some(Self::Busy(mapping.tid, time)),
             Record::Comm { tid, exec: true, .. } => Some(Self::Busy(tid, time)),

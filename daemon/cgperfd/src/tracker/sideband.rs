@@ -5,7 +5,9 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use cgperf_kernel::event::Software;
 use cgperf_kernel::{CLOCK, CpuList, PerfEvent, Ring, Scope, now};
-use cgperf_record::{Attr, AttrFlags as A, CpuId, Rate, RawRecord, Record, SampleFields, Timestamp};
+use cgperf_record::{
+    Attr, AttrFlags as A, CpuId, Rate, RawRecord, Record, SampleFields, Timestamp,
+};
 use cgperf_symbols::Span;
 use rustix::event::epoll;
 
@@ -54,7 +56,8 @@ impl Sideband {
     pub fn open(cpus: &CpuList, wakeups: &OwnedFd) -> io::Result<Self> {
         let attr = attr(A::MMAP | A::MMAP2 | A::COMM | A::COMM_EXEC | A::TASK | A::CGROUP);
         let open = |cpu| {
-            let ring = Ring::map(PerfEvent::open(&attr, Scope::Host, cpu, None)?, SIDEBAND_RING_BYTES)?;
+            let ring =
+                Ring::map(PerfEvent::open(&attr, Scope::Host, cpu, None)?, SIDEBAND_RING_BYTES)?;
             epoll::add(wakeups, &ring, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?;
             Ok(CpuRing { cpu, ring, whole_until: now(), awaits_notice: false })
         };
@@ -70,7 +73,8 @@ impl Sideband {
             event.write_to(ring.as_fd())?;
             event.enable().map(|()| event)
         };
-        self.data_events = self.rings.iter().filter(|_| wanted).map(open).collect::<io::Result<_>>()?;
+        self.data_events =
+            self.rings.iter().filter(|_| wanted).map(open).collect::<io::Result<_>>()?;
         Ok(())
     }
 
@@ -85,22 +89,27 @@ impl Sideband {
             let framed = ring.drain(ring.head(), |raw| match Record::parse(raw, &attr) {
                 Ok((Record::Lost { count }, _)) => {
                     self.lost += count;
-                    if !std::mem::take(awaits_notice) { gap_start = Some(gap_start.unwrap_or(horizon).min(*whole_until)); }
+                    if !std::mem::take(awaits_notice) {
+                        gap_start = Some(gap_start.unwrap_or(horizon).min(*whole_until));
+                    }
                 }
                 Ok((_, trailer)) => {
-                    (*whole_until, *awaits_notice) = (trailer.time.unwrap_or(horizon), false); self.waiting.push((*whole_until, raw.bytes().to_vec()));
+                    (*whole_until, *awaits_notice) = (trailer.time.unwrap_or(horizon), false);
+                    self.waiting.push((*whole_until, raw.bytes().to_vec()));
                 }
                 Err(_) => self.lost += 1,
             });
             if overflowed || framed.is_err() {
                 gap_start = Some(gap_start.unwrap_or(horizon).min(*whole_until));
-(*whole_until, *awaits_notice) = (now(), true);
+                (*whole_until, *awaits_notice) = (now(), true);
             }
         }
         self.waiting.sort_by_key(|(time, _)| *time);
         let ready = self.waiting.partition_point(|(time, _)| *time <= horizon);
         for (time, bytes) in self.waiting.drain(..ready) {
-            if let Ok((record, _)) = RawRecord::split(&bytes).and_then(|(raw, _)| Record::parse(raw, &attr)) {
+            if let Ok((record, _)) =
+                RawRecord::split(&bytes).and_then(|(raw, _)| Record::parse(raw, &attr))
+            {
                 hear(News::Record(record, time));
             }
         }

@@ -34,7 +34,11 @@ impl Drop for Threads {
 type Spawned = (Threads, SyncSender<Arc<Backing>>, Sender<Weak<Tracker>>);
 
 /// The threads begin once they are sent the tracker, and never keep it alive while they wait.
-pub fn spawn(wakeups: OwnedFd, symbolizer: &Arc<Symbolizer>, collectors: &Arc<Collectors>) -> io::Result<Spawned> {
+pub fn spawn(
+    wakeups: OwnedFd,
+    symbolizer: &Arc<Symbolizer>,
+    collectors: &Arc<Collectors>,
+) -> io::Result<Spawned> {
     let stop = Arc::new(eventfd(0, EventfdFlags::CLOEXEC)?);
     epoll::add(&wakeups, &stop, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?;
     let (to_open, files) = mpsc::sync_channel(MAX_FILES_WAITING);
@@ -65,7 +69,12 @@ pub fn spawn(wakeups: OwnedFd, symbolizer: &Arc<Symbolizer>, collectors: &Arc<Co
     Ok((threads, to_open, begin))
 }
 
-fn open_and_tidy(tracker: &Weak<Tracker>, files: &Receiver<Arc<Backing>>, symbolizer: &Symbolizer, collectors: &Collectors) {
+fn open_and_tidy(
+    tracker: &Weak<Tracker>,
+    files: &Receiver<Arc<Backing>>,
+    symbolizer: &Symbolizer,
+    collectors: &Collectors,
+) {
     for round in 1_u64.. {
         let due = Instant::now() + TIDY_INTERVAL;
         while let Some(left) = due.checked_duration_since(Instant::now()) {
@@ -76,7 +85,8 @@ fn open_and_tidy(tracker: &Weak<Tracker>, files: &Receiver<Arc<Backing>>, symbol
             }
         }
         let Some(tracker) = tracker.upgrade() else { return };
-        let thorough = tracker.had_gap.swap(false, Ordering::Relaxed) || round % TIDIES_PER_SCAN == 0;
+        let thorough =
+            tracker.had_gap.swap(false, Ordering::Relaxed) || round % TIDIES_PER_SCAN == 0;
         tracker.tidy(thorough, collectors);
     }
 }

@@ -116,7 +116,13 @@ impl Assembler {
         self.emit(condition as u8, left, 0, 0, right);
     }
 
-    pub fn jump_between(&mut self, left: Register, condition: Condition, right: Register, to: Label) {
+    pub fn jump_between(
+        &mut self,
+        left: Register,
+        condition: Condition,
+        right: Register,
+        to: Label,
+    ) {
         self.waiting[to.0].push(self.instructions.len());
         self.emit(condition as u8 | FROM_REGISTER, left, right as u8, 0, 0);
     }

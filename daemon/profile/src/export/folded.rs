@@ -7,6 +7,8 @@ use inferno::flamegraph;
 
 use crate::{Table, Value, printable};
 
+const EMPTY_GRAPH: &str = r#"<svg xmlns="http://www.w3.org/2000/svg" width="400" height="60"><text x="20" y="35">No samples</text></svg>"#;
+
 /// Each row's cells in order, a stack from its root, and its weight. Rows that read the same merge.
 fn lines(table: &Table, weight: Option<usize>) -> Vec<String> {
     // Semicolons part the frames, so those in a name (Rust's `[u8; 4]`) become colons, as in perf.
@@ -34,7 +36,7 @@ pub fn flame_graph(
     weight: Option<usize>,
     title: &str,
     subtitle: &str,
-    out: impl Write,
+    mut out: impl Write,
 ) -> io::Result<()> {
     let event = weight.and_then(|event| table.events.get(event));
     let mut options = flamegraph::Options::default();
@@ -57,6 +59,9 @@ pub fn flame_graph(
         format!("{stack} {count}")
     };
     let lines: Vec<_> = lines(table, weight).into_iter().map(guard).collect();
+    if lines.is_empty() {
+        return out.write_all(EMPTY_GRAPH.as_bytes());
+    }
     flamegraph::from_lines(&mut options, lines.iter().map(String::as_str), out)
         .map_err(io::Error::other)
 }

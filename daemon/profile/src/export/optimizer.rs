@@ -44,7 +44,8 @@ impl Execution {
     }
 
     fn address(&self, frame: &Frame, dso: &Dso) -> Option<u64> {
-        let same = frame.dso == *dso || dso.build_id.is_some() && frame.dso.build_id == dso.build_id;
+        let same =
+            frame.dso == *dso || dso.build_id.is_some() && frame.dso.build_id == dso.build_id;
         same.then(|| frame.offset.wrapping_add(self.layout.bias))
     }
 

@@ -186,7 +186,8 @@ pub fn pprof(table: &Table, options: &PprofOptions<'_>, out: impl Write) -> io::
     let mut dsos: IndexSet<&Dso, Hasher> = programs.take(1).collect();
     let mut names = IndexSet::<(&str, &str, u32), Hasher>::default();
     for (id, frame) in (1..).zip(&frames) {
-        let (file, start, line) = (frame.source.as_ref()).map_or(("", 0, 0), |at| (&at.file, at.function_line, at.line));
+        let (file, start, line) =
+            (frame.source.as_ref()).map_or(("", 0, 0), |at| (&at.file, at.function_line, at.line));
         let function_id = id_in(&mut names, (&frame.name, file, start));
         let line = vec![Line { function_id, line: line.into() }];
         profile.location.push(Location {
@@ -207,10 +208,13 @@ pub fn pprof(table: &Table, options: &PprofOptions<'_>, out: impl Write) -> io::
             has_functions: true,
         });
     }
-    profile.function =
-        (1..).zip(names).map(|(id, (name, file, start))| {
- let (name, filename) = (strings.index(name), strings.index(file));
- Function { id, name, filename, start_line: start.into() } }).collect();
+    profile.function = (1..)
+        .zip(names)
+        .map(|(id, (name, file, start))| {
+            let (name, filename) = (strings.index(name), strings.index(file));
+            Function { id, name, filename, start_line: start.into() }
+        })
+        .collect();
     profile.comment = options.comments.iter().map(|comment| strings.index(comment)).collect();
     profile.time_nanos =
         options.start.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_nanos() as i64;

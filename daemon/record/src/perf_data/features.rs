@@ -15,8 +15,15 @@ const GROUP_DESCRIPTIONS: u64 = 17;
 pub const DIRECTORY_FORMAT: u64 = 24;
 const CPU_PMU_CAPS: u64 = 28;
 const PMU_CAPS: u64 = 31;
-pub const UNDERSTOOD: [u64; 7] =
-    [TRACING_DATA, BUILD_ID, ARCHITECTURE, EVENT_DESCRIPTIONS, GROUP_DESCRIPTIONS, CPU_PMU_CAPS, PMU_CAPS];
+pub const UNDERSTOOD: [u64; 7] = [
+    TRACING_DATA,
+    BUILD_ID,
+    ARCHITECTURE,
+    EVENT_DESCRIPTIONS,
+    GROUP_DESCRIPTIONS,
+    CPU_PMU_CAPS,
+    PMU_CAPS,
+];
 
 const MAX_BUILD_IDS: usize = 1 << 16;
 const MISC_BUILD_ID_SIZE: u16 = 1 << 15;
@@ -51,7 +58,8 @@ impl Header {
             GROUP_DESCRIPTIONS => {
                 self.groups.clear();
                 for _ in 0..(cursor.u32()? as usize).min(self.events.len()) {
-                    let (_name, leader, members) = (string(cursor)?, cursor.u32()? as usize, cursor.u32()? as usize);
+                    let (_name, leader, members) =
+                        (string(cursor)?, cursor.u32()? as usize, cursor.u32()? as usize);
                     self.groups.push(leader..leader + members);
                 }
             }
@@ -70,14 +78,19 @@ impl Header {
     fn read_caps(&mut self, cursor: &mut Cursor<'_>) -> Result<(), DecodeError> {
         let pairs = (0..cursor.u32()?).map(|_| Ok((string(cursor)?, string(cursor)?)));
         let caps = pairs.collect::<Result<BTreeMap<_, _>, DecodeError>>()?;
-        self.branch_counters = self.branch_counters.or(BranchCounters::from_caps(|name| caps.get(name)));
+        self.branch_counters =
+            self.branch_counters.or(BranchCounters::from_caps(|name| caps.get(name)));
         Ok(())
     }
 
     pub(super) fn read_build_id(&mut self, record: RawRecord<'_>) -> Result<(), DecodeError> {
         let mut cursor = Cursor(record.body());
         let (_pid, id, [size, ..]) = (cursor.u32()?, cursor.array::<20>()?, cursor.array::<4>()?);
-        let size = if record.misc & MISC_BUILD_ID_SIZE == 0 { id.len() } else { id.len().min(size.into()) };
+        let size = if record.misc & MISC_BUILD_ID_SIZE == 0 {
+            id.len()
+        } else {
+            id.len().min(size.into())
+        };
         if record.privilege() != Privilege::Foreign && self.build_ids.len() < MAX_BUILD_IDS {
             self.build_ids.push((until_nul(cursor.0).to_vec(), BuildId::new(&id[..size])));
         }
@@ -113,7 +126,9 @@ impl Header {
             add(CPU_PMU_CAPS, true, &|out| {
                 out.u32(2);
                 let (slots, width) = (packing.slots().to_string(), packing.width().to_string());
-                ["branch_counter_nr", &slots, "branch_counter_width", &width].iter().for_each(|text| out.string(text));
+                ["branch_counter_nr", &slots, "branch_counter_width", &width]
+                    .iter()
+                    .for_each(|text| out.string(text));
             });
         }
         features

@@ -8,8 +8,8 @@ pub mod write;
 use crate::cursor::Words;
 use crate::tracepoint::Format;
 use crate::{
-    Attr, AttrFlags, BranchCounters, BranchFilter, BuildId, EventId, PmuType, Rate, RawRecord, ReadFormat,
-    RecordKind, SampleFields as F,
+    Attr, AttrFlags, BranchCounters, BranchFilter, BuildId, EventId, PmuType, Rate, RawRecord,
+    ReadFormat, RecordKind, SampleFields as F,
 };
 pub use reader::{Damage, ReadError, Reader};
 
@@ -50,7 +50,8 @@ impl Header {
         if attr.fields.contains(F::IDENTIFIER) {
             return record.identifier();
         }
-        let (words, count) = (Words::new(record.body()), |of: F| (attr.fields & of).bits().count_ones() as usize);
+        let (words, count) =
+            (Words::new(record.body()), |of: F| (attr.fields & of).bits().count_ones() as usize);
         let at = match is_sample {
             true => count(F::IP | F::TID | F::TIME | F::ADDR),
             false => words.len().checked_sub(count(F::ID | F::STREAM_ID | F::CPU))?,
@@ -60,7 +61,10 @@ impl Header {
 
     /// The group that holds an event, leader first.
     pub fn group_of(&self, event: usize) -> std::ops::Range<usize> {
-        let described = self.groups.iter().find(|group| group.contains(&event) && group.end <= self.events.len());
+        let described = self
+            .groups
+            .iter()
+            .find(|group| group.contains(&event) && group.end <= self.events.len());
         described.cloned().unwrap_or(event..event + 1)
     }
 
@@ -78,7 +82,8 @@ impl Header {
 /// Fields beyond the end of an older, shorter attr are zero.
 fn parse_attr(bytes: &[u8]) -> Attr {
     let word = |index| Words::new(bytes).get(index).unwrap_or(0);
-    let (flags, frequency_bit) = (word(5), Attr { rate: Rate::Frequency(0), ..Attr::default() }.flag_word());
+    let (flags, frequency_bit) =
+        (word(5), Attr { rate: Rate::Frequency(0), ..Attr::default() }.flag_word());
     Attr {
         pmu: PmuType(word(0) as u32),
         config: [word(1), word(7), word(8), word(16), word(17)],
@@ -104,9 +109,21 @@ fn parse_attr(bytes: &[u8]) -> Attr {
 fn attr_words(attr: &Attr) -> [u64; WRITTEN_ATTR_BYTES / 8] {
     let halves = |low: u32, high: u32| u64::from(low) | u64::from(high) << 32;
     [
-        halves(attr.pmu.0, WRITTEN_ATTR_BYTES as u32), attr.config[0], attr.rate_word(), attr.fields.bits(),
-        attr.read_format.bits(), attr.flag_word(), attr.wakeup_watermark.into(), attr.config[1], attr.config[2],
-        attr.branch_filter.bits(), attr.user_registers, halves(attr.user_stack_bytes, attr.clock as u32),
-        attr.interrupt_registers, halves(0, attr.max_stack.into()), 0, 0,
+        halves(attr.pmu.0, WRITTEN_ATTR_BYTES as u32),
+        attr.config[0],
+        attr.rate_word(),
+        attr.fields.bits(),
+        attr.read_format.bits(),
+        attr.flag_word(),
+        attr.wakeup_watermark.into(),
+        attr.config[1],
+        attr.config[2],
+        attr.branch_filter.bits(),
+        attr.user_registers,
+        halves(attr.user_stack_bytes, attr.clock as u32),
+        attr.interrupt_registers,
+        halves(0, attr.max_stack.into()),
+        0,
+        0,
     ]
 }

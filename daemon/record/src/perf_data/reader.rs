@@ -26,11 +26,15 @@ const INFLATE_STEP: usize = 256 << 10;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ReadError {
-    #[error("it does not start with `PERFILE2`, so it is not a perf.data file; give one that `perf record` wrote")]
+    #[error(
+        "it does not start with `PERFILE2`, so it is not a perf.data file; give one that `perf record` wrote"
+    )]
     NotPerfData,
     #[error("it was recorded on a big-endian machine, which is not supported; read it with perf")]
     BigEndian,
-    #[error("it is the index of a `perf record --threads` directory; join that into one file with `perf inject -i DIR -o FILE`")]
+    #[error(
+        "it is the index of a `perf record --threads` directory; join that into one file with `perf inject -i DIR -o FILE`"
+    )]
     Directory,
     #[error("its header is damaged or cut short ({0}); copy or record it again")]
     Header(&'static str),
@@ -73,8 +77,18 @@ impl<R: Read + Seek> Reader<R> {
         let length = source.seek(SeekFrom::End(0))?;
         let (header, record, inflated) = Default::default();
         let mut reader = Self {
-            header, damage: None, source, length, data: 0..0, position: 0, record, deflated: 0..0,
-            decoder: None, decoder_full: false, inflated, inflated_read: 0,
+            header,
+            damage: None,
+            source,
+            length,
+            data: 0..0,
+            position: 0,
+            record,
+            deflated: 0..0,
+            decoder: None,
+            decoder_full: false,
+            inflated,
+            inflated_read: 0,
         };
         let start = reader.section(0, length.min(FILE_HEADER_BYTES))?.unwrap_or_default();
         match start.first_chunk() {
@@ -84,10 +98,23 @@ impl<R: Read + Seek> Reader<R> {
         }
         match Words::new(&start).iter().collect::<Vec<_>>()[..] {
             [_, PIPE_HEADER_BYTES, ..] => reader.read_pipe_header()?,
-            [_, FILE_HEADER_BYTES, attr_bytes, attrs, attrs_bytes, data, data_bytes, _, _, features, ..] => {
+            [
+                _,
+                FILE_HEADER_BYTES,
+                attr_bytes,
+                attrs,
+                attrs_bytes,
+                data,
+                data_bytes,
+                _,
+                _,
+                features,
+                ..,
+            ] => {
                 reader.read_attrs(attrs, attrs_bytes, attr_bytes)?;
                 // A perf that was killed never wrote the size.
-                reader.data = data..if data_bytes == 0 { u64::MAX } else { data.saturating_add(data_bytes) };
+                reader.data =
+                    data..if data_bytes == 0 { u64::MAX } else { data.saturating_add(data_bytes) };
                 reader.read_features(features)?;
             }
             _ => return Err(ReadError::Header("it is not of a known size")),
@@ -96,7 +123,8 @@ impl<R: Read + Seek> Reader<R> {
             return Err(ReadError::Header("it describes no event"));
         }
         let unknown = |FileEvent { attr, .. }: &FileEvent| {
-            (attr.fields - SampleFields::all()).bits() | (attr.read_format - ReadFormat::all()).bits()
+            (attr.fields - SampleFields::all()).bits()
+                | (attr.read_format - ReadFormat::all()).bits()
         };
         if let Some(bits) = reader.header.events.iter().map(unknown).find(|&bits| bits != 0) {
             return Err(ReadError::NewerFields(bits));
@@ -134,10 +162,14 @@ impl<R: Read + Seek> Reader<R> {
 
     fn read_attrs(&mut self, offset: u64, size: u64, each: u64) -> Result<(), ReadError> {
         let attrs = self.section(offset, size)?.filter(|_| (80..=4096).contains(&each));
-        for entry in attrs.ok_or(ReadError::Header("its events are missing"))?.chunks_exact(each as usize) {
+        for entry in
+            attrs.ok_or(ReadError::Header("its events are missing"))?.chunks_exact(each as usize)
+        {
             let (attr, ids) = entry.split_at(entry.len() - 16);
             let word = |index| Words::new(ids).get(index).unwrap_or(0);
-            let ids = self.section(word(0), word(1))?.ok_or(ReadError::Header("an event's ids are missing"))?;
+            let ids = self
+                .section(word(0), word(1))?
+                .ok_or(ReadError::Header("an event's ids are missing"))?;
             Self::add_event(&mut self.header, attr, &ids)?;
         }
         Ok(())
@@ -151,9 +183,13 @@ impl<R: Read + Seek> Reader<R> {
         if self.data.end >= self.length {
             self.header.infer_groups();
         }
-        for feature in features::UNDERSTOOD.into_iter().filter(|feature| present >> feature & 1 == 1) {
+        for feature in
+            features::UNDERSTOOD.into_iter().filter(|feature| present >> feature & 1 == 1)
+        {
             let earlier = u64::from((present & ((1 << feature) - 1)).count_ones());
-            let Some(place) = self.section(self.data.end.saturating_add(16 * earlier), 16)? else { break };
+            let Some(place) = self.section(self.data.end.saturating_add(16 * earlier), 16)? else {
+                break;
+            };
             let word = |index| Words::new(&place).get(index).unwrap_or(0);
             if let Some(bytes) = self.section(word(0), word(1))? {
                 let _ = self.header.read_feature(feature, &bytes);
@@ -176,7 +212,8 @@ impl<R: Read + Seek> Reader<R> {
                     Self::add_event(&mut self.header, attr, ids)?;
                 }
                 TRACING_DATA => {
-                    let bytes = self.section(self.position - trailing, trailing)?.unwrap_or_default();
+                    let bytes =
+                        self.section(self.position - trailing, trailing)?.unwrap_or_default();
                     let _ = self.header.read_feature(features::TRACING_DATA, &bytes);
                     self.source.seek(SeekFrom::Start(self.position))?;
                 }
@@ -199,8 +236,10 @@ impl<R: Read + Seek> Reader<R> {
         self.source.read_exact(&mut header)?;
         let size = u16::from_le_bytes([header[6], header[7]]);
         if usize::from(size) < header.len() || u64::from(size) > left {
-            let impossible = Damage::Corrupt(self.position, DecodeError::ImpossibleSize(size).to_string());
-            self.damage = Some(if usize::from(size) < header.len() { impossible } else { truncated });
+            let impossible =
+                Damage::Corrupt(self.position, DecodeError::ImpossibleSize(size).to_string());
+            self.damage =
+                Some(if usize::from(size) < header.len() { impossible } else { truncated });
             return Ok(None);
         }
         self.record.resize(size.into(), 0);
@@ -230,7 +269,8 @@ impl<R: Read + Seek> Reader<R> {
         self.inflated.drain(..std::mem::take(&mut self.inflated_read));
         let kept = self.inflated.len();
         self.inflated.resize(kept + INFLATE_STEP, 0);
-        let step = decoder.run_on_buffers(&self.record[self.deflated.clone()], &mut self.inflated[kept..]);
+        let step =
+            decoder.run_on_buffers(&self.record[self.deflated.clone()], &mut self.inflated[kept..]);
         self.inflated.truncate(kept + step.as_ref().map_or(0, |step| step.bytes_written));
         self.deflated.start += step?.bytes_read;
         self.decoder_full = self.inflated.len() == kept + INFLATE_STEP;
@@ -244,8 +284,10 @@ impl<R: Read + Seek> Reader<R> {
                 return Ok(None);
             }
             let (start, position) = (self.inflated_read, self.position);
-            let corrupt = |why: &dyn std::fmt::Display| Some(Damage::Corrupt(position, why.to_string()));
-            match RawRecord::split(&self.inflated[start..]).map(|(record, _)| record.bytes().len()) {
+            let corrupt =
+                |why: &dyn std::fmt::Display| Some(Damage::Corrupt(position, why.to_string()));
+            match RawRecord::split(&self.inflated[start..]).map(|(record, _)| record.bytes().len())
+            {
                 Ok(size) => {
                     self.inflated_read += size;
                     break &self.inflated[start..];
@@ -261,9 +303,12 @@ impl<R: Read + Seek> Reader<R> {
                 }
                 Err(_) => {
                     let (size, mut cursor) = (self.record.len(), Cursor(&self.record));
-                    self.deflated = match (cursor.u32().map(RecordKind), cursor.u32(), cursor.u64()) {
+                    self.deflated = match (cursor.u32().map(RecordKind), cursor.u32(), cursor.u64())
+                    {
                         (Ok(COMPRESSED), ..) => 8..size,
-                        (Ok(COMPRESSED_WITH_SIZE), _, Ok(held)) => 16..16 + (held as usize).min(size - 16),
+                        (Ok(COMPRESSED_WITH_SIZE), _, Ok(held)) => {
+                            16..16 + (held as usize).min(size - 16)
+                        }
                         _ => {
                             self.deflated = 0..0;
                             break &self.record[..];

@@ -52,7 +52,9 @@ pub fn write(header: &Header, out: &mut Bytes) {
     out.raw(b"header_event\0").words([0]).u32(0).u32(header.formats.len() as u32);
     for format in &header.formats {
         let mut events = header.events.iter().filter(|event| event.attr.pmu == PmuType::TRACEPOINT);
-        let name = events.find(|event| event.attr.config[0] == format.id).and_then(|event| event.name.as_ref());
+        let name = events
+            .find(|event| event.attr.config[0] == format.id)
+            .and_then(|event| event.name.as_ref());
         let system = name.and_then(|name| name.split([':', '\0']).next()).unwrap_or_default();
         out.raw(system.as_bytes()).raw(b"\0").u32(1);
         sized(out, &format.text);

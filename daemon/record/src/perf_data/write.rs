@@ -3,8 +3,8 @@
 use super::{FILE_HEADER_BYTES, Header, MAGIC, WRITTEN_ATTR_BYTES, attr_words};
 use crate::record::{MISC_COMM_EXEC, MISC_MMAP_BUILD_ID, MISC_MMAP_DATA};
 use crate::{
-    Attr, CgroupId, CounterRead, EventId, Mapping, Pid, Privilege, RawRecord, ReadFormat, RecordKind,
-    SampleFields as F, Tid, Timestamp,
+    Attr, CgroupId, CounterRead, EventId, Mapping, Pid, Privilege, RawRecord, ReadFormat,
+    RecordKind, SampleFields as F, Tid, Timestamp,
 };
 
 /// That of every group read in a file that we write.
@@ -60,17 +60,31 @@ impl Bytes {
     fn stamped(&mut self, kind: RecordKind, misc: u16, stamp: Stamp, fill: impl FnOnce(&mut Self)) {
         let Stamp { fields, id, task: (pid, tid), time } = stamp;
         let task = u64::from(pid.0) | u64::from(tid.0) << 32;
-        let trailer = [(F::TID, task), (F::TIME, time.0), (F::ID, id.0), (F::STREAM_ID, id.0), (F::CPU, 0), (F::IDENTIFIER, id.0)];
+        let trailer = [
+            (F::TID, task),
+            (F::TIME, time.0),
+            (F::ID, id.0),
+            (F::STREAM_ID, id.0),
+            (F::CPU, 0),
+            (F::IDENTIFIER, id.0),
+        ];
         self.record(kind, misc, |out| {
             fill(out);
-            out.words(trailer.into_iter().filter(|(field, _)| fields.contains(*field)).map(|(_, word)| word));
+            out.words(
+                trailer
+                    .into_iter()
+                    .filter(|(field, _)| fields.contains(*field))
+                    .map(|(_, word)| word),
+            );
         });
     }
 
     pub fn comm(&mut self, name: &str, exec: bool, stamp: Stamp) {
         self.stamped(RecordKind::COMM, if exec { MISC_COMM_EXEC } else { 0 }, stamp, |out| {
             // perf reads no more than the kernel's 16 bytes.
-            out.u32(stamp.task.0.0).u32(stamp.task.1.0).padded(&name.as_bytes()[..name.floor_char_boundary(15)]);
+            out.u32(stamp.task.0.0)
+                .u32(stamp.task.1.0)
+                .padded(&name.as_bytes()[..name.floor_char_boundary(15)]);
         });
     }
 
@@ -85,9 +99,14 @@ impl Bytes {
         const EXECUTABLE: u32 = 4;
         const PRIVATE: u32 = 2;
         let mut misc = if privilege == Privilege::Kernel { 1 } else { 2 };
-        misc |= mapping.build_id.map_or(0, |_| MISC_MMAP_BUILD_ID) | if mapping.executable { 0 } else { MISC_MMAP_DATA };
+        misc |= mapping.build_id.map_or(0, |_| MISC_MMAP_BUILD_ID)
+            | if mapping.executable { 0 } else { MISC_MMAP_DATA };
         self.stamped(RecordKind::MMAP2, misc, stamp, |out| {
-            out.u32(mapping.pid.0).u32(mapping.tid.0).words([mapping.start.0, mapping.length, mapping.offset.0]);
+            out.u32(mapping.pid.0).u32(mapping.tid.0).words([
+                mapping.start.0,
+                mapping.length,
+                mapping.offset.0,
+            ]);
             let inode = mapping.inode.unwrap_or_default();
             match mapping.build_id.map(|id| &id[..id.len().min(20)]) {
                 Some(id) => out.u32(id.len() as u32).raw(id).raw(&[0; 20][id.len()..]),
@@ -111,15 +130,28 @@ impl Bytes {
 
     /// Copies a sample that `attr` took, giving it an `IDENTIFIER` and, if it has a group read,
     /// these values in [`READ_FORMAT`]. False if that makes it too long.
-    pub fn sample(&mut self, sample: RawRecord<'_>, attr: &Attr, id: EventId, values: impl ExactSizeIterator<Item = (EventId, u64)>) -> bool {
-        let (first, read) = (if attr.fields.contains(F::IDENTIFIER) { 8 } else { 0 }, read_offset(attr.fields));
-        let (Some(before), Some(rest)) = (sample.body().get(first..read), sample.body().get(read..)) else { return false };
+    pub fn sample(
+        &mut self,
+        sample: RawRecord<'_>,
+        attr: &Attr,
+        id: EventId,
+        values: impl ExactSizeIterator<Item = (EventId, u64)>,
+    ) -> bool {
+        let (first, read) =
+            (if attr.fields.contains(F::IDENTIFIER) { 8 } else { 0 }, read_offset(attr.fields));
+        let (Some(before), Some(rest)) =
+            (sample.body().get(first..read), sample.body().get(read..))
+        else {
+            return false;
+        };
         let mut rest = crate::cursor::Cursor(rest);
-        let reads = attr.fields.contains(F::READ) && CounterRead::take(&mut rest, attr.read_format).is_ok();
+        let reads =
+            attr.fields.contains(F::READ) && CounterRead::take(&mut rest, attr.read_format).is_ok();
         self.record(RecordKind::SAMPLE, sample.misc, |out| {
             out.words([id.0]).raw(before);
             if reads {
-                out.words([values.len() as u64]).words(values.flat_map(|(id, value)| [value, id.0]));
+                out.words([values.len() as u64])
+                    .words(values.flat_map(|(id, value)| [value, id.0]));
             }
             out.raw(rest.0);
         })
@@ -128,7 +160,15 @@ impl Bytes {
 
 /// Where the group read is in a sample's body.
 pub fn read_offset(fields: F) -> usize {
-    let before = F::IDENTIFIER | F::IP | F::TID | F::TIME | F::ADDR | F::ID | F::STREAM_ID | F::CPU | F::PERIOD;
+    let before = F::IDENTIFIER
+        | F::IP
+        | F::TID
+        | F::TIME
+        | F::ADDR
+        | F::ID
+        | F::STREAM_ID
+        | F::CPU
+        | F::PERIOD;
     8 * (fields & before).bits().count_ones() as usize
 }
 
@@ -139,16 +179,19 @@ impl Header {
         let attrs_bytes = entry_bytes * self.events.len() as u64;
         let (mut attrs, mut ids) = (Bytes::default(), Bytes::default());
         for event in &self.events {
-            let place = [FILE_HEADER_BYTES + attrs_bytes + ids.0.len() as u64, 8 * event.ids.len() as u64];
+            let place =
+                [FILE_HEADER_BYTES + attrs_bytes + ids.0.len() as u64, 8 * event.ids.len() as u64];
             attrs.words(attr_words(&event.attr)).words(place);
             ids.words(event.ids.iter().map(|id| id.0));
         }
-        let (features, data) = (self.features(), FILE_HEADER_BYTES + attrs_bytes + ids.0.len() as u64);
+        let (features, data) =
+            (self.features(), FILE_HEADER_BYTES + attrs_bytes + ids.0.len() as u64);
         let present = features.iter().map(|(feature, _)| 1 << feature).sum();
         let mut before = Bytes::default();
         before.raw(MAGIC).words([FILE_HEADER_BYTES, entry_bytes, FILE_HEADER_BYTES, attrs_bytes]);
         before.words([data, data_bytes, 0, 0, present, 0, 0, 0]).raw(&attrs.0).raw(&ids.0);
-        let (mut after, mut offset) = (Bytes::default(), data + data_bytes + 16 * features.len() as u64);
+        let (mut after, mut offset) =
+            (Bytes::default(), data + data_bytes + 16 * features.len() as u64);
         for (_, bytes) in &features {
             after.words([offset, bytes.0.len() as u64]);
             offset += bytes.0.len() as u64;

@@ -1,0 +1,248 @@
+//! The command line.
+
+mod report;
+mod session;
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use cgperf_proto::text::{Named, duration};
+use cgperf_proto::{Attach, DEFAULT_SOCKET};
+use clap::{Args, Parser, Subcommand};
+
+pub use report::{Format, Grouping, ReportOptions};
+pub use session::{SessionOptions, Target};
+
+const EXAMPLES: &str = "\
+Examples:
+  sudo perfctl run -o cpu.svg -- ./app             a flame graph, with no set-up
+  perfctl record /system.slice --duration 10s      the hottest functions of a cgroup
+  perfctl top -p 1234                              those of a process's cgroup, live
+  perfctl stat /system.slice -I 1s                 counts for each cgroup
+  perfctl start /db --name db --preset ipc         a session that runs until it is stopped
+  perfctl report db --by comm,function
+
+Exit status: 0 success, 1 failure, 2 usage.";
+
+const START_EXAMPLES: &str = "\
+Examples:
+  perfctl start /system.slice --name all -F 19
+  perfctl start /db -e '{cycles,instructions,cache-misses}:S'
+  perfctl start /db -e minor-faults -c 1 -d --filter 'data_pgsz == 2M' --stream
+  perfctl start /db -e cycles -j any,u --keep-samples --dry-run";
+
+const REPORT_EXAMPLES: &str = "\
+Examples:
+  perfctl report db --by dso,function
+  perfctl report db -o db.svg --weight-by cache-misses
+  perfctl report db --format bolt --dso server -o server.preagg";
+
+/// Profiles cgroups through the cgperfd daemon.
+#[derive(Parser)]
+#[command(name = "perfctl", version, after_help = EXAMPLES)]
+pub struct Arguments {
+    /// The daemon's socket, as unix:PATH
+    #[arg(long, global = true, env = "PERFCTL_ADDR", default_value = DEFAULT_SOCKET, value_parser = socket, help_heading = "Common")]
+    pub addr: PathBuf,
+    /// Print JSON, for errors too
+    #[arg(long, global = true, help_heading = "Common")]
+    pub json: bool,
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+fn socket(typed: &str) -> Result<PathBuf, String> {
+    let typed = typed.trim();
+    match typed.split_once(':') {
+        Some((scheme, path)) if scheme.eq_ignore_ascii_case("unix") => {
+            Ok(path.strip_prefix("//").unwrap_or(path).into())
+        }
+        Some(_) if !typed.starts_with(['/', '.']) => {
+            Err("the daemon serves gRPC only on its Unix socket; write unix:PATH".into())
+        }
+        _ => Ok(typed.into()),
+    }
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// What this host can and cannot do, and why
+    Info,
+    /// The events that -e can name
+    Events {
+        /// Only names that contain this
+        pattern: Option<String>,
+    },
+    /// The cgroups that can be profiled
+    Cgroups {
+        /// Only this cgroup and its descendants
+        cgroup: Option<String>,
+    },
+    /// Start a session, and print its name
+    #[command(after_help = START_EXAMPLES)]
+    Start {
+        #[command(flatten)]
+        target: Target,
+        /// Print each sample until the session ends. Ctrl-C stops it
+        #[arg(long)]
+        stream: bool,
+        #[command(flatten)]
+        session: SessionOptions,
+    },
+    /// Profile a cgroup until --duration or Ctrl-C, and report
+    #[command(after_help = "Example:\n  perfctl record /system.slice --duration 10s -o system.svg")]
+    Record {
+        #[command(flatten)]
+        target: Target,
+        #[command(flatten)]
+        session: SessionOptions,
+        #[command(flatten)]
+        report: ReportOptions,
+    },
+    /// Run a program in a cgroup of its own, report, and exit as it did
+    #[command(
+        after_help = "Starts a private daemon if none is running. Under sudo, the program runs as you.\n\nExample:\n  sudo perfctl run -o cpu.svg -- ./app --its-flag"
+    )]
+    Run {
+        #[command(flatten)]
+        session: SessionOptions,
+        #[command(flatten)]
+        report: ReportOptions,
+        /// The program and its arguments
+        #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND", help_heading = None)]
+        command: Vec<OsString>,
+    },
+    /// Count events for each cgroup, until --duration or Ctrl-C
+    #[command(
+        after_help = "Example:\n  perfctl stat /system.slice -e cycles,instructions -I 1s --duration 5s"
+    )]
+    Stat(Stat),
+    /// The hottest functions, live. Press q to leave
+    #[command(
+        after_help = "Examples:\n  perfctl top db --by comm,function\n  perfctl top /system.slice"
+    )]
+    Top(Top),
+    /// Every session
+    List,
+    /// One session, and what became of each of its samples
+    Show { name: String },
+    /// Return once a session has ended
+    Wait { name: String },
+    /// End a session. It can be reported on until it is removed or expires
+    Stop { name: String },
+    /// Stop a session, and discard its data
+    Rm { name: String },
+    /// Print a session's samples as they come, or replay those that it kept
+    #[command(
+        after_help = "Example:\n  perfctl stream db --json --filter 'tid == 1234' --limit 100"
+    )]
+    Stream(Stream),
+    /// Sum up a session, as a table or in another tool's format
+    #[command(after_help = REPORT_EXAMPLES)]
+    Report {
+        name: String,
+        #[command(flatten)]
+        report: ReportOptions,
+    },
+    /// Turn a perf.data file into a stopped session
+    #[command(after_help = "Example:\n  perf record -b -o - ./app | perfctl import - --name app")]
+    Import {
+        /// The file, or - for standard input
+        file: PathBuf,
+        /// The session's name [default: made up]
+        #[arg(long)]
+        name: Option<String>,
+        /// Keep only the samples that pass this
+        #[arg(long, value_name = "EXPR")]
+        filter: Option<String>,
+    },
+    /// Print a completion script for a shell
+    #[command(after_help = "Example:\n  source <(perfctl completions bash)")]
+    Completions {
+        #[arg(ignore_case = true)]
+        shell: clap_complete::Shell,
+    },
+    #[command(name = "internal-exec", hide = true)]
+    Exec(Launch),
+}
+
+#[derive(Args)]
+pub struct Stat {
+    #[command(flatten)]
+    pub target: Target,
+    /// Events in perf's syntax [default: as for perf stat]
+    #[arg(short, long = "event", value_name = "EVENTS")]
+    pub events: Vec<String>,
+    /// Take the events of a preset, such as ipc or cache
+    #[arg(long)]
+    pub preset: Option<String>,
+    /// Also print each interval, such as 1s. A bare number is milliseconds
+    #[arg(short = 'I', long, value_parser = interval, value_name = "TIME")]
+    pub interval: Option<Duration>,
+    /// Stop after this long, such as 5s
+    #[arg(long, value_parser = duration::parse, value_name = "TIME")]
+    pub duration: Option<Duration>,
+    /// cgroup or shared [default: the plan's choice]
+    #[arg(long, value_parser = Attach::from_name, value_name = "MODE")]
+    pub attach: Option<Attach>,
+    /// Print what would be opened, and open nothing
+    #[arg(long)]
+    pub dry_run: bool,
+}
+
+fn interval(typed: &str) -> Result<Duration, String> {
+    duration::parse(&if typed.trim().parse::<u32>().is_ok() {
+        format!("{typed}ms")
+    } else {
+        typed.into()
+    })
+}
+
+#[derive(Args)]
+pub struct Top {
+    /// A session, or the path of a cgroup to profile while this runs
+    #[arg(value_name = "NAME|CGROUP", required_unless_present = "pid", conflicts_with = "pid")]
+    pub subject: Option<String>,
+    /// The cgroup that this process is in
+    #[arg(short, long)]
+    pub pid: Option<u32>,
+    /// How often to redraw
+    #[arg(short = 'I', long, value_parser = interval, default_value = "1s", value_name = "TIME")]
+    pub interval: Duration,
+    /// Leave after this many intervals
+    #[arg(short = 'n', long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    pub iterations: Option<u64>,
+    #[command(flatten)]
+    pub grouping: Grouping,
+}
+
+#[derive(Args)]
+pub struct Stream {
+    pub name: String,
+    /// Print sums for each interval instead of samples
+    #[arg(long, conflicts_with = "filter")]
+    pub aggregates: bool,
+    /// With --aggregates: the keys to group by
+    #[arg(long, value_name = "KEY,...", requires = "aggregates")]
+    pub by: Vec<String>,
+    /// With --aggregates: the interval [default: 1s]
+    #[arg(short = 'I', long, value_parser = interval, value_name = "TIME", requires = "aggregates")]
+    pub interval: Option<Duration>,
+    /// Only the samples that pass this. Other readers still get all
+    #[arg(long, value_name = "EXPR")]
+    pub filter: Option<String>,
+    /// Leave after this many samples, or intervals
+    #[arg(long, value_name = "N")]
+    pub limit: Option<u64>,
+}
+
+/// What must be done between a fork and an exec, which safe code can do only in a new program.
+#[derive(Args)]
+pub struct Launch {
+    /// End with the parent, instead of waiting to be put in a cgroup
+    #[arg(long)]
+    pub tethered: bool,
+    #[arg(required = true, last = true)]
+    pub command: Vec<OsString>,
+}

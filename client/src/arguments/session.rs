@@ -1,0 +1,157 @@
+//! The flags that make up a session's spec.
+
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use cgperf_proto::text::{Named, duration};
+use cgperf_proto::{Attach, CallGraph, FilterPlace, SessionSpec};
+use clap::Args;
+
+#[derive(Args, Default)]
+#[group(required = true, multiple = false)]
+pub struct Target {
+    /// A cgroup's path, from the hierarchy's root or in the mounted file system
+    pub cgroup: Option<String>,
+    /// The cgroup that this process is in
+    #[arg(short, long)]
+    pub pid: Option<u32>,
+}
+
+impl Target {
+    pub fn spec(&self) -> SessionSpec {
+        SessionSpec {
+            cgroup: self.cgroup.clone().unwrap_or_default(),
+            pid: self.pid,
+            ..SessionSpec::default()
+        }
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Session")]
+pub struct SessionOptions {
+    /// The session's name [default: made up]
+    #[arg(long, default_value = "", hide_default_value = true)]
+    pub name: String,
+    /// Start from a preset: ipc, cache, branch-misses, faults, pgo, or one in the daemon's config
+    #[arg(long)]
+    preset: Option<String>,
+    /// Events in perf's syntax [default: cycles, or without a PMU cpu-clock]
+    #[arg(short, long = "event", value_name = "EVENTS")]
+    events: Vec<String>,
+    /// Samples a second [default: 99]
+    #[arg(short = 'F', long = "freq", value_name = "HZ", conflicts_with = "period")]
+    frequency: Option<u64>,
+    /// One sample for this many occurrences
+    #[arg(short = 'c', long = "count")]
+    period: Option<u64>,
+    /// auto, fp, lbr or none [default: auto]
+    #[arg(long, value_parser = CallGraph::from_name, value_name = "KIND")]
+    call_graph: Option<CallGraph>,
+    /// The same as --call-graph fp
+    #[arg(short = 'g', conflicts_with = "call_graph")]
+    frame_pointers: bool,
+    /// Stop after this long, such as 30s
+    #[arg(long, value_parser = duration::parse, value_name = "TIME")]
+    duration: Option<Duration>,
+    /// Keep only the samples that pass this, such as 'mem_lvl > l2, weight > 100'
+    #[arg(long, value_name = "EXPR")]
+    filter: Option<String>,
+    /// kernel or daemon [default: the kernel where it can]
+    #[arg(long, value_parser = FilterPlace::from_name, value_name = "PLACE")]
+    filter_in: Option<FilterPlace>,
+    /// cgroup, shared or tasks [default: the plan's choice]
+    #[arg(long, value_parser = Attach::from_name, value_name = "MODE")]
+    attach: Option<Attach>,
+    /// Count the events for each cgroup, and take no samples
+    #[arg(long)]
+    counting: bool,
+    /// Spool the samples, for a replay or --format perf.data
+    #[arg(long)]
+    keep_samples: bool,
+    /// The size of each CPU's ring, such as 4MiB [default: the plan's choice]
+    #[arg(long, value_name = "SIZE")]
+    ring_size: Option<ByteSize>,
+    /// Print what would be opened, and open nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    #[command(flatten)]
+    fields: Fields,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Sample fields")]
+struct Fields {
+    /// The data address and its source
+    #[arg(short, long)]
+    data: bool,
+    /// The physical data address
+    #[arg(long)]
+    phys_data: bool,
+    /// The size of the page that holds the data
+    #[arg(long)]
+    data_page_size: bool,
+    /// The size of the page that holds the code
+    #[arg(long)]
+    code_page_size: bool,
+    /// The weight, which is usually a latency
+    #[arg(short = 'W', long)]
+    weight: bool,
+    /// The transaction flags
+    #[arg(long)]
+    transaction: bool,
+    /// User registers: all, or some as in --user-regs=ax,sp
+    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "all", value_name = "NAMES")]
+    user_regs: Vec<String>,
+    /// Registers at the interrupt, likewise
+    #[arg(short = 'I', long, num_args = 0..=1, require_equals = true, default_missing_value = "all", value_name = "NAMES")]
+    intr_regs: Vec<String>,
+    /// A copy of this much of the user stack
+    #[arg(long, value_name = "BYTES")]
+    user_stack: Option<u32>,
+    /// The last taken branches. The same as -j any
+    #[arg(short, long, conflicts_with = "branch_filter")]
+    branch_any: bool,
+    /// The last branches of these kinds, such as any,u,counter
+    #[arg(short = 'j', long, value_name = "KINDS")]
+    branch_filter: Vec<String>,
+}
+
+impl SessionOptions {
+    pub fn spec(&self, target: &Target) -> SessionSpec {
+        let fields = &self.fields;
+        SessionSpec {
+            preset: self.preset.clone().unwrap_or_default(),
+            events: self.events.clone(),
+            frequency: self.frequency,
+            period: self.period,
+            call_graph: self
+                .call_graph
+                .or(self.frame_pointers.then_some(CallGraph::Fp))
+                .unwrap_or_default()
+                .into(),
+            attach: self.attach.unwrap_or_default().into(),
+            duration_ns: self.duration.map(|time| time.as_nanos() as u64),
+            counting: self.counting,
+            filter: self.filter.clone().unwrap_or_default(),
+            filter_in: self.filter_in.unwrap_or_default().into(),
+            keep_samples: self.keep_samples,
+            ring_bytes: self.ring_size.map(|size| size.0),
+            data: fields.data,
+            phys_data: fields.phys_data,
+            data_page_size: fields.data_page_size,
+            code_page_size: fields.code_page_size,
+            weight: fields.weight,
+            transaction: fields.transaction,
+            user_regs: fields.user_regs.clone(),
+            intr_regs: fields.intr_regs.clone(),
+            user_stack_bytes: fields.user_stack,
+            branch_filter: if fields.branch_any {
+                vec!["any".into()]
+            } else {
+                fields.branch_filter.clone()
+            },
+            ..target.spec()
+        }
+    }
+}

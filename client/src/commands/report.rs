@@ -1,0 +1,170 @@
+//! A session's sums, in the format asked for.
+
+use std::io::Write;
+use std::time::{Duration, SystemTime};
+
+use cgperf_profile::export::{self, PprofOptions};
+use cgperf_profile::{Key, Table};
+use cgperf_proto as api;
+
+use super::optimizer;
+use super::output::Output;
+use crate::arguments::{Format, ReportOptions};
+use crate::daemon::Daemon;
+use crate::failure::Failure;
+use crate::render::session::{accounting, footnotes};
+use crate::render::{self, rows, tell};
+
+const TERMINAL_ROWS: usize = 40;
+
+pub struct Report<'a> {
+    pub format: Format,
+    options: &'a ReportOptions,
+    output: Output,
+    json: bool,
+}
+
+impl<'a> Report<'a> {
+    pub fn prepare(options: &'a ReportOptions, json: bool) -> Result<Self, Failure> {
+        let format = options.format();
+        let (grouping, is_for_optimizer) =
+            (&options.grouping, matches!(format, Format::Autofdo | Format::Bolt));
+        let is_grouped = !grouping.by.is_empty() || grouping.weight_by.is_some();
+        let mistakes = [
+            (
+                !is_for_optimizer && (options.dso.is_some() || options.build_id.is_some()),
+                "--dso and --build-id choose the file for --format autofdo or bolt; to see each file's share, use --by dso",
+            ),
+            (
+                is_grouped && (is_for_optimizer || format == Format::PerfData),
+                "that format has no rows to group or weight; leave out --by and --weight-by",
+            ),
+            (
+                grouping.limit.is_some() && (json || format != Format::Table),
+                "--limit shortens only a table of text; leave it out",
+            ),
+            (
+                json && format != Format::Table && options.output.is_none(),
+                "--json and that format cannot both go to standard output; give -o FILE",
+            ),
+        ];
+        if let Some((_, message)) = mistakes.into_iter().find(|(made, _)| *made) {
+            return Err(Failure::usage(message));
+        }
+        let output = Output::open(options.output.as_deref())?;
+        if matches!(format, Format::Pprof | Format::PerfData) && output.is_terminal() {
+            return Err(Failure::usage(
+                "that format is binary and the output is a terminal; give -o FILE",
+            ));
+        }
+        Ok(Self { format, options, output, json })
+    }
+
+    async fn query(&self, daemon: &Daemon, name: &str) -> Result<(Table, api::Session), Failure> {
+        let mut by = self.options.grouping.by.clone();
+        if matches!(self.format, Format::Folded | Format::Svg | Format::Pprof) {
+            by.extend(by.is_empty().then(|| Key::COMM.to_string()));
+            by.push(Key::STACK.to_string());
+        }
+        daemon
+            .query(name, &by, self.format == Format::Table && (!self.json || self.options.children))
+            .await
+    }
+
+    pub async fn check(&self, daemon: &Daemon, name: &str) -> Result<(), Failure> {
+        self.options.grouping.weight(&self.query(daemon, name).await?.0, None).map(drop)
+    }
+
+    pub async fn write(mut self, daemon: &Daemon, name: &str) -> Result<api::Session, Failure> {
+        let session = match self.format {
+            Format::PerfData => self.write_recording(daemon, name).await?,
+            Format::Autofdo | Format::Bolt => {
+                optimizer::export(daemon, name, self.options, &mut self.output).await?
+            }
+            _ => {
+                let (table, session) = self.query(daemon, name).await?;
+                self.write_table(table, &session).map(|()| session)?
+            }
+        };
+        match (&self.output.path, self.json) {
+            (Some(path), true) => render::print_json(
+                &serde_json::json!({"output": path.to_string_lossy(), "accounting": session.accounting, "notes": session.notes}),
+            )?,
+            (None, _) if self.format == Format::Table => {}
+            (path, _) => {
+                path.iter().for_each(|path| tell(format_args!("Wrote {}", path.display())));
+                tell(footnotes(&session).join("\n"));
+            }
+        }
+        Ok(session)
+    }
+
+    fn write_table(&mut self, mut table: Table, session: &api::Session) -> Result<(), Failure> {
+        let (grouping, is_terminal) = (&self.options.grouping, self.output.is_terminal());
+        let weight = grouping.weight(
+            &table,
+            rows::default_weight(&table).filter(|_| self.format == Format::Table),
+        )?;
+        table.sort(weight);
+        let mut out = self.output.writer()?;
+        match self.format {
+            Format::Folded => export::folded(&table, weight, &mut out)?,
+            Format::Svg => {
+                let title = format!(
+                    "{}: {}",
+                    if session.cgroup.is_empty() { &session.name } else { &session.cgroup },
+                    session.events.join(", ")
+                );
+                export::flame_graph(&table, weight, &title, &accounting(session), &mut out)?;
+            }
+            Format::Pprof => {
+                let (start, duration) = (
+                    SystemTime::UNIX_EPOCH + Duration::from_nanos(session.start_unix_ns),
+                    Duration::from_nanos(session.elapsed_ns),
+                );
+                export::pprof(
+                    &table,
+                    &PprofOptions { weight, start, duration, comments: &footnotes(session) },
+                    &mut out,
+                )?;
+            }
+            _ if self.json => writeln!(out, "{}", rows::report_json(&table, session))?,
+            _ => {
+                let limit =
+                    grouping.limit.unwrap_or(if is_terminal { TERMINAL_ROWS } else { usize::MAX });
+                let lines = rows::grid(&table, weight, limit)
+                    .lines(is_terminal && render::stdout_takes_colour());
+                let basis = weight.filter(|_| table.events.len() > 1).map(|event| {
+                    format!(
+                        "Shares are of {}.",
+                        cgperf_profile::printable(&table.events[event].name)
+                    )
+                });
+                lines
+                    .into_iter()
+                    .chain([String::new()])
+                    .chain(basis)
+                    .chain(footnotes(session))
+                    .try_for_each(|line| writeln!(out, "{line}"))?;
+            }
+        }
+        Ok(out.flush()?)
+    }
+
+    async fn write_recording(
+        &mut self,
+        daemon: &Daemon,
+        name: &str,
+    ) -> Result<api::Session, Failure> {
+        let mut parts = daemon
+            .rpc()
+            .export_recording(api::ExportRecordingRequest { name: name.into() })
+            .await?
+            .into_inner();
+        let (session, mut out) = (daemon.get(name).await?, self.output.writer()?);
+        while let Some(part) = parts.message().await? {
+            out.write_all(&part.data)?;
+        }
+        Ok(out.flush().map(|()| session)?)
+    }
+}

@@ -1,0 +1,179 @@
+//! The heaviest rows of the last few intervals, redrawn in place or printed one after another.
+
+use std::collections::VecDeque;
+use std::io::{self, IsTerminal, Write};
+
+use cgperf_profile::{Table, printable};
+use cgperf_proto as api;
+use crossterm::event::{self, Event, KeyCode, KeyModifiers};
+use crossterm::{cursor, execute, queue, terminal};
+use tokio::sync::mpsc;
+
+use super::owned::{self, Interrupts};
+use crate::arguments::{Target, Top};
+use crate::daemon::Daemon;
+use crate::failure::Failure;
+use crate::render::session::footnotes;
+use crate::render::{self, rows, seconds};
+
+/// At 99 Hz, one interval alone has too few samples to hold still.
+const INTERVALS_ON_SCREEN: usize = 5;
+const PIPED_ROWS: usize = 20;
+
+/// The terminal, until this is dropped.
+struct Screen {
+    /// True asks to leave, and false to redraw.
+    keys: mpsc::Receiver<bool>,
+}
+
+impl Screen {
+    fn take() -> io::Result<Self> {
+        terminal::enable_raw_mode()?;
+        let (pressed, keys) = mpsc::channel(8);
+        let screen = Self { keys };
+        execute!(
+            io::stdout(),
+            terminal::EnterAlternateScreen,
+            terminal::DisableLineWrap,
+            cursor::Hide
+        )?;
+        let leaves = |event| matches!(event, Event::Key(key) if matches!((key.code, key.modifiers), (KeyCode::Char('q' | 'Q') | KeyCode::Esc, _) | (KeyCode::Char('c'), KeyModifiers::CONTROL)));
+        std::thread::spawn(move || {
+            std::iter::from_fn(|| event::read().ok())
+                .try_for_each(|event| pressed.blocking_send(leaves(event)))
+        });
+        Ok(screen)
+    }
+
+    fn draw(lines: &[String]) -> io::Result<()> {
+        let mut frame = Vec::new();
+        for (row, line) in (0..terminal::size()?.1.max(1)).zip(lines) {
+            queue!(
+                frame,
+                cursor::MoveTo(0, row),
+                terminal::Clear(terminal::ClearType::UntilNewLine),
+                crossterm::style::Print(line)
+            )?;
+        }
+        queue!(frame, terminal::Clear(terminal::ClearType::FromCursorDown))?;
+        io::stdout().write_all(&frame).and_then(|()| io::stdout().flush())
+    }
+}
+
+impl Drop for Screen {
+    fn drop(&mut self) {
+        let _ = execute!(
+            io::stdout(),
+            cursor::Show,
+            terminal::EnableLineWrap,
+            terminal::LeaveAlternateScreen
+        );
+        let _ = terminal::disable_raw_mode();
+    }
+}
+
+/// The latest intervals, each with the session's age at its start.
+struct View {
+    recent: VecDeque<(Table, u64)>,
+    session: api::Session,
+}
+
+impl View {
+    fn lines(&self, options: &Top, height: Option<usize>) -> Result<Vec<String>, Failure> {
+        let (mut table, session) = (Table::default(), &self.session);
+        self.recent.iter().for_each(|(interval, _)| table.merge(interval.clone()));
+        let span = session.elapsed_ns
+            - self.recent.front().map_or(session.elapsed_ns, |(_, start)| *start);
+        let title = format!(
+            "{} {} {}, the last {}{}",
+            session.name,
+            session.cgroup,
+            session.events.join(","),
+            seconds(span),
+            height.map_or("", |_| "; q leaves")
+        );
+        let mut lines =
+            [vec![printable(&title).into_owned()], footnotes(session), vec![String::new()]]
+                .concat();
+        if !self.recent.is_empty() {
+            let weight = options.grouping.weight(&table, rows::default_weight(&table))?;
+            table.sort(weight);
+            let room = height.map(|height| height.saturating_sub(lines.len() + 2));
+            let limit = options.grouping.limit.or(room).unwrap_or(PIPED_ROWS);
+            lines.extend(rows::grid(&table, weight, limit).lines(render::stdout_takes_colour()));
+        }
+        Ok(lines)
+    }
+}
+
+async fn watch(
+    daemon: &Daemon,
+    session: api::Session,
+    options: &Top,
+    mut interrupts: Interrupts,
+    json: bool,
+) -> Result<(), Failure> {
+    let (by, interval_ns) = (options.grouping.by.clone(), options.interval.as_nanos() as u64);
+    let mut intervals = daemon
+        .intervals(api::StreamAggregatesRequest {
+            name: session.name.clone(),
+            by,
+            interval_ns,
+            callers: !json,
+        })
+        .await?;
+    let is_live = !json && io::stdout().is_terminal() && session.state() == api::State::Running;
+    let (mut screen, mut view) =
+        (is_live.then(Screen::take).transpose()?, View { recent: VecDeque::new(), session });
+    let (mut left, mut start) = (options.iterations.unwrap_or(u64::MAX), 0);
+    while left > 0 {
+        if screen.is_some() {
+            Screen::draw(&view.lines(options, Some(terminal::size()?.1.into()))?)?;
+        }
+        let (table, session) = tokio::select! {
+            interval = intervals.next() => match interval? { Some(interval) => interval, None => break },
+            Some(leaves) = async { screen.as_mut()?.keys.recv().await } => if leaves { return Ok(()) } else { continue },
+            _ = interrupts.next() => return Ok(()),
+        };
+        left -= 1;
+        if json {
+            render::print_json(&rows::report_json(&table, &session))?;
+            continue;
+        }
+        // The first interval goes back to the session's start, which may be long ago.
+        let outdated = if screen.is_none()
+            || view.recent.front().is_some_and(|(_, first)| {
+                start - first > 2 * interval_ns * view.recent.len() as u64
+            }) {
+            1
+        } else {
+            INTERVALS_ON_SCREEN
+        };
+        view.recent.push_back((table, std::mem::replace(&mut start, session.elapsed_ns)));
+        view.recent.drain(..view.recent.len().saturating_sub(outdated));
+        view.session = session;
+        if screen.is_none() {
+            render::print(view.lines(options, None)?.join("\n") + "\n")?;
+        }
+    }
+    if screen.take().is_some() {
+        render::print(view.lines(options, None)?.join("\n"))?;
+    }
+    Ok(())
+}
+
+pub async fn top(daemon: &Daemon, options: &Top, json: bool) -> Result<(), Failure> {
+    let interrupts = Interrupts::catch()?;
+    if let Some(name) = options.subject.as_ref().filter(|subject| !subject.contains('/')) {
+        return watch(daemon, daemon.get(name).await?, options, interrupts, json).await;
+    }
+    let session = owned::start(
+        daemon,
+        "",
+        Target { cgroup: options.subject.clone(), pid: options.pid }.spec(),
+    )
+    .await?;
+    let name = session.name.clone();
+    owned::remove_after(daemon, &name, watch(daemon, session, options, interrupts, json).await)
+        .await
+}

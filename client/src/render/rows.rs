@@ -1,0 +1,168 @@
+//! A table's rows, as text and as JSON.
+
+use cgperf_profile::{Counts, Frame, Key, Row, Table, Value};
+use cgperf_proto as api;
+use serde_json::{Map, Value as Json, json};
+
+use super::{Grid, count, seconds};
+
+/// Its rows count executions of branches or blocks, not samples.
+pub fn is_of_branches(table: &Table) -> bool {
+    table.keys.contains(&Key::BRANCH) || table.keys.contains(&Key::BLOCK)
+}
+
+/// As in perf, rows are ranked by the first event, since samples differ in what they stand for.
+pub fn default_weight(table: &Table) -> Option<usize> {
+    (!is_of_branches(table)).then_some(0)
+}
+
+fn place(frame: &Frame) -> String {
+    let offset = format!("+{:#x}", frame.offset);
+    match frame.name.ends_with(&offset) || *frame.name == *frame.dso.path {
+        true => frame.name.to_string(),
+        false => format!("{} ({}{offset})", frame.name, frame.dso.file_name()),
+    }
+}
+
+fn cell_text(key: &Key, value: &Value) -> String {
+    let ends = |stack: &cgperf_profile::Stack| {
+        stack.frames().iter().map(|frame| place(frame)).collect::<Vec<_>>()
+    };
+    match value {
+        Value::Stack(stack) if *key == Key::BRANCH => ends(stack).join(" -> "),
+        Value::Stack(stack) if *key == Key::BLOCK => ends(stack).join(" .. "),
+        other => other.to_string(),
+    }
+}
+
+/// At most `limit` rows, and a last one that sums the rest.
+pub fn grid(table: &Table, weight: Option<usize>, limit: usize) -> Grid {
+    let (sum, of_branches) = (table.sum(), is_of_branches(table));
+    let has_totals = table.rows.iter().any(|row| row.total.is_some());
+    let has_samples = sum.samples > 0 || table.rows.is_empty();
+    // These are there to be divided by.
+    let is_shown = |event: &usize| {
+        !of_branches
+            || !table.events[*event].name.starts_with("with_")
+                && !table.events[*event].name.ends_with(":saturated")
+    };
+    let events: Vec<_> = (0..table.events.len()).filter(is_shown).collect();
+    let share = |counts: &Counts| {
+        format!("{:.2}%", 100.0 * counts.weight(weight) as f64 / sum.weight(weight).max(1) as f64)
+    };
+    let numbers = |own: &Counts, total: Option<&Counts>| {
+        let shares = [
+            Some(share(own)),
+            has_totals.then(|| total.map_or(String::new(), share)),
+            has_samples.then(|| count(own.samples)),
+        ];
+        let value = |&event: &usize| if table.events[event].is_time { seconds } else { count }(own.weight(Some(event)));
+        let ratios = table
+            .ratios
+            .iter()
+            .map(|ratio| ratio.of(own).map_or("-".into(), |value| format!("{value:.3}")));
+        shares
+            .into_iter()
+            .flatten()
+            .chain(events.iter().map(value))
+            .chain(ratios)
+            .collect::<Vec<_>>()
+    };
+    let line = |row: &Row| {
+        let cells = table.keys.iter().zip(&row.cells).map(|(key, value)| cell_text(key, value));
+        numbers(&row.own, row.total.as_ref()).into_iter().chain(cells).collect()
+    };
+    let mut rows: Vec<Vec<_>> = table.rows.iter().take(limit).map(line).collect();
+    if let Some(rest @ [_, ..]) = table.rows.get(limit..) {
+        let mut others = Counts::default();
+        rest.iter().for_each(|row| others.add(row.own.samples, &row.own.values));
+        rows.push(
+            [numbers(&others, None), vec![format!("({} more rows)", count(rest.len() as u64))]]
+                .concat(),
+        );
+    }
+    let shares = [
+        Some("self"),
+        has_totals.then_some("total"),
+        has_samples.then_some(if of_branches { "count" } else { "samples" }),
+    ];
+    let names = events
+        .iter()
+        .map(|&event| &*table.events[event].name)
+        .chain(table.ratios.iter().map(|ratio| &*ratio.name));
+    let heading: Vec<_> = shares
+        .into_iter()
+        .flatten()
+        .chain(names)
+        .chain(table.keys.iter().map(Key::as_ref))
+        .map(String::from)
+        .collect();
+    Grid { right_aligned: heading.len() - table.keys.len(), heading, rows }
+}
+
+pub fn frame_json(frame: &Frame) -> Json {
+    let mut json = json!({"function": *frame.name, "dso": *frame.dso.path, "offset": format!("{:#x}", frame.offset), "kernel": frame.kernel});
+    frame.dso.build_id.iter().for_each(|id| json["build_id"] = (**id).into());
+    json
+}
+
+pub fn value_json(value: &Value) -> Option<Json> {
+    Some(match value {
+        Value::Absent => return None,
+        Value::Number(number) => json!(number),
+        Value::Signed(number) => json!(number),
+        Value::Stack(stack) => stack.frames().iter().map(|frame| frame_json(frame)).collect(),
+        Value::Text(_) | Value::Address(_) => value.to_string().into(),
+    })
+}
+
+pub fn sums_json(table: &Table, counts: &Counts) -> Map<String, Json> {
+    let values = table
+        .events
+        .iter()
+        .zip(&counts.values)
+        .map(|(event, value)| (event.name.to_string(), json!(value)));
+    let ratios: Map<_, _> = table
+        .ratios
+        .iter()
+        .filter_map(|ratio| Some((ratio.name.to_string(), json!(ratio.of(counts)?))))
+        .collect();
+    let mut sums = Map::from_iter([
+        ("samples".into(), json!(counts.samples)),
+        ("values".into(), Json::Object(values.collect())),
+    ]);
+    sums.extend((!ratios.is_empty()).then(|| ("ratios".into(), ratios.into())));
+    sums
+}
+
+fn row_json(table: &Table, row: &Row) -> Json {
+    let mut json = Map::new();
+    for (key, value) in table.keys.iter().zip(&row.cells) {
+        match value {
+            Value::Stack(ends) if *key != Key::STACK => {
+                json.insert(key.to_string(), cell_text(key, value).into());
+                json.extend(
+                    ["from", "to"]
+                        .map(String::from)
+                        .into_iter()
+                        .zip(ends.frames().iter().map(|frame| frame_json(frame))),
+                );
+                json.insert("count".into(), row.own.samples.into());
+            }
+            _ => json.extend(value_json(value).map(|value| (key.to_string(), value))),
+        }
+    }
+    json.extend(sums_json(table, &row.own));
+    json.extend(row.total.as_ref().map(|total| ("total".into(), sums_json(table, total).into())));
+    json.into()
+}
+
+pub fn rows_json(table: &Table) -> Json {
+    table.rows.iter().map(|row| row_json(table, row)).collect()
+}
+
+pub fn report_json(table: &Table, session: &api::Session) -> Json {
+    let mut json = json!({"rows": rows_json(table), "accounting": session.accounting, "elapsed_ns": session.elapsed_ns, "notes": session.notes});
+    session.cpu.iter().for_each(|cpu| json["cpu"] = json!(cpu));
+    json
+}

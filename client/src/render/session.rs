@@ -1,0 +1,147 @@
+//! A session and its accounting, for people.
+
+use std::io;
+
+use cgperf_profile::printable;
+use cgperf_proto::text::Named;
+use cgperf_proto::{self as api, Attach};
+
+use super::{Grid, count, seconds};
+
+fn is_counting(session: &api::Session) -> bool {
+    session.spec.as_ref().is_some_and(|spec| spec.counting)
+}
+
+/// What became of the samples. The rarer reasons appear only when they apply.
+pub fn accounting(session: &api::Session) -> String {
+    let it = session.accounting.clone().unwrap_or_default();
+    let samples = !is_counting(session);
+    let parts = [
+        (it.samples, "samples", samples),
+        (it.lost, "lost", samples),
+        (it.source_lost, "lost on the shared ring", samples && session.attach() == Attach::Shared),
+        (it.filtered, "filtered", session.filter_in != 0),
+        (it.pmu_throttled, "throttled by the PMU", samples),
+        (it.stream_dropped, "dropped by streams", samples),
+        (it.folded, "folded into [other]", false),
+        (it.foreign, "from threads that left", false),
+        (it.undecided, "of unknown cgroup or user", false),
+        (it.malformed, "malformed", false),
+        (it.sideband_lost, "side-band records lost", false),
+        (it.readings_lost, "counter readings lost", !samples),
+        (it.late_threads, "threads covered late", false),
+        (it.spool_dropped, "no longer on disk", false),
+    ];
+    let shown = parts.iter().filter(|(number, _, always)| *always || *number > 0);
+    shown
+        .map(|(number, label, _)| format!("{} {label}", count(*number)))
+        .collect::<Vec<_>>()
+        .join(", ")
+}
+
+fn starvation(cpu: &api::Starvation) -> String {
+    let parts = [
+        Some(format!(
+            "cpu.max {}{}",
+            cpu.max,
+            cpu.quota_cpus.map_or(String::new(), |cpus| format!(" ({cpus:.2} CPUs)"))
+        )),
+        cpu.throttled_ns.map(|ns| format!("quota-throttled {}", seconds(ns))),
+        cpu.pressure_some_ns.map(|ns| format!("pressure some {}", seconds(ns))),
+        cpu.pressure_full_ns.map(|ns| format!("full {}", seconds(ns))),
+    ];
+    parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
+}
+
+/// All that a reader of the session's numbers should know, a line each.
+pub fn footnotes(session: &api::Session) -> Vec<String> {
+    let it = session.accounting.clone().unwrap_or_default();
+    let mut lines = vec![format!("{} in {}", accounting(session), seconds(session.elapsed_ns))];
+    let unattributed = it
+        .unattributed
+        .iter()
+        .map(|(event, number)| format!("{} {event}", count(*number)))
+        .collect::<Vec<_>>();
+    lines.extend(
+        (!unattributed.is_empty()).then(|| format!("Unattributed: {}", unattributed.join(", "))),
+    );
+    lines.extend(
+        it.not_counted
+            .iter()
+            .map(|event| format!("`{event}` was not counted: its group never got on the PMU.")),
+    );
+    let effect = if is_counting(session) {
+        "its counts are scaled up"
+    } else {
+        "its sums cover only that time"
+    };
+    let multiplexed =
+        it.running.iter().filter(|(_, share)| (f64::MIN_POSITIVE..0.995).contains(*share));
+    lines.extend(multiplexed.map(|(event, share)| {
+        format!("`{event}` was on the PMU {:.0}% of the time, and {effect}.", share * 100.0)
+    }));
+    lines.extend(session.cpu.as_ref().map(starvation));
+    lines.extend(
+        (session.state() == api::State::Failed)
+            .then(|| format!("The session failed: {}.", session.reason)),
+    );
+    lines.extend(session.notes.iter().cloned());
+    lines.iter().map(|line| printable(line).into_owned()).collect()
+}
+
+pub fn show(session: &api::Session) -> io::Result<()> {
+    let it = session.accounting.clone().unwrap_or_default();
+    let counted = it.counted.iter().map(|(event, number)| format!("{} {event}", count(*number)));
+    let mut facts = vec![
+        ("name", session.name.clone()),
+        ("state", session.state().name().into()),
+        ("reason", session.reason.clone()),
+        ("cgroup", session.cgroup.clone()),
+        ("events", session.events.join(", ")),
+        ("attach", session.attach().name().into()),
+        ("filter in", session.filter_in().name().into()),
+        ("keys", session.keys.join(", ")),
+        ("counted", counted.collect::<Vec<_>>().join(", ")),
+    ];
+    facts.extend(it.streams.iter().map(|stream| {
+        (
+            "stream",
+            format!(
+                "{}: {} sent, {} dropped",
+                stream.id,
+                count(stream.sent),
+                count(stream.dropped)
+            ),
+        )
+    }));
+    Grid::new(
+        &[],
+        facts
+            .into_iter()
+            .filter(|(_, fact)| !fact.is_empty())
+            .map(|(label, fact)| [label.into(), fact]),
+    )
+    .print()?;
+    super::print(format_args!("\n{}", footnotes(session).join("\n")))
+}
+
+pub fn list(sessions: &[api::Session]) -> io::Result<()> {
+    let row = |session: &api::Session| {
+        let it = session.accounting.clone().unwrap_or_default();
+        let (state, attach) = (session.state().name().into(), session.attach().name().into());
+        [
+            session.name.clone(),
+            state,
+            attach,
+            count(it.samples),
+            count(it.lost.saturating_add(it.source_lost)),
+            session.cgroup.clone(),
+            session.events.join(","),
+        ]
+    };
+    Grid::new(
+        &["NAME", "STATE", "ATTACH", "SAMPLES", "LOST", "CGROUP", "EVENTS"],
+        sessions.iter().map(row),
+    )
+    .print()
+}

@@ -1,0 +1,90 @@
+//! The API's tables, as the types that exports and reports work on.
+
+use std::sync::Arc;
+
+use cgperf_profile::{
+    Counts, Dso, Event, Frame, Key, LinkLayout, Ratio, Row, SourceLine, Stack, Table, Value,
+};
+use cgperf_proto as api;
+
+#[derive(Default)]
+pub struct Code {
+    pub frames: Vec<Arc<Frame>>,
+    pub stacks: Vec<Stack>,
+}
+
+impl Code {
+    pub fn new(tables: api::CodeTables) -> Self {
+        let dso = |dso: api::Dso| Dso {
+            path: dso.path.into(),
+            build_id: Some(dso.build_id).filter(|id| !id.is_empty()).map(Into::into),
+            layout: dso.layout.map(|at| LinkLayout {
+                bias: at.bias,
+                code_start: at.code_start,
+                image_start: at.image_start,
+            }),
+        };
+        let dsos: Vec<_> = tables.dsos.into_iter().map(dso).collect();
+        let frame = |frame: api::Frame| {
+            let Some(dso) = dsos.get(frame.dso as usize) else {
+                return Frame::placeholder(&frame.function);
+            };
+            let source = frame.source.map(|at| SourceLine {
+                file: at.file.into(),
+                line: at.line,
+                function_line: at.function_line,
+            });
+            Frame::new(dso.clone(), frame.offset, Some(frame.function.into()), frame.kernel)
+                .with_source(source)
+        };
+        let frames: Vec<_> = tables.frames.into_iter().map(frame).map(Arc::new).collect();
+        let stack = |stack: &api::Stack| {
+            Stack::new(
+                &stack
+                    .frames
+                    .iter()
+                    .filter_map(|&index| frames.get(index as usize).cloned())
+                    .collect::<Vec<_>>(),
+            )
+        };
+        Self { stacks: tables.stacks.iter().map(stack).collect(), frames }
+    }
+
+    pub fn value(&self, cell: &api::Cell) -> Value {
+        use api::cell::Value as Wire;
+        match cell.value {
+            Some(Wire::Text(ref text)) => text.as_str().into(),
+            Some(Wire::Number(number)) => Value::Number(number),
+            Some(Wire::Signed(number)) => Value::Signed(number),
+            Some(Wire::Address(address)) => Value::Address(address),
+            Some(Wire::Stack(index)) => {
+                self.stacks.get(index as usize).cloned().map_or(Value::Absent, Value::Stack)
+            }
+            None => Value::Absent,
+        }
+    }
+}
+
+/// Adds one part's rows.
+pub fn append(table: &mut Table, part: api::Table) {
+    let code = Code::new(part.code.unwrap_or_default());
+    table.keys = part.keys.into_iter().map(Key::new).collect();
+    table.events = part
+        .columns
+        .into_iter()
+        .map(|column| Event { name: column.name.into(), is_time: column.is_time })
+        .collect();
+    let ratio = |ratio: api::Ratio| Ratio {
+        name: ratio.name.into(),
+        numerator: ratio.numerator as usize,
+        denominator: ratio.denominator as usize,
+        scale: ratio.scale,
+    };
+    table.ratios = part.ratios.into_iter().map(ratio).collect();
+    let counts = |sums: api::Sums| Counts { samples: sums.samples, values: sums.values };
+    table.rows.extend(part.rows.into_iter().map(|row| Row {
+        cells: row.cells.iter().map(|cell| code.value(cell)).collect(),
+        own: counts(row.own.unwrap_or_default()),
+        total: row.total.map(counts),
+    }));
+}
