@@ -1,0 +1,49 @@
+use std::path::Path;
+use std::process::Command;
+
+use cgperfd::config::{Config, ConfigFile};
+
+const SHIPPED: &str = include_str!("../../../config/cgperfd.yaml");
+
+fn check(text: &str) -> (bool, String) {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, text).unwrap();
+    let output = Command::new(env!("CARGO_BIN_EXE_cgperfd"))
+        .arg("--check")
+        .arg("--config")
+        .arg(file.path())
+        .output()
+        .unwrap();
+    (output.status.success(), String::from_utf8(output.stderr).unwrap())
+}
+
+#[test]
+fn the_shipped_file_holds_the_defaults_however_it_was_saved() {
+    for text in
+        [SHIPPED.to_owned(), format!("\u{feff}{}", SHIPPED.replace('\n', "\r\n")), String::new()]
+    {
+        assert_eq!(ConfigFile::new(Path::new("shipped"), &text).parse(), Ok(Config::default()));
+        assert!(check(&text).0);
+    }
+}
+
+#[test]
+fn a_mistake_is_reported_with_its_line_and_the_nearest_name() {
+    let mistakes = [
+        ("limits:\n  sessions: 3\n  expirey: 1h\n", ":3:", "did you mean `expiry`?"),
+        ("limits:\n  spool: lots\n", ":2:", "like 64 MiB"),
+        ("sessions:\n  a:\n    cgroup: /a\n    attach: shard\n", ":4:", "did you mean `shared`?"),
+        (
+            "sessions:\n  a:\n    cgroup: /a\n\n    events: page-fualts\n",
+            ":5:",
+            "did you mean `page-faults`?",
+        ),
+        ("sessions:\n  a:\n    cgroup: /a\n    preset: ipcc\n", ":4:", "did you mean `ipc`?"),
+        ("presets:\n  a:\n    filter: cpus == 1\n", ":3:", "^^^^"),
+        ("sessions:\n  a:\n    frequency: 9\n", ":3:", "needs a `cgroup`"),
+    ];
+    for (text, line, remedy) in mistakes {
+        let (valid, message) = check(text);
+        assert!(!valid && message.contains(line) && message.contains(remedy), "{text}{message}");
+    }
+}

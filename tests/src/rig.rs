@@ -1,0 +1,184 @@
+//! A daemon of the test's own, and `perfctl` pointed at it.
+
+use std::io::{Read, Write};
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::{Owned, binary, eventually, has_root, number, output_of, words};
+
+pub struct Rig {
+    pub daemon: Owned,
+    pub http: String,
+    directory: TempDir,
+}
+
+impl Rig {
+    pub fn start() -> Option<Self> {
+        Self::with_config("")
+    }
+
+    pub fn with_config(yaml: &str) -> Option<Self> {
+        has_root().then(|| Self::launch(Command::new(binary("cgperfd")), yaml))
+    }
+
+    /// `daemon` may wrap the real one, to take privileges from it.
+    pub fn launch(mut daemon: Command, yaml: &str) -> Self {
+        let directory = tempfile::tempdir().unwrap();
+        let file = |name| directory.path().join(name);
+        std::fs::write(file("config.yaml"), yaml).unwrap();
+        daemon
+            .arg("--config")
+            .arg(file("config.yaml"))
+            .arg("--socket")
+            .arg(file("socket"))
+            .arg("--state-dir")
+            .arg(file("state"));
+        let mut daemon = Owned::spawn(
+            daemon
+                .args(["--http", "127.0.0.1:0"])
+                .stderr(std::fs::File::create(file("log")).unwrap()),
+        );
+        let http = eventually("the daemon to listen", || {
+            let log = std::fs::read_to_string(file("log")).unwrap();
+            assert!(daemon.0.try_wait().unwrap().is_none(), "the daemon exited: {log}");
+            Some(log.split_once("http://")?.1.split_once('\n')?.0.to_owned())
+        });
+        Self { daemon, http, directory }
+    }
+
+    /// A path in the rig's temporary directory.
+    pub fn file(&self, name: &str) -> PathBuf {
+        self.directory.path().join(name)
+    }
+
+    /// It runs in the rig's directory, so that files can be named plainly.
+    pub fn perfctl(&self, line: &str) -> Command {
+        let mut command = Command::new(binary("perfctl"));
+        command
+            .env("PERFCTL_ADDR", format!("unix:{}", self.file("socket").display()))
+            .env_remove("SUDO_UID");
+        command.args(words(line)).current_dir(self.directory.path());
+        command
+    }
+
+    #[track_caller]
+    pub fn run(&self, line: &str) -> String {
+        output_of(&mut self.perfctl(line))
+    }
+
+    #[track_caller]
+    pub fn json(&self, line: &str) -> Value {
+        serde_json::from_str(&self.run(&format!("--json {line}"))).unwrap()
+    }
+
+    #[track_caller]
+    pub fn json_lines(&self, line: &str) -> Vec<Value> {
+        self.run(&format!("--json {line}"))
+            .lines()
+            .map(|line| serde_json::from_str(line).unwrap())
+            .collect()
+    }
+
+    /// What a command that must fail with status 1 says.
+    #[track_caller]
+    pub fn refusal(&self, line: &str) -> String {
+        let output = self.perfctl(line).output().unwrap();
+        assert_eq!(
+            (output.status.code(), &output.stdout[..]),
+            (Some(1), &[][..]),
+            "{line}: {output:?}"
+        );
+        String::from_utf8(output.stderr).unwrap()
+    }
+
+    pub fn spawn(&self, line: &str) -> Owned {
+        Owned::spawn(self.perfctl(line).stdout(Stdio::piped()).stderr(Stdio::null()))
+    }
+
+    /// Returns once the stream is the session's `count`th.
+    pub fn subscribe(&self, name: &str, options: &str, count: usize) -> Owned {
+        let reader = self.spawn(&format!("stream {name} --json {options}"));
+        eventually("the stream to open", || {
+            (self.accounting(name)["streams"].as_array()?.len() == count).then_some(())
+        });
+        reader
+    }
+
+    #[track_caller]
+    pub fn accounting(&self, name: &str) -> Value {
+        self.json(&format!("show {name}"))["accounting"].take()
+    }
+
+    /// Returns the status code and the body.
+    pub fn get(&self, path: &str) -> (u16, String) {
+        Self::fetch(&self.http, path).unwrap()
+    }
+
+    pub fn fetch(address: &str, path: &str) -> Option<(u16, String)> {
+        let (mut connection, mut answer) =
+            (std::net::TcpStream::connect(address).ok()?, String::new());
+        write!(connection, "GET {path} HTTP/1.0\r\nHost: localhost\r\n\r\n").ok()?;
+        connection.read_to_string(&mut answer).ok()?;
+        Some((answer.get(9..12)?.parse().ok()?, answer.split_once("\r\n\r\n")?.1.to_owned()))
+    }
+
+    fn proc(&self, file: &str) -> String {
+        format!("/proc/{}/{file}", self.daemon.0.id())
+    }
+
+    pub fn descriptors(&self) -> usize {
+        std::fs::read_dir(self.proc("fd")).unwrap().count()
+    }
+
+    /// Waits until it has no more than `expected`.
+    pub fn await_descriptors(&self, expected: usize) {
+        eventually("descriptors to be closed", || (self.descriptors() <= expected).then_some(()));
+    }
+
+    pub fn resident_bytes(&self) -> u64 {
+        let status = std::fs::read_to_string(self.proc("status")).unwrap();
+        status
+            .split_once("VmRSS:")
+            .unwrap()
+            .1
+            .split_whitespace()
+            .next()
+            .unwrap()
+            .parse::<u64>()
+            .unwrap()
+            * 1024
+    }
+
+    /// Of all its threads, those that have ended too.
+    pub fn cpu_time(&self) -> Duration {
+        let clock =
+            nix::time::clock_getcpuclockid(nix::unistd::Pid::from_raw(self.daemon.0.id() as i32));
+        clock.unwrap().now().unwrap().into()
+    }
+}
+
+impl Drop for Rig {
+    fn drop(&mut self) {
+        let log = std::fs::read_to_string(self.file("log")).unwrap_or_default();
+        assert!(
+            std::thread::panicking() || !log.contains("panicked"),
+            "the daemon panicked:\n{log}"
+        );
+    }
+}
+
+/// Sums the field at `pointer` over the rows of a report whose `key` is `value`.
+pub fn sum_where(report: &Value, key: &str, value: impl Into<Value>, pointer: &str) -> u64 {
+    let value = value.into();
+    report["rows"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .filter(|row| row[key] == value)
+        .map(|row| number(row.pointer(pointer).unwrap()))
+        .sum()
+}

@@ -1,0 +1,66 @@
+//! A cgroup that a test makes, and removes.
+
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
+
+use cgperf_kernel::cgroup::Hierarchy;
+
+pub struct Scratch {
+    /// From the hierarchy's root.
+    pub path: String,
+    pub directory: PathBuf,
+}
+
+impl Scratch {
+    /// At the root of the hierarchy that takes perf events.
+    pub fn create() -> Self {
+        static MADE: AtomicU32 = AtomicU32::new(0);
+        let name =
+            format!("cgperf-test-{}-{}", std::process::id(), MADE.fetch_add(1, Ordering::Relaxed));
+        Self::at(format!("/{name}"), Hierarchy::find().unwrap().mount().directory.join(name))
+    }
+
+    fn at(path: String, directory: PathBuf) -> Self {
+        std::fs::create_dir(&directory).unwrap();
+        Self { path, directory }
+    }
+
+    pub fn child(&self, name: &str) -> Self {
+        Self::at(format!("{}/{name}", self.path), self.directory.join(name))
+    }
+
+    /// Its namesake where the CPU controller is apart from perf events, as on hybrid and v1 hosts.
+    pub fn for_cpu_controller(&self) -> Option<Self> {
+        let directory =
+            Hierarchy::find().unwrap().mount_for("cpu")?.directory.join(&self.path[1..]);
+        (directory != self.directory).then(|| Self::at(self.path.clone(), directory))
+    }
+
+    pub fn processes(&self) -> PathBuf {
+        self.directory.join("cgroup.procs")
+    }
+
+    pub fn admit(&self, pid: u32) {
+        std::fs::write(self.processes(), pid.to_string()).unwrap();
+    }
+}
+
+impl std::fmt::Display for Scratch {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.path)
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        // A thread that has exited can stay in its cgroup for a moment.
+        for _ in 0..500 {
+            if std::fs::remove_dir(&self.directory).is_ok() {
+                return;
+            }
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        assert!(std::thread::panicking(), "cannot remove {}", self.directory.display());
+    }
+}

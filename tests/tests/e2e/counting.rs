@@ -1,0 +1,120 @@
+use std::process::Stdio;
+
+use cgperf_tests::{
+    Owned, Rig, Scratch, Workload, assert_mentions, assert_within, eventually, number, sum_where,
+    tool, words,
+};
+use rustix::process::Signal;
+
+use crate::{lines_of, total};
+
+fn await_session(rig: &Rig) {
+    eventually("the session to start", || rig.json("list")["sessions"].get(0).map(drop));
+}
+
+#[test]
+fn each_cgroup_gets_its_own_counts_from_one_group_a_cpu() {
+    let Some(rig) = Rig::start() else { return };
+    let parent = Scratch::create();
+    let children: Vec<_> = (0..50).map(|index| parent.child(&format!("c{index}"))).collect();
+    let plan = rig.json(&format!("stat {parent} -e page-faults --dry-run"));
+    assert_eq!(
+        (&plan["attach"], number(&plan["cost"]["descriptors"])),
+        (&"shared".into(), 4 * cgperf_kernel::online_cpus().len() as u64)
+    );
+    rig.run(&format!("start {parent} --name s --counting -e page-faults"));
+    drop(
+        [(0, 20_000), (1, 60_000)]
+            .map(|(child, faults)| {
+                Workload::start(&children[child], &format!("pin=0 faults={faults}"))
+            })
+            .map(Workload::finish),
+    );
+    rig.run("stop s");
+    let (report, metrics) = (rig.json("report s"), rig.get("/metrics").1);
+    for (child, faults) in [(&children[0], 20_000), (&children[1], 60_000)] {
+        let counted = sum_where(&report, "cgroup", child.path.as_str(), "/values/page-faults");
+        assert_within(0.5, counted, faults);
+        assert_mentions(
+            &metrics,
+            &[&format!(
+                "cgperf_events_total{{cgroup=\"{child}\",event=\"page-faults\",session=\"s\"}} {counted}\n"
+            )],
+        );
+    }
+}
+
+#[test]
+fn a_task_that_is_never_switched_out_counts_in_every_interval() {
+    let Some(rig) = Rig::start() else { return };
+    let cgroup = Scratch::create();
+    let _busy = Workload::start(&cgroup, "pause compute=60000").paused().resume();
+    for attach in ["cgroup", "shared"] {
+        let intervals = rig.json_lines(&format!(
+            "stat {cgroup} -e task-clock -I 300 --duration 1s --attach {attach}"
+        ));
+        for interval in
+            intervals.iter().filter(|interval| number(&interval["interval_ns"]) > 250_000_000)
+        {
+            let share = total(interval, "/values/task-clock") as f64
+                / number(&interval["interval_ns"]) as f64;
+            assert!((0.05..1.3).contains(&share), "{attach}: {interval}");
+        }
+        assert!(intervals.len() >= 3);
+    }
+}
+
+#[test]
+fn stat_agrees_with_perf_stat() {
+    for attach in ["cgroup", "shared"] {
+        let (Some(rig), Some(mut perf)) = (Rig::start(), tool("perf")) else { return };
+        let cgroup = Scratch::create();
+        let workload = Workload::start(&cgroup, "pause faults=50000 compute=1000 pause").paused();
+        let ours =
+            rig.spawn(&format!("stat {cgroup} --json -e page-faults,task-clock --attach {attach}"));
+        await_session(&rig);
+        perf.args(words(&format!("stat -a -x , -o perf.csv -e page-faults,task-clock -G {0},{0} -- sh -c 'touch counting; read line'", &cgroup.path[1..])));
+        let mut perf = Owned::spawn(perf.current_dir(rig.file("")).stdin(Stdio::piped()));
+        eventually("perf to count", || rig.file("counting").exists().then_some(()));
+        let _workload = workload.resume().paused();
+        drop(perf.0.stdin.take());
+        perf.finish();
+        ours.signal(Signal::INT);
+        let (ours, theirs) = (
+            lines_of(&ours.finish().0).remove(0),
+            std::fs::read_to_string(rig.file("perf.csv")).unwrap(),
+        );
+        for (event, unit) in [("page-faults", 1.0), ("task-clock", 1e6)] {
+            let count: f64 = theirs
+                .lines()
+                .find(|line| line.contains(event))
+                .unwrap()
+                .split(',')
+                .next()
+                .unwrap()
+                .parse()
+                .unwrap();
+            assert_within(1.0, number(&ours["values"][event]), (count * unit) as u64);
+        }
+    }
+}
+
+#[test]
+fn a_starved_cgroup_shows_its_quota_and_throttled_time() {
+    let Some(rig) = Rig::start() else { return };
+    let cgroup = Scratch::create();
+    let apart = cgroup.for_cpu_controller();
+    let limited = apart.as_ref().unwrap_or(&cgroup);
+    let limit = |file, text| std::fs::write(limited.directory.join(file), text);
+    if limit("cpu.max", "10000 100000").or_else(|_| limit("cpu.cfs_quota_us", "10000")).is_err() {
+        return cgperf_tests::skip("it needs the cpu controller").unwrap_or(());
+    }
+    let workload = Workload::start(&cgroup, "pause compute=100").paused();
+    limited.admit(workload.pid());
+    rig.run(&format!("start {cgroup} --name s"));
+    workload.resume().finish();
+    let cpu = rig.json("report s")["cpu"].take();
+    assert_eq!(cpu["max"], "10000 100000");
+    assert!(number(&cpu["throttled_ns"]) > 200_000_000, "{cpu}");
+    assert_mentions(&rig.run("report s"), &["cpu.max 10000 100000 (0.10 CPUs), quota-throttled"]);
+}

@@ -1,0 +1,234 @@
+use cgperf_tests::{
+    Rig, Scratch, Workload, assert_mentions, assert_within, eventually, kernel_is_at_least, number,
+    sum_where,
+};
+use rustix::process::Signal;
+use serde_json::Value;
+
+use crate::{lines_of, list, total};
+
+const FAULTS: &str = "/values/page-faults";
+
+/// The plan's own choice, and the stand-in where that is another.
+fn modes() -> &'static [&'static str] {
+    if kernel_is_at_least(6, 12) { &["", "--attach cgroup"] } else { &[""] }
+}
+
+fn start(rig: &Rig, cgroup: &Scratch, options: &str) {
+    let session =
+        rig.json(&format!("start {cgroup} --name s -e '{{cpu-clock,page-faults}}:S' {options}"));
+    let in_tasks_mode = kernel_is_at_least(6, 12) && !options.contains("--attach");
+    assert_eq!(session["attach"], if in_tasks_mode { "tasks" } else { "cgroup" });
+}
+
+/// In `tasks` mode, threads that are moved in are covered after a short delay.
+fn await_coverage(rig: &Rig, threads: u64) {
+    let is_covered = |session: Value| {
+        session["attach"] == "cgroup" || number(&session["accounting"]["late_threads"]) >= threads
+    };
+    eventually("the threads to be covered", || is_covered(rig.json("show s")).then_some(()));
+}
+
+fn check_pair(rig: &Rig) {
+    rig.run("stop s");
+    let report = rig.json("report s --by comm,function");
+    for (comm, faults) in [("small", 10_000), ("large", 50_000)] {
+        let sampled = list(&report["rows"])
+            .iter()
+            .filter(|row| row["comm"] == comm && row["function"] != "[unattributed]");
+        assert_within(1.0, sampled.map(|row| number(&row["values"]["page-faults"])).sum(), faults);
+    }
+    assert_eq!(total(&report, FAULTS), number(&report["accounting"]["counted"]["page-faults"]));
+    rig.run("rm s");
+}
+
+#[test]
+fn threads_that_were_there_first_get_their_own_counts() {
+    let Some(rig) = Rig::start() else { return };
+    for (mode, migrates) in modes().iter().flat_map(|mode| [(mode, 0), (mode, 1)]) {
+        let cgroup = Scratch::create();
+        let workload = Workload::start(&cgroup, &format!("pair={migrates}")).paused();
+        start(&rig, &cgroup, mode);
+        workload.resume().finish();
+        check_pair(&rig);
+    }
+}
+
+#[test]
+fn threads_that_are_moved_in_get_their_own_counts() {
+    let Some(rig) = Rig::start() else { return };
+    for mode in modes() {
+        let cgroup = Scratch::create();
+        let workload = Workload::outside("pair=0").paused();
+        start(&rig, &cgroup, mode);
+        cgroup.admit(workload.pid());
+        await_coverage(&rig, 3);
+        workload.resume().finish();
+        check_pair(&rig);
+    }
+}
+
+#[test]
+fn threads_that_start_later_get_their_own_counts() {
+    let Some(rig) = Rig::start() else { return };
+    for mode in modes() {
+        let cgroup = Scratch::create();
+        let workload = Workload::start(&cgroup, "pause pair=1").paused();
+        start(&rig, &cgroup, mode);
+        workload.resume().paused().resume().finish();
+        check_pair(&rig);
+    }
+}
+
+#[test]
+fn with_long_phases_a_function_that_only_computes_gets_next_to_no_faults() {
+    let Some(rig) = Rig::start() else { return };
+    let cgroup = Scratch::create();
+    let workload = Workload::start(&cgroup, "pause faults=100000 compute=500").paused();
+    start(&rig, &cgroup, "-F 997");
+    workload.resume().finish();
+    let report = rig.json("report s");
+    assert_within(1.0, total(&report, FAULTS), 100_000);
+    assert!(sum_where(&report, "function", "only_computes", FAULTS) < 2000, "{report}");
+    assert_mentions(
+        &rig.run("report s"),
+        &["faults_per_cpu_second", "phases longer than the sampling period"],
+    );
+    let folded = rig.run("report s --format folded --weight-by page-faults");
+    assert_eq!(
+        folded
+            .lines()
+            .map(|line| line.rsplit(' ').next().unwrap().parse::<u64>().unwrap())
+            .sum::<u64>(),
+        total(&report, FAULTS)
+    );
+}
+
+#[test]
+fn for_brief_threads_attributed_plus_unattributed_is_the_total() {
+    let Some(rig) = Rig::start() else { return };
+    for mode in modes() {
+        let cgroup = Scratch::create();
+        let workload = Workload::start(&cgroup, "pause brief-threads=300").paused();
+        start(&rig, &cgroup, mode);
+        let reader = rig.subscribe("s", "", 1);
+        workload.resume().finish();
+        let accounting = rig.json("stop s")["accounting"].take();
+        let carried: u64 = lines_of(&reader.finish().0)
+            .iter()
+            .map(|sample| number(&sample["counters"]["page-faults"]))
+            .sum();
+        let [counted, unattributed] =
+            ["counted", "unattributed"].map(|key| number(&accounting[key]["page-faults"]));
+        assert_within(1.0, counted, 30_000);
+        assert_eq!(carried + unattributed, counted);
+        let report = rig.json("report s --by tid,function");
+        assert_eq!(sum_where(&report, "function", "[unattributed]", FAULTS), unattributed);
+        let mut tids: Vec<_> =
+            list(&report["rows"]).iter().filter_map(|row| row["tid"].as_u64()).collect();
+        tids.sort();
+        tids.dedup();
+        assert!(
+            tids.iter().all(|&tid| sum_where(&report, "tid", tid, FAULTS) < 150),
+            "a thread got another's faults: {report}"
+        );
+        rig.run("rm s");
+    }
+}
+
+#[test]
+fn counts_across_a_loss_go_to_no_sample() {
+    let Some(rig) = Rig::start() else { return };
+    for mode in modes() {
+        let cgroup = Scratch::create();
+        let workload =
+            Workload::start(&cgroup, "pin=0 pause compute=300 faults=20000 pause compute=200")
+                .paused();
+        start(&rig, &cgroup, &format!("-F 997 --ring-size 4KiB {mode}"));
+        rig.daemon.signal(Signal::STOP);
+        let workload = workload.resume().paused();
+        rig.daemon.signal(Signal::CONT);
+        workload.resume().finish();
+        rig.run("stop s");
+        let report = rig.json("report s");
+        assert!(number(&report["accounting"]["lost"]) > 100, "{report}");
+        assert_within(1.0, sum_where(&report, "function", "[unattributed]", FAULTS), 20_000);
+        assert_within(1.0, total(&report, FAULTS), 20_000);
+        rig.run("rm s");
+    }
+}
+
+#[test]
+fn a_process_that_is_moved_out_stops_counting() {
+    let Some(rig) = Rig::start() else { return };
+    let (cgroup, elsewhere) = (Scratch::create(), Scratch::create());
+    let workload =
+        Workload::start(&cgroup, "pause faults=5000 compute=50 pause faults=20000 compute=50")
+            .paused();
+    start(&rig, &cgroup, "");
+    let workload = workload.resume().paused();
+    elsewhere.admit(workload.pid());
+    workload.resume().finish();
+    rig.run("stop s");
+    assert_within(1.0, total(&rig.json("report s"), FAULTS), 5000);
+}
+
+#[test]
+fn threads_forked_during_the_attach_are_counted_once() {
+    let Some(rig) = Rig::start() else { return };
+    let cgroup = Scratch::create();
+    let _forker = Workload::start(&cgroup, "sleeping-threads=20 brief-threads=1000000");
+    for _ in 0..5 {
+        start(&rig, &cgroup, "");
+        eventually("some threads", || {
+            (number(&rig.accounting("s")["counted"]["page-faults"]) > 3000).then_some(())
+        });
+        let report = rig.json("report s --by tid");
+        assert!(
+            list(&report["rows"])
+                .iter()
+                .all(|row| row["tid"].is_null() || number(&row["values"]["page-faults"]) < 150),
+            "{report}"
+        );
+        rig.run("rm s");
+    }
+}
+
+#[test]
+fn over_its_cost_tasks_mode_gives_way_and_the_plan_says_so() {
+    let Some(rig) = Rig::with_config("limits: {tasks_descriptors: 10}") else { return };
+    let cgroup = Scratch::create();
+    let mut workload = Workload::start(&cgroup, "sleeping-threads=20 pause");
+    workload.line();
+    let plan = rig.json(&format!("start {cgroup} --preset faults --dry-run"));
+    assert_eq!(plan["attach"], "cgroup");
+    assert_mentions(
+        &plan["notes"].to_string(),
+        &[if kernel_is_at_least(6, 12) { "limits.tasks_descriptors" } else { "Linux 6.12" }],
+    );
+}
+
+#[test]
+fn a_fork_storm_leaves_no_descriptor_behind() {
+    let Some(rig) = Rig::start() else { return };
+    let cgroup = Scratch::create();
+    let workload = Workload::start(&cgroup, "pause empty-threads=10000 pause").paused();
+    start(&rig, &cgroup, "");
+    let events = || {
+        let descriptors =
+            std::fs::read_dir(format!("/proc/{}/fd", rig.daemon.0.id())).unwrap().flatten();
+        descriptors
+            .filter(|entry| {
+                entry
+                    .path()
+                    .read_link()
+                    .is_ok_and(|target| target.to_string_lossy().contains("perf_event"))
+            })
+            .count()
+    };
+    let before = events();
+    let mut workload = workload.resume();
+    workload.line();
+    eventually("events to be closed", || (events() == before).then_some(()));
+    assert_eq!(rig.json("show s")["state"], "running");
+}

@@ -1,0 +1,144 @@
+//! Real optimisers on our exports. They accept wrong addresses in silence, so content is checked.
+
+use cgperf_tests::{Rig, assert_mentions, binary, output_of, tool, words};
+
+/// Where the workload is pretended to have been loaded.
+const BASE: u64 = 0x5555_0000_0000;
+
+fn record(kind: u64, misc: u64, body: &[u8]) -> Vec<u8> {
+    [&(kind | misc << 32 | (body.len() as u64 + 8) << 48).to_le_bytes(), body].concat()
+}
+
+fn bytes(words: &[u64]) -> Vec<u8> {
+    words.iter().flat_map(|word| word.to_le_bytes()).collect()
+}
+
+/// What an LBR would record while `sixty` runs, in perf's pipe format. objdump supplies the facts.
+fn recording_of_the_hot_loop() -> Option<Vec<u8>> {
+    let program = binary("workload");
+    let listing = output_of(
+        tool("objdump")?.args(["--disassemble=sixty", "--no-show-raw-insn"]).arg(&program),
+    );
+    let (from, to) = listing.lines().find_map(|line| {
+        let [from, .., to, _] = line.split_whitespace().collect::<Vec<_>>()[..] else {
+            return None;
+        };
+        Some((
+            u64::from_str_radix(from.strip_suffix(':')?, 16).ok()?,
+            u64::from_str_radix(to, 16).ok()?,
+        ))
+        .filter(|(from, to)| to < from)
+    })?;
+    let notes = output_of(tool("readelf")?.arg("-n").arg(&program));
+    let build_id = hex::decode(notes.split_once("Build ID: ")?.1.lines().next()?).ok()?;
+    // cycles, with IP, TID and BRANCH_STACK, any branch, and build ids in mappings.
+    let attr = bytes(&[128 << 32, 0, 1000, 0x803, 0, 1 << 34, 0, 0, 0, 8, 0, 0, 0, 0, 0, 0]);
+    let mut path = program.into_os_string().into_encoded_bytes();
+    path.resize((path.len() + 1).next_multiple_of(8), 0);
+    let mapping = [
+        bytes(&[1 | 1 << 32, BASE, 1 << 20, 0]),
+        vec![20, 0, 0, 0],
+        build_id,
+        bytes(&[5 | 2 << 32]),
+        path,
+    ]
+    .concat();
+    let sample =
+        [bytes(&[BASE + to, 1 | 1 << 32, 16]), bytes(&[BASE + from, BASE + to, 2]).repeat(16)]
+            .concat();
+    Some(
+        [
+            b"PERFILE2".to_vec(),
+            bytes(&[16]),
+            record(64, 0, &attr),
+            record(10, 2 | 1 << 14, &mapping),
+            record(9, 2, &sample).repeat(100),
+        ]
+        .concat(),
+    )
+}
+
+fn profgen(rig: &Rig, session: &str) -> Option<String> {
+    rig.run(&format!("report {session} --format autofdo --dso workload -o profile.txt"));
+    let options =
+        words("--unsymbolized-profile=profile.txt --output=profile.prof --format=text --binary");
+    output_of(
+        tool("llvm-profgen-19")?.args(options).arg(binary("workload")).current_dir(rig.file("")),
+    );
+    std::fs::read_to_string(rig.file("profile.prof")).ok()
+}
+
+#[test]
+fn llvm_profgen_and_perf2bolt_find_the_hot_loop() {
+    let (Some(rig), Some(mut perf2bolt)) = (Rig::start(), tool("perf2bolt-19")) else { return };
+    std::fs::write(rig.file("lbr.data"), recording_of_the_hot_loop().unwrap()).unwrap();
+    rig.run("import lbr.data --name s");
+    assert_eq!(rig.json("report s --by block")["rows"][0]["count"], 1500);
+    let Some(profile) = profgen(&rig, "s") else { return };
+    assert!(profile.starts_with("sixty:") && profile.contains(": 1500"), "{profile}");
+    rig.run("report s --format bolt -o profile.txt");
+    output_of(
+        perf2bolt
+            .arg(binary("workload"))
+            .args(words("--pa -p profile.txt -o profile.fdata"))
+            .current_dir(rig.file("")),
+    );
+    let profile = std::fs::read_to_string(rig.file("profile.fdata")).unwrap();
+    assert!(
+        profile.lines().any(|line| line.starts_with("1 sixty") && line.ends_with(" 0 1600")),
+        "{profile}"
+    );
+}
+
+#[test]
+fn the_pgo_preset_feeds_llvm_profgen_from_a_live_cgroup() {
+    let Some(rig) = Rig::start() else { return };
+    let cgroup = cgperf_tests::Scratch::create();
+    let session = rig.json(&format!("start {cgroup} --name s --preset pgo"));
+    assert!(
+        session["keys"].to_string().contains("branch")
+            != session["notes"].to_string().contains("records no branches")
+    );
+    cgperf_tests::Workload::run(&cgroup, "split=1500");
+    let Some(profile) = profgen(&rig, "s") else { return };
+    assert!(profile.starts_with("sixty:"), "{profile}");
+    assert_mentions(
+        &rig.refusal("report s --format bolt --build-id ffffffffffff"),
+        &["no sampled file matches", "/workload"],
+    );
+}
+
+#[test]
+fn an_export_refuses_to_guess_among_builds() {
+    let Some(rig) = Rig::start() else { return };
+    rig.run(&format!(
+        "run -e page-faults -c 1 -o out.data -- {} faults=10",
+        binary("workload").display()
+    ));
+    rig.run("import out.data --name s");
+    assert_mentions(
+        &rig.refusal("report s --format autofdo"),
+        &["several were sampled", "--build-id", "/workload", "libc"],
+    );
+}
+
+#[test]
+fn go_build_inlines_what_our_profile_says_is_hot() {
+    let (Some(rig), Some(_)) = (Rig::start(), tool("go")) else { return };
+    let go = |line: &str| {
+        let output = tool("go")
+            .unwrap()
+            .args(words(line))
+            .env("CGO_ENABLED", "0")
+            .current_dir(rig.file(""))
+            .output()
+            .unwrap();
+        assert!(output.status.success(), "{output:?}");
+        String::from_utf8(output.stderr).unwrap()
+    };
+    std::fs::write(rig.file("main.go"), include_str!("../../workload/hot.go")).unwrap();
+    let report = "-gcflags=-m -o hot main.go";
+    assert!(!go(&format!("build {report}")).contains("inlining call to mix"));
+    rig.run("run -e cpu-clock -F 997 -o default.pgo -- ./hot");
+    assert_mentions(&go(&format!("build -pgo default.pgo {report}")), &["inlining call to mix"]);
+}
