@@ -3,6 +3,11 @@ package main
 
 var sink uint64
 
+// A function that calls nothing has no frame, and would hide its caller from a stack walk.
+//
+//go:noinline
+func keep(x uint64) uint64 { return x }
+
 func mix(x uint64) uint64 {
 	for round := uint64(0); round < 8; round++ {
 		x = (x ^ x>>30 ^ round) * 0xbf58476d1ce4e5b9
@@ -14,7 +19,7 @@ func mix(x uint64) uint64 {
 		x = (x ^ x>>25 ^ round) * 0xbf58476d1ce4e5b9
 		x = (x ^ x>>24 ^ round) * 0x94d049bb133111eb
 	}
-	return x
+	return keep(x)
 }
 
 func main() {

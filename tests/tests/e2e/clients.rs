@@ -50,7 +50,9 @@ fn go_reads_the_pprof_file() {
     let (Some(rig), Some(mut go)) = (Rig::start(), tool("go")) else { return };
     let _cgroup = with_samples(&rig);
     rig.run("report s -o s.pb.gz");
-    let top = output_of(go.args(words("tool pprof -top")).arg(rig.file("s.pb.gz")));
+    let top = output_of(
+        go.env("CGO_ENABLED", "0").args(words("tool pprof -top")).arg(rig.file("s.pb.gz")),
+    );
     let first = top.lines().skip_while(|line| !line.contains("flat%")).nth(1).unwrap();
     assert!(first.trim().starts_with("4000 ") && first.ends_with(" touch"), "{top}");
 }

@@ -66,7 +66,7 @@ fn ctrl_c_on_run_ends_the_program_and_removes_its_cgroup() {
     let Some(rig) = Rig::start() else { return };
     let client = rig.spawn(&format!("run -- {} compute=60000", binary("workload").display()));
     let cgroup = eventually("a sample", || {
-        Some(rig.json("list")["sessions"][0].take())
+        Some(rig.json("list")["sessions"][0].clone())
             .filter(|it| it["accounting"]["samples"].as_u64() > Some(0))
     });
     client.signal(Signal::INT);

@@ -1,5 +1,7 @@
 //! Real optimisers on our exports. They accept wrong addresses in silence, so content is checked.
 
+use std::os::unix::process::CommandExt;
+
 use cgperf_tests::{Rig, assert_mentions, binary, output_of, tool, words};
 
 /// Where the workload is pretended to have been loaded.
@@ -77,8 +79,10 @@ fn llvm_profgen_and_perf2bolt_find_the_hot_loop() {
     let Some(profile) = profgen(&rig, "s") else { return };
     assert!(profile.starts_with("sixty:") && profile.contains(": 1500"), "{profile}");
     rig.run("report s --format bolt -o profile.txt");
+    // It tells what to do by the name that it is called.
     output_of(
         perf2bolt
+            .arg0("perf2bolt")
             .arg(binary("workload"))
             .args(words("--pa -p profile.txt -o profile.fdata"))
             .current_dir(rig.file("")),

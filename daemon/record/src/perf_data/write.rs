@@ -10,6 +10,7 @@ use crate::{
 /// That of every group read in a file that we write.
 pub const READ_FORMAT: ReadFormat = ReadFormat::GROUP.union(ReadFormat::ID);
 const MAX_PATH_BYTES: usize = 4095;
+const MAX_RECORD_BYTES: usize = 65528;
 
 #[derive(Debug, Default)]
 pub struct Bytes(pub Vec<u8>);
@@ -147,15 +148,40 @@ impl Bytes {
         let mut rest = crate::cursor::Cursor(rest);
         let reads =
             attr.fields.contains(F::READ) && CounterRead::take(&mut rest, attr.read_format).is_ok();
+        let read_bytes = if reads { 8 + 16 * values.len() } else { 0 };
+        let excess =
+            (16 + before.len() + read_bytes + rest.0.len()).saturating_sub(MAX_RECORD_BYTES);
+        let shortened =
+            (excess > 0).then(|| with_shorter_stack(sample, attr, rest.0, excess)).flatten();
         self.record(RecordKind::SAMPLE, sample.misc, |out| {
             out.words([id.0]).raw(before);
             if reads {
                 out.words([values.len() as u64])
                     .words(values.flat_map(|(id, value)| [value, id.0]));
             }
-            out.raw(rest.0);
+            out.raw(shortened.as_deref().unwrap_or(rest.0));
         })
     }
+}
+
+/// The kernel lets a stack copy fill its record, so room is made at the copy's far end, which
+/// is seldom in use. `tail` is the end of `sample`.
+fn with_shorter_stack(
+    sample: RawRecord<'_>,
+    attr: &Attr,
+    tail: &[u8],
+    excess: usize,
+) -> Option<Vec<u8>> {
+    let valid = crate::Sample::parse(sample, attr).ok()?.user_stack?;
+    let (before, copy) =
+        tail.split_at_checked(valid.as_ptr().addr().checked_sub(tail.as_ptr().addr())?)?;
+    let (before, size) = before.split_last_chunk()?;
+    let size = u64::from_le_bytes(*size) as usize;
+    let (kept, mut shorter) =
+        (size.checked_sub(excess).filter(|&kept| kept > 0)?, Bytes::default());
+    shorter.raw(before).words([kept as u64]).raw(copy.get(..kept)?);
+    shorter.words([valid.len().min(kept) as u64]).raw(copy.get(size + 8..)?);
+    Some(shorter.0)
 }
 
 /// Where the group read is in a sample's body.
