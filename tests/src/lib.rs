@@ -1,6 +1,7 @@
 //! What end-to-end tests and benchmarks stand on: the real binaries, cgroups of their own, and a
 //! workload with known answers.
 
+mod assembled;
 mod needs;
 mod rig;
 mod scratch;
@@ -10,6 +11,7 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
+pub use assembled::{branch_recording, branches_in};
 pub use needs::{captures, has_hardware, has_root, kernel_is_at_least, skip, tool};
 pub use rig::{Rig, sum_where};
 pub use scratch::Scratch;

@@ -140,9 +140,17 @@ impl Rig {
     }
 
     pub fn resident_bytes(&self) -> u64 {
+        self.memory("VmRSS:")
+    }
+
+    pub fn peak_resident_bytes(&self) -> u64 {
+        self.memory("VmHWM:")
+    }
+
+    fn memory(&self, label: &str) -> u64 {
         let status = std::fs::read_to_string(self.proc("status")).unwrap();
         status
-            .split_once("VmRSS:")
+            .split_once(label)
             .unwrap()
             .1
             .split_whitespace()

@@ -12,6 +12,8 @@ mod history;
 mod kallsyms;
 mod processes;
 pub mod procfs;
+#[cfg(test)]
+mod properties;
 mod recorded;
 mod space;
 mod symbolizer;

@@ -98,10 +98,8 @@ fn check_branches(expected: &Value, samples: &[Value], report: &Value) {
 }
 
 fn check_memory(expected: &Value, samples: &[Value], report: &Value) {
-    assert_eq!(
-        samples.iter().map(|sample| number(&sample["weight"])).sum::<u64>(),
-        number(&expected["weight_sum"])
-    );
+    let weights = samples.iter().map(|sample| sample["weight"].as_u64());
+    assert_eq!(weights.sum::<Option<u64>>(), expected["weight_sum"].as_u64());
     for (raw, facts) in expected["data_src"].as_object().unwrap() {
         let matching: Vec<_> = samples
             .iter()
@@ -109,7 +107,8 @@ fn check_memory(expected: &Value, samples: &[Value], report: &Value) {
             .filter(|source| source["raw"] == **raw)
             .collect();
         assert_eq!(matching.len() as u64, number(&facts["count"]));
-        let word = |key: &str| matching[0][key].as_str().unwrap().to_uppercase();
+        let word =
+            |key: &str| matching[0][key].as_str().unwrap().to_uppercase().replace("NA", "N/A");
         cgperf_tests::assert_mentions(
             facts["decoded"].as_str().unwrap(),
             &[&format!("|OP {}|LVL {}", word("op"), word("lvl"))],

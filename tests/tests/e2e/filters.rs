@@ -149,3 +149,40 @@ fn the_counts_of_rejected_samples_go_to_no_kept_one() {
     assert_within(2.0, sum_where(&report, "cpu", 0, "/values/page-faults"), 5000);
     assert_within(1.0, total(&report, "/values/page-faults"), 25_000);
 }
+
+/// No event here can supply the terms of memory, so this goes to the verifier without the daemon.
+#[test]
+fn the_verifier_accepts_every_term_and_operator() {
+    use cgperf_filter::{Ancestor, Filter, KernelLayout, TERMS, Target};
+    use cgperf_kernel::bpf::{Counter, load_filter};
+
+    let layout =
+        KernelLayout::from_btf(&std::fs::read("/sys/kernel/btf/vmlinux").unwrap_or_default());
+    assert_eq!(layout.is_some(), kernel_is_at_least(6, 3));
+    let (Some(layout), true) = (layout, cgperf_tests::has_root()) else { return };
+    let (counter, cgroups) =
+        (Counter::new().unwrap(), [Ancestor { level: 1, id: Default::default() }; 64]);
+    let target = Target {
+        layout: &layout,
+        attr: &Default::default(),
+        cgroups: &cgroups,
+        rejections: counter.descriptor(),
+    };
+    let comparisons = TERMS.iter().flat_map(|term| {
+        let operators = ["==", "!=", ">", ">=", "<", "<=", "&"]
+            .into_iter()
+            .take(if term.name == "cgroup" { 2 } else { 7 });
+        operators.map(|operator| {
+            format!(
+                "{} {operator} {}",
+                term.name,
+                term.constants.first().map_or("1", |(name, _)| name)
+            )
+        })
+    });
+    let longest = [["mem_lvl > l1"; 64].join(" || "), ["mem_lvl != l2 || uid > 1"; 32].join(",")];
+    for text in comparisons.chain(longest) {
+        load_filter(&Filter::parse(&text).unwrap().compile(&target))
+            .unwrap_or_else(|error| panic!("{text}: {error}"));
+    }
+}

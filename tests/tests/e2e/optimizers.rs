@@ -2,63 +2,11 @@
 
 use std::os::unix::process::CommandExt;
 
-use cgperf_tests::{Rig, assert_mentions, binary, output_of, tool, words};
+use cgperf_tests::{
+    Rig, assert_mentions, binary, branch_recording, branches_in, output_of, tool, words,
+};
 
-/// Where the workload is pretended to have been loaded.
-const BASE: u64 = 0x5555_0000_0000;
-
-fn record(kind: u64, misc: u64, body: &[u8]) -> Vec<u8> {
-    [&(kind | misc << 32 | (body.len() as u64 + 8) << 48).to_le_bytes(), body].concat()
-}
-
-fn bytes(words: &[u64]) -> Vec<u8> {
-    words.iter().flat_map(|word| word.to_le_bytes()).collect()
-}
-
-/// What an LBR would record while `sixty` runs, in perf's pipe format. objdump supplies the facts.
-fn recording_of_the_hot_loop() -> Option<Vec<u8>> {
-    let program = binary("workload");
-    let listing = output_of(
-        tool("objdump")?.args(["--disassemble=sixty", "--no-show-raw-insn"]).arg(&program),
-    );
-    let (from, to) = listing.lines().find_map(|line| {
-        let [from, .., to, _] = line.split_whitespace().collect::<Vec<_>>()[..] else {
-            return None;
-        };
-        Some((
-            u64::from_str_radix(from.strip_suffix(':')?, 16).ok()?,
-            u64::from_str_radix(to, 16).ok()?,
-        ))
-        .filter(|(from, to)| to < from)
-    })?;
-    let notes = output_of(tool("readelf")?.arg("-n").arg(&program));
-    let build_id = hex::decode(notes.split_once("Build ID: ")?.1.lines().next()?).ok()?;
-    // cycles, with IP, TID and BRANCH_STACK, any branch, and build ids in mappings.
-    let attr = bytes(&[128 << 32, 0, 1000, 0x803, 0, 1 << 34, 0, 0, 0, 8, 0, 0, 0, 0, 0, 0]);
-    let mut path = program.into_os_string().into_encoded_bytes();
-    path.resize((path.len() + 1).next_multiple_of(8), 0);
-    let mapping = [
-        bytes(&[1 | 1 << 32, BASE, 1 << 20, 0]),
-        vec![20, 0, 0, 0],
-        build_id,
-        bytes(&[5 | 2 << 32]),
-        path,
-    ]
-    .concat();
-    let sample =
-        [bytes(&[BASE + to, 1 | 1 << 32, 16]), bytes(&[BASE + from, BASE + to, 2]).repeat(16)]
-            .concat();
-    Some(
-        [
-            b"PERFILE2".to_vec(),
-            bytes(&[16]),
-            record(64, 0, &attr),
-            record(10, 2 | 1 << 14, &mapping),
-            record(9, 2, &sample).repeat(100),
-        ]
-        .concat(),
-    )
-}
+const ANY_BRANCH: u64 = 8;
 
 fn profgen(rig: &Rig, session: &str) -> Option<String> {
     rig.run(&format!("report {session} --format autofdo --dso workload -o profile.txt"));
@@ -73,7 +21,13 @@ fn profgen(rig: &Rig, session: &str) -> Option<String> {
 #[test]
 fn llvm_profgen_and_perf2bolt_find_the_hot_loop() {
     let (Some(rig), Some(mut perf2bolt)) = (Rig::start(), tool("perf2bolt-19")) else { return };
-    std::fs::write(rig.file("lbr.data"), recording_of_the_hot_loop().unwrap()).unwrap();
+    let (from, to) =
+        branches_in("sixty").unwrap().into_iter().find(|(from, to)| to < from).unwrap();
+    std::fs::write(
+        rig.file("lbr.data"),
+        branch_recording(ANY_BRANCH, to, &[(from, to); 16]).unwrap(),
+    )
+    .unwrap();
     rig.run("import lbr.data --name s");
     assert_eq!(rig.json("report s --by block")["rows"][0]["count"], 1500);
     let Some(profile) = profgen(&rig, "s") else { return };

@@ -202,3 +202,18 @@ fn a_full_spool_drops_its_oldest_samples_and_says_so() {
     assert!(rig.file("out.data").metadata().unwrap().len() < 300 << 10);
     assert_eq!(rig.json("import out.data")["accounting"]["lost"], dropped);
 }
+
+#[test]
+fn branch_records_of_calls_become_the_stack() {
+    const CALL_STACK: u64 = 1 << 11;
+    let (Some(rig), Some(_)) = (Rig::start(), tool("objdump")) else { return };
+    let first_in = |function| cgperf_tests::branches_in(function).unwrap()[0];
+    let file = cgperf_tests::branch_recording(
+        CALL_STACK,
+        first_in("sixty").0,
+        &["run_for", "split", "main"].map(first_in),
+    );
+    std::fs::write(rig.file("lbr.data"), file.unwrap()).unwrap();
+    rig.run("import lbr.data --name s");
+    assert_eq!(rig.run("report s --format folded"), ":1;main;split;run_for;sixty 100\n");
+}

@@ -10,6 +10,7 @@
 #include <linux/hrtimer.h>
 #include <linux/module.h>
 #include <linux/perf_event.h>
+#include <asm/irq_regs.h>
 
 #define TICK_NS (4 * NSEC_PER_MSEC)
 #define COUNTERS 8

@@ -1,0 +1,187 @@
+//! Plans for hardware that is described to the planner through a made-up sysfs.
+
+mod captures;
+
+use cgperf_kernel::cgroup::CgroupPath;
+use cgperf_kernel::event::VendorEvents;
+use cgperf_kernel::{BranchUnit, Features, Host, Pmu, Privileges};
+use cgperf_proto::{Attach, FilterPlace, SessionSpec};
+use cgperf_record::{BranchFilter, SampleFields};
+use cgperfd::config::Config;
+use cgperfd::plan::{Circumstances, Load, Plan, Target, plan, with_preset};
+
+const INTEL: &str = "cpu/type=4 cpu/format/event=config:0-7 cpu/format/umask=config:8-15 cpu/format/cmask=config:24-31 \
+    cpu/format/ldlat=config1:0-15 cpu/events/mem-loads=event=0xcd,umask=0x1,ldlat=3 cpu/caps/branches=32 cpu/caps/max_precise=3";
+const COUNTERS: &str = "cpu/caps/branch_counter_nr=4 cpu/caps/branch_counter_width=2";
+const AMD: &str =
+    "cpu/type=4 cpu/format/event=config:0-7,32-35 cpu/caps/branches=16 ibs_op/type=11";
+const HYBRID: &str = "cpu_core/type=4 cpu_core/cpus=0-3 cpu_atom/type=7 cpu_atom/cpus=4-7";
+
+fn host_with(files: &str) -> Host {
+    let devices = tempfile::tempdir().unwrap();
+    for (path, content) in files.split_whitespace().map(|file| file.split_once('=').unwrap()) {
+        std::fs::create_dir_all(devices.path().join(path).parent().unwrap()).unwrap();
+        std::fs::write(devices.path().join(path), content).unwrap();
+    }
+    Host {
+        pmus: Pmu::read_all(devices.path()),
+        branch_unit: if files.contains("ibs_op") { BranchUnit::AmdLbr } else { BranchUnit::Lbr },
+        architecture: "x86_64".into(),
+        cpus: "0-7".parse().unwrap(),
+        page_size: 4096,
+        features: Features {
+            exact_loss: true,
+            inherited_reads: true,
+            cgroup_switches: true,
+            page_sizes: true,
+            weight_parts: true,
+        },
+        privileges: Privileges { profile: true, ..Privileges::default() },
+        max_sample_rate: 100_000,
+        max_stack: 127,
+        max_descriptors: 1 << 20,
+        ..Host::default()
+    }
+}
+
+fn plan_spec(host: &Host, spec: &SessionSpec) -> Result<Plan, String> {
+    let config = Config::default().with_built_ins().unwrap();
+    let target = Target {
+        path: CgroupPath::new("/db").unwrap(),
+        threads: 10,
+        has_children: false,
+        cpuset: Some("2-5".parse().unwrap()),
+        is_v2: true,
+    };
+    let world = Circumstances {
+        host,
+        limits: &config.limits,
+        target,
+        load: Load::default(),
+        declared: false,
+        bpf_obstacle: None,
+    };
+    with_preset(spec, &config.presets)
+        .and_then(|spec| plan(&spec, &world))
+        .map_err(|refusal| refusal.message)
+}
+
+fn plan_on(host: &Host, yaml: &str) -> Result<Plan, String> {
+    plan_spec(host, &serde_yaml::from_str(&format!("{{{yaml}}}")).unwrap())
+}
+
+#[test]
+fn the_manuals_filters_are_planned_into_the_kernel() {
+    let examples: Vec<_> = include_str!("../../../../docs/filters.md")
+        .lines()
+        .filter(|line| line.starts_with("perfctl start"))
+        .collect();
+    assert!(examples.len() >= 8);
+    for example in examples {
+        let value = |flag| example.split(' ').skip_while(|word| *word != flag).nth(1);
+        let spec = SessionSpec {
+            events: vec![value("-e").unwrap().into()],
+            period: value("-c").map(|period| period.parse().unwrap()),
+            data: example.contains(" -d "),
+            filter: example.split('\'').nth(1).unwrap().into(),
+            ..SessionSpec::default()
+        };
+        let plan =
+            plan_spec(&host_with(if example.contains("ibs_op") { AMD } else { INTEL }), &spec)
+                .unwrap();
+        assert_eq!(plan.filter_in, FilterPlace::Kernel, "{example}");
+        assert_eq!(
+            plan.shape.writers[0].attr.fields.contains(SampleFields::DATA_SRC),
+            spec.filter.contains("mem_"),
+            "{example}"
+        );
+    }
+}
+
+#[test]
+fn a_hybrid_cpu_gets_the_event_on_each_core_type() {
+    let plan = plan_on(&host_with(HYBRID), "events: instructions").unwrap();
+    let placed: Vec<_> = plan
+        .layout
+        .groups
+        .iter()
+        .map(|group| (group.cpus.to_string(), group.members[0].attr.config[0]))
+        .collect();
+    assert_eq!(
+        (placed, plan.shape.events.len()),
+        (vec![("4-7".into(), 7 << 32 | 1), ("0-3".into(), 4 << 32 | 1)], 1)
+    );
+}
+
+#[test]
+fn tasks_mode_opens_only_the_cpusets_cpus_and_states_its_cost() {
+    let plan = plan_on(&host_with(INTEL), "preset: ipc").unwrap();
+    assert_eq!(
+        (plan.attach, plan.layout.groups[0].cpus.to_string()),
+        (Attach::Tasks, "2-5".into())
+    );
+    // Ten threads, four CPUs, two members and the context-switch reader; and a ring on each CPU.
+    assert_eq!(plan.cost.descriptors, 10 * 4 * 3 + 4);
+    assert!(plan.cost.fork_ns > Some(0) && plan.cost.kernel_bytes > 0);
+    for preset in ["cache", "branch-misses", "faults", "pgo"] {
+        plan_on(&host_with(INTEL), &format!("preset: {preset}")).unwrap();
+    }
+}
+
+#[test]
+fn the_plan_refuses_what_the_driver_would() {
+    let (plain, counting, amd) =
+        (host_with(INTEL), host_with(&format!("{INTEL} {COUNTERS}")), host_with(AMD));
+    let [brs, brbe] = [BranchUnit::AmdBrs, BranchUnit::ArmBrbe]
+        .map(|branch_unit| Host { branch_unit, ..amd.clone() });
+    let refused = [
+        (&plain, "branch_filter: 'any,counter'", "has no branch counters"),
+        (
+            &counting,
+            "events: '{cycles,cpu/branch-misses,branch_type=counter/}'",
+            "leader, which records none",
+        ),
+        (&counting, "events: '{r1,r2,r3,r4,r5}', branch_filter: 'any,counter'", "the PMU has 4"),
+        (
+            &counting,
+            "events: 'cpu/event=1,cmask=1/', branch_filter: 'any,counter'",
+            "only an event and a umask",
+        ),
+        (
+            &counting,
+            "events: '{cycles,cpu/branches,branch_type=counter/}', call_graph: lbr",
+            "call stacks",
+        ),
+        (&amd, "call_graph: lbr", "AMD's LBR has no branch filter"),
+        (&brs, "events: cycles, branch_filter: any", "only for event 0xc4"),
+        (&brbe, "branch_filter: in_tx", "BRBE has no branch filter"),
+        (&plain, "events: cpu-clock, branch_filter: any", "records no branches"),
+        (&plain, "events: 'cpu/event=0x100/'", "from 0 to 255"),
+    ];
+    for (host, spec, reason) in refused {
+        let message = plan_on(host, spec).unwrap_err();
+        assert!(message.contains(reason), "{spec}: {message}");
+    }
+    let plan = plan_on(&counting, "events: '{cpu/branch-instructions,branch_type=call/,cpu/branch-misses,branch_type=counter/}'").unwrap();
+    let leader = &plan.shape.writers[0];
+    assert_eq!(
+        (leader.attr.branch_filter, &leader.branch_counters.as_ref().unwrap().1),
+        (BranchFilter::CALL | BranchFilter::COUNTERS, &vec![1])
+    );
+}
+
+#[test]
+fn a_vendors_name_resolves_from_its_table() {
+    let tables = tempfile::tempdir().unwrap();
+    let table = r#"[{"EventName": "MEM_LOAD_RETIRED.L3_MISS", "EventCode": "0xD1", "UMask": "0x20", "CounterMask": "0"}]"#;
+    std::fs::write(tables.path().join("cache.json"), format!("\u{feff}{table}\r\n")).unwrap();
+    let host = Host {
+        vendor_events: VendorEvents::load(tables.path()).unwrap().into(),
+        ..host_with(INTEL)
+    };
+    let plan = plan_on(&host, "events: mem_load_retired.l3_miss:pp").unwrap();
+    assert_eq!(
+        (plan.shape.writers[0].attr.config[0], &*plan.shape.events[0].name),
+        (0x20d1, "mem_load_retired.l3_miss")
+    );
+}
