@@ -22,14 +22,11 @@ fn each_cgroup_gets_its_own_counts_from_one_group_a_cpu() {
         (&plan["attach"], number(&plan["cost"]["descriptors"])),
         (&"shared".into(), 4 * cgperf_kernel::online_cpus().len() as u64)
     );
+    let workloads = [(0, 20_000), (1, 60_000)].map(|(child, faults)| {
+        Workload::start(&children[child], &format!("pin=0 pause faults={faults}")).paused()
+    });
     rig.run(&format!("start {parent} --name s --counting -e page-faults"));
-    drop(
-        [(0, 20_000), (1, 60_000)]
-            .map(|(child, faults)| {
-                Workload::start(&children[child], &format!("pin=0 faults={faults}"))
-            })
-            .map(Workload::finish),
-    );
+    drop(workloads.map(Workload::resume).map(Workload::finish));
     rig.run("stop s");
     let (report, metrics) = (rig.json("report s"), rig.get("/metrics").1);
     for (child, faults) in [(&children[0], 20_000), (&children[1], 60_000)] {

@@ -3,7 +3,7 @@
 use std::os::fd::AsFd;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Weak};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use cgperf_filter::{Ancestor, Filter};
 use cgperf_kernel::cgroup::{Cgroup, CgroupPath, Hierarchy};
@@ -25,9 +25,6 @@ use crate::refusal::{Cause, Refusal};
 use crate::source::{self, Follower, KernelFilter, Source};
 use crate::stream::{Subscriber, WhenFull};
 use crate::tracker::Tracker;
-
-/// How long a start may spend on processes that are there already. The rest are read when sampled.
-const PRELOAD_TIME: Duration = Duration::from_millis(200);
 
 #[derive(Default)]
 pub struct StartRequest {
@@ -313,12 +310,9 @@ impl Registry {
             plan.shape.samplers().any(|writer| writer.attr.fields.contains(SampleFields::ADDR));
         let data =
             has_addresses.then(|| tracker.follow_data()).transpose().map_err(Refusal::starved)?;
-        let deadline = Instant::now() + PRELOAD_TIME;
-        let present = cgroup
-            .processes()
-            .into_iter()
-            .take_while(|_| !plan.shape.counting && Instant::now() < deadline);
-        present.for_each(|pid| tracker.preload(pid));
+        if !plan.shape.counting {
+            tracker.expect(&cgroup);
+        }
         let make = || {
             Source::new(&plan.layout, &Arc::new(plan.shape.clone()), filter, &tracker, &collectors)
         };

@@ -219,8 +219,8 @@ impl Follower {
             unannounced,
         };
         // Without inotify, whose instances are few, the scans still find every thread.
-        let watch = MembershipWatch::new().ok();
-        watch.iter().for_each(|watch| watch.rearm(cgroup));
+        let mut watch = MembershipWatch::new().ok();
+        watch.iter_mut().for_each(|watch| rearm(watch, cgroup));
         let deadline = Instant::now() + SETTLING_TIME;
         while (coverage.scan()? > 0 || !coverage.is_settled()) && Instant::now() < deadline {
             thread::sleep(RESCAN_INTERVAL);
@@ -229,7 +229,7 @@ impl Follower {
         let progress = Arc::<Progress>::default();
         let (own_stop, own_progress) = (stop.clone(), progress.clone());
         let run = move || {
-            if let Err(refusal) = follow(coverage, watch.as_ref(), &own_stop, &own_progress) {
+            if let Err(refusal) = follow(coverage, watch, &own_stop, &own_progress) {
                 let _ = own_progress.failure.set(refusal.message);
             }
         };
@@ -241,9 +241,14 @@ impl Follower {
     }
 }
 
+fn rearm(watch: &mut MembershipWatch, cgroup: &Cgroup) {
+    watch.take_notices();
+    watch.watch(&cgroup.hierarchy, cgroup.hierarchy.subtree(&cgroup.path));
+}
+
 fn follow(
     mut coverage: Coverage,
-    watch: Option<&MembershipWatch>,
+    mut watch: Option<MembershipWatch>,
     stop: &OwnedFd,
     progress: &Progress,
 ) -> Result<(), Refusal> {
@@ -252,16 +257,16 @@ fn follow(
         let wait =
             if attached == 0 && coverage.is_settled() { SCAN_INTERVAL } else { RESCAN_INTERVAL };
         let mut ready = vec![PollFd::new(stop, PollFlags::IN)];
-        ready.extend(watch.map(|watch| PollFd::new(watch, PollFlags::IN)));
+        ready.extend(watch.as_ref().map(|watch| PollFd::new(watch, PollFlags::IN)));
         let _ = poll(&mut ready, Timespec::try_from(wait).ok().as_ref());
         if !ready[0].revents().is_empty() {
             return Ok(());
         }
-        let noticed = watch.filter(|_| !ready[1].revents().is_empty());
-        noticed.inspect(|watch| watch.rearm(&coverage.cgroup));
+        let noticed = ready.get(1).is_some_and(|watch| !watch.revents().is_empty());
+        watch.iter_mut().filter(|_| noticed).for_each(|watch| rearm(watch, &coverage.cgroup));
         attached = coverage.scan()?;
         progress.late_threads.fetch_add(attached, Ordering::Relaxed);
-        if noticed.is_some() && attached == 0 {
+        if noticed && attached == 0 {
             // The cgroup's owner could otherwise keep this thread busy by writing to its files.
             thread::sleep(RESCAN_INTERVAL);
         }

@@ -2,6 +2,7 @@
 //!
 //! It is host-wide because a cgroup's own events say nothing of a process before it is moved in.
 
+mod arrivals;
 mod sideband;
 mod threads;
 mod world;
@@ -13,13 +14,14 @@ use std::sync::{Arc, Weak};
 
 use cgperf_kernel::cgroup::Hierarchy;
 use cgperf_kernel::{Host, now};
-use cgperf_record::{Pid, Record, TaskChange, Tid, Timestamp};
-use cgperf_symbols::{AddressSpace, Backing, Layer, Symbolizer, Task, procfs};
+use cgperf_record::{Record, TaskChange, Tid, Timestamp};
+use cgperf_symbols::{AddressSpace, Backing, Layer, Symbolizer, procfs};
 use parking_lot::Mutex;
 use rustix::event::epoll;
 
 pub use sideband::SIDEBAND_RING_BYTES;
 use sideband::{News, Sideband};
+use threads::Chore;
 pub use world::World;
 
 use crate::collect::Collectors;
@@ -54,7 +56,8 @@ pub struct Tracker {
     /// How many sessions want mappings of data, and since when they have been followed.
     data: Mutex<(usize, Timestamp)>,
     listeners: Mutex<Vec<Weak<LineageQueue>>>,
-    to_open: SyncSender<Arc<Backing>>,
+    arrivals: Mutex<Option<arrivals::Arrivals>>,
+    chores: SyncSender<Chore>,
     had_gap: AtomicBool,
     _threads: threads::Threads,
 }
@@ -83,7 +86,8 @@ impl Tracker {
         let sideband = Sideband::open(&host.cpus, &wakeups)?;
         let open_files = (host.max_descriptors / 4).min(8192) as usize;
         let symbolizer = Arc::new(Symbolizer::new(limits.symbol_memory.0 as usize, open_files));
-        let (threads, to_open, begin) = threads::spawn(wakeups, &symbolizer, collectors)?;
+        let arrivals = Mutex::new(arrivals::Arrivals::new(&wakeups));
+        let (threads, chores, begin) = threads::spawn(wakeups, &symbolizer, collectors)?;
         let tracker = Arc::new(Self {
             world: Arc::default(),
             symbolizer,
@@ -93,7 +97,8 @@ impl Tracker {
             started: now(),
             data: Mutex::default(),
             listeners: Mutex::default(),
-            to_open,
+            arrivals,
+            chores,
             had_gap: AtomicBool::new(false),
             _threads: threads,
         });
@@ -112,7 +117,7 @@ impl Tracker {
                 News::Record(record, time) => {
                     if let Some(backing) = world.apply(&record, time) {
                         // A file that misses its turn is opened when a sample needs it.
-                        let _ = self.to_open.try_send(backing);
+                        let _ = self.chores.try_send(Chore::Open(backing));
                     }
                     lineage.extend(Lineage::of(&record, time));
                 }
@@ -169,28 +174,6 @@ impl Tracker {
             .map(|region| region.backing)
             .filter(|backing| backing.is_file())
             .collect()
-    }
-
-    /// The name of a thread that no record has named, unless it has changed since `task` was.
-    pub fn comm(&self, task: &Task) -> Option<Arc<str>> {
-        let comm = procfs::comm(task.pid, task.tid)?;
-        self.catch_up();
-        let current = self.world.lock().processes.task(task.pid, task.tid, now()).thread;
-        Arc::ptr_eq(&current, &task.thread).then(|| task.thread.comm.get_or_init(|| comm).clone())
-    }
-
-    /// Learns the names and files of a process that was there first, in case it exits soon.
-    pub fn preload(&self, pid: Pid) {
-        let task_of = |tid| self.world.lock().processes.task(pid, tid, now());
-        let leader = task_of(Tid::leader_of(pid));
-        self.complete(&leader.space, leader.tid, Layer::Code)
-            .iter()
-            .for_each(|file| self.symbolizer.open_early(file));
-        procfs::threads(pid)
-            .into_iter()
-            .map(task_of)
-            .filter(|task| task.thread.comm.get().is_none())
-            .for_each(|task| drop(self.comm(&task)));
     }
 
     /// Removal is silent, and a creation record can be lost.

@@ -8,6 +8,7 @@ use std::sync::{Arc, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use cgperf_kernel::cgroup::CgroupPath;
 use cgperf_kernel::{now, thread_exists};
 use cgperf_record::Timestamp;
 use cgperf_symbols::{Backing, Symbolizer};
@@ -20,7 +21,13 @@ use crate::collect::Collectors;
 const WAKE_INTERVAL: Duration = Duration::from_millis(2);
 const TIDY_INTERVAL: Duration = Duration::from_secs(2);
 const TIDIES_PER_SCAN: u64 = 30;
-const MAX_FILES_WAITING: usize = 4096;
+const MAX_CHORES_WAITING: usize = 4096;
+
+pub enum Chore {
+    Open(Arc<Backing>),
+    /// Something may have been moved into this cgroup.
+    Preload(CgroupPath),
+}
 
 /// Dropping this ends the reader. The other thread ends with its channel.
 pub struct Threads(Arc<OwnedFd>);
@@ -31,7 +38,7 @@ impl Drop for Threads {
     }
 }
 
-type Spawned = (Threads, SyncSender<Arc<Backing>>, Sender<Weak<Tracker>>);
+type Spawned = (Threads, SyncSender<Chore>, Sender<Weak<Tracker>>);
 
 /// The threads begin once they are sent the tracker, and never keep it alive while they wait.
 pub fn spawn(
@@ -41,14 +48,14 @@ pub fn spawn(
 ) -> io::Result<Spawned> {
     let stop = Arc::new(eventfd(0, EventfdFlags::CLOEXEC)?);
     epoll::add(&wakeups, &stop, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?;
-    let (to_open, files) = mpsc::sync_channel(MAX_FILES_WAITING);
+    let (to_do, chores) = mpsc::sync_channel(MAX_CHORES_WAITING);
     let (begin, begun) = mpsc::channel::<Weak<Tracker>>();
     let (begin_tidying, tidying_begun) = mpsc::channel();
 
     let (symbolizer, collectors) = (symbolizer.clone(), collectors.clone());
     thread::Builder::new().name("cgperf-tidy".into()).spawn(move || {
         if let Ok(tracker) = tidying_begun.recv() {
-            open_and_tidy(&tracker, &files, &symbolizer, &collectors);
+            do_chores(&tracker, &chores, &symbolizer, &collectors);
         }
         drop(symbolizer);
         cgperf_kernel::release_free_memory();
@@ -60,26 +67,30 @@ pub fn spawn(
         let Ok(tracker) = begun.recv() else { return };
         let _ = begin_tidying.send(tracker.clone());
         let mut ready = Vec::with_capacity(64);
-        while tracker.upgrade().map(|tracker| tracker.catch_up()).is_some() {
+        while tracker.upgrade().map(|tracker| tracker.hear_news()).is_some() {
             thread::sleep(WAKE_INTERVAL);
             ready.clear();
             let _ = epoll::wait(&wakeups, rustix::buffer::spare_capacity(&mut ready), None);
         }
     })?;
-    Ok((threads, to_open, begin))
+    Ok((threads, to_do, begin))
 }
 
-fn open_and_tidy(
+fn do_chores(
     tracker: &Weak<Tracker>,
-    files: &Receiver<Arc<Backing>>,
+    chores: &Receiver<Chore>,
     symbolizer: &Symbolizer,
     collectors: &Collectors,
 ) {
     for round in 1_u64.. {
         let due = Instant::now() + TIDY_INTERVAL;
         while let Some(left) = due.checked_duration_since(Instant::now()) {
-            match files.recv_timeout(left) {
-                Ok(backing) => symbolizer.open_early(&backing),
+            match chores.recv_timeout(left) {
+                Ok(Chore::Open(backing)) => symbolizer.open_early(&backing),
+                Ok(Chore::Preload(cgroup)) => tracker
+                    .upgrade()
+                    .iter()
+                    .for_each(|it| it.preload(it.hierarchy.processes_in(&cgroup))),
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => return,
             }
@@ -92,6 +103,15 @@ fn open_and_tidy(
 }
 
 impl Tracker {
+    fn hear_news(&self) {
+        self.catch_up();
+        let stirred = self.arrivals.lock().as_ref().map(|arrivals| arrivals.watch.take_notices());
+        stirred
+            .into_iter()
+            .flatten()
+            .for_each(|cgroup| drop(self.chores.try_send(Chore::Preload(cgroup))));
+    }
+
     fn tidy(&self, thorough: bool, collectors: &Collectors) {
         // A sample is stamped a little before it is published.
         const SLACK_NS: u64 = 100_000_000;

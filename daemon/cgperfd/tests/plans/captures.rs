@@ -38,7 +38,7 @@ fn the_plan_yields_the_attr_that_each_recent_capture_holds() {
     let with_counters = format!("{INTEL} {COUNTERS}");
     let captures = [
         ("lbr-amd-zen4", AMD, "events: rc4, period: 50, branch_filter: any"),
-        ("lbr-skylake-server", INTEL, "events: cycles, frequency: 4000, branch_filter: any"),
+        ("lbr-skylake-server", INTEL, "events: cycles, frequency: 250, branch_filter: any"),
         (
             "pebs-load-latency",
             INTEL,

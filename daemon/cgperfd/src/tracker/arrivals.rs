@@ -1,0 +1,72 @@
+//! Processes that are older than the tracker, which only /proc can tell of, and only while they live.
+
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use cgperf_kernel::cgroup::{Cgroup, MembershipWatch};
+use cgperf_kernel::now;
+use cgperf_record::{Pid, Tid};
+use cgperf_symbols::{Layer, Task, procfs};
+use rustix::event::epoll;
+
+use super::Tracker;
+
+/// How long one cgroup's processes may take. The rest are read when they are sampled.
+const PRELOAD_TIME: Duration = Duration::from_millis(200);
+
+/// The sessions' own cgroups. Their descendants are too many to watch.
+pub struct Arrivals {
+    pub watch: MembershipWatch,
+    cgroups: Vec<Weak<Cgroup>>,
+}
+
+impl Arrivals {
+    /// `None` where the host has no inotify instance to spare.
+    pub fn new(wakeups: &OwnedFd) -> Option<Self> {
+        let watch = MembershipWatch::new().ok()?;
+        epoll::add(wakeups, &watch, epoll::EventData::new_u64(0), epoll::EventFlags::IN).ok()?;
+        Some(Self { watch, cgroups: Vec::new() })
+    }
+}
+
+impl Tracker {
+    /// Learns of the processes that are in the cgroup now, and of those that are moved into it.
+    pub fn expect(&self, cgroup: &Arc<Cgroup>) {
+        if let Some(Arrivals { watch, cgroups }) = &mut *self.arrivals.lock() {
+            cgroups.retain(|cgroup| cgroup.strong_count() > 0);
+            cgroups.push(Arc::downgrade(cgroup));
+            watch.watch(
+                &self.hierarchy,
+                cgroups.iter().filter_map(|cgroup| Some(cgroup.upgrade()?.path.clone())),
+            );
+        }
+        self.preload(cgroup.processes());
+    }
+
+    pub(super) fn preload(&self, processes: Vec<Pid>) {
+        let deadline = Instant::now() + PRELOAD_TIME;
+        self.catch_up();
+        for pid in processes.into_iter().take_while(|_| Instant::now() < deadline) {
+            let task_of = |tid| self.world.lock().processes.task(pid, tid, now());
+            let leader = task_of(Tid::leader_of(pid));
+            let files = self.complete(&leader.space, leader.tid, Layer::Code);
+            files.iter().for_each(|file| self.symbolizer.open_early(file));
+            let threads = procfs::threads(pid)
+                .into_iter()
+                .take_while(|_| !files.is_empty() && Instant::now() < deadline);
+            threads
+                .map(task_of)
+                .filter(|task| task.thread.comm.get().is_none())
+                .for_each(|task| drop(self.comm(&task)));
+        }
+    }
+
+    /// The name of a thread that no record has named, unless it has changed since `task` was.
+    pub fn comm(&self, task: &Task) -> Option<Arc<str>> {
+        let comm = procfs::comm(task.pid, task.tid)?;
+        self.catch_up();
+        let current = self.world.lock().processes.task(task.pid, task.tid, now()).thread;
+        Arc::ptr_eq(&current, &task.thread).then(|| task.thread.comm.get_or_init(|| comm).clone())
+    }
+}
