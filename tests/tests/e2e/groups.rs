@@ -168,10 +168,10 @@ fn a_process_that_is_moved_out_stops_counting() {
     start(&rig, &cgroup, "");
     let workload = workload.resume().paused();
     let pid = workload.pid();
-elsewhere.admit(pid);
-workload.resume().finish();
-rig.run("stop s");
-assert_within(1.0, sum_where(&rig.json("report s --by pid"), "pid", pid, FAULTS), 5000);
+    elsewhere.admit(pid);
+    workload.resume().finish();
+    rig.run("stop s");
+    assert_within(1.0, sum_where(&rig.json("report s --by pid"), "pid", pid, FAULTS), 5000);
 }
 
 #[test]

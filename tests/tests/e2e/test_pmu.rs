@@ -85,15 +85,15 @@ fn only_a_sibling_is_flagged() {
 #[test]
 #[ignore = "needs the test PMU"]
 fn four_counters_fit_and_five_are_refused() {
-    let (rig, members) =
-        (Rig::start().unwrap(), [0xc4, 0xc5, 0xc6, 0xc7, 0xc8].map(|code| (code, "")));
+    let (rig, cgroup) = (Rig::start().unwrap(), Scratch::create());
+    let members = [0xc4, 0xc5, 0xc6, 0xc7, 0xc8].map(|code| (code, ""));
     stream(
         &rig,
         &format!("-e {} -j any,counter,hw_index", group(&members[..4])),
         &[0xc4, 0xc5, 0xc6, 0xc7],
     );
     assert_mentions(
-        &rig.refusal(&format!("start {} -e {} -j any,counter", Scratch::create(), group(&members))),
+        &rig.refusal(&format!("start {cgroup} -e {} -j any,counter", group(&members))),
         &["the PMU has 4"],
     );
 }

@@ -46,7 +46,7 @@ fn the_plan_yields_the_attr_that_each_recent_capture_holds() {
         ),
         ("hybrid", HYBRID, "events: 'cpu_core/cycles/ppp', frequency: 4000"),
         ("pipe-features", INTEL, "events: 'cycles:u', frequency: 4000"),
-        ("zstd", INTEL, "events: cycles, frequency: 4000"),
+        ("zstd", INTEL, "events: 'cycles:P', frequency: 4000"),
         ("zstd-pipe", INTEL, "events: 'cycles:ppp', frequency: 4000"),
         (
             "dwarf-zstd-pipe",
