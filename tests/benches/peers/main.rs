@@ -32,7 +32,13 @@ fn cpu_of_children(action: impl FnOnce()) -> Duration {
 
 fn quietly(command: &mut Command) {
     assert!(
-        command.stdout(Stdio::null()).stderr(Stdio::null()).status().unwrap().success(),
+        command
+            .stdin(Stdio::null())
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .status()
+            .unwrap()
+            .success(),
         "{command:?}"
     );
 }

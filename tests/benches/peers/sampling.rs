@@ -53,7 +53,7 @@ fn perf_record(rig: &Rig) -> f64 {
     let workload = Workload::start(&cgroup, &format!("pause storm={FAULTS}")).paused();
     let _ = std::fs::remove_file(rig.file("ready"));
     let line = format!(
-        "record -q -a -g -m 8M -e page-faults -c 1 -G {} -- sh -c 'touch ready; cat'",
+        "record -q -o perf.data -a -g -m 8M -e page-faults -c 1 -G {} -- sh -c 'touch ready; cat'",
         &cgroup.path[1..]
     );
     let mut recorder = Owned::spawn(perf(rig, &line).stdin(Stdio::piped()));
