@@ -16,7 +16,8 @@ use crate::failure::Failure;
 use crate::render::session::footnotes;
 use crate::render::{print, print_json, tell};
 
-const PART_BYTES: u64 = 1 << 20;
+/// Small enough that both ends reuse their buffers, where larger ones would be faulted in afresh.
+const PART_BYTES: u64 = 120 << 10;
 
 pub async fn import(
     daemon: &Daemon,
@@ -61,6 +62,7 @@ pub async fn import(
     std::thread::spawn(move || {
         let mut part = api::ImportRecordingRequest { name, filter, size, data: Vec::new() };
         while parts.blocking_send(std::mem::take(&mut part)).is_ok() {
+            part.data.reserve_exact(PART_BYTES as usize);
             match (&file).take(PART_BYTES).read_to_end(&mut part.data) {
                 Ok(0) => return bar.set_message("decoding"),
                 Ok(bytes) => bar.inc(bytes as u64),

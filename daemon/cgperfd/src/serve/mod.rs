@@ -27,6 +27,8 @@ use crate::api::Profiler;
 use crate::config::Config;
 use crate::session::Registry;
 
+/// A part of an upload fits in one HTTP/2 frame.
+const MAX_FRAME_BYTES: u32 = 128 << 10;
 /// How long readers get to take their last messages.
 const FAREWELL_TIME: Duration = Duration::from_secs(3);
 /// Out of descriptors, `accept` fails at once and for as long as a client waits.
@@ -84,6 +86,7 @@ async fn serve(
         });
     let (farewell, closing) = oneshot::channel::<()>();
     let server = tonic::transport::Server::builder()
+        .max_frame_size(MAX_FRAME_BYTES)
         .layer(Authorize)
         .add_service(health_service)
         .add_service(reflection().build_v1()?)
