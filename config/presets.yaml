@@ -12,6 +12,13 @@ presets:
   pgo:
     branch_filter: [any, u]
     branches_optional: true
+  spe:
+    events: ['arm_spe/jitter=1,name=arm_spe/']
+  memory:
+    events: [memory-accesses]
+    data: true
+    phys_data: true
+    weight: true
 
 # A report shows each ratio whose two events the session has.
 ratios:

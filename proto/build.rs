@@ -23,6 +23,7 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     let mut builder = tonic_prost_build::configure()
         .boxed(".cgperf.v1.Sample.detail")
+        .boxed(".cgperf.v1.SampleDetail.spe")
         .btree_map(".")
         .type_attribute(".cgperf.v1.SessionSpec", "#[derive(serde::Deserialize)]");
     for message in PLAIN.split_whitespace() {

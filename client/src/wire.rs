@@ -72,7 +72,11 @@ pub fn append(table: &mut Table, part: api::Table) {
     table.events = part
         .columns
         .into_iter()
-        .map(|column| Event { name: column.name.into(), is_time: column.is_time })
+        .map(|column| Event {
+            name: column.name.into(),
+            is_time: column.is_time,
+            is_secondary: column.is_secondary,
+        })
         .collect();
     let ratio = |ratio: api::Ratio| Ratio {
         name: ratio.name.into(),
@@ -82,6 +86,7 @@ pub fn append(table: &mut Table, part: api::Table) {
     };
     table.ratios = part.ratios.into_iter().map(ratio).collect();
     let counts = |sums: api::Sums| Counts { samples: sums.samples, values: sums.values };
+    table.whole = part.whole.map(counts);
     table.rows.extend(part.rows.into_iter().map(|row| Row {
         cells: row.cells.iter().map(|cell| code.value(cell)).collect(),
         own: counts(row.own.unwrap_or_default()),

@@ -11,7 +11,7 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-pub use assembled::{branch_recording, branches_in};
+pub use assembled::{SpeAccess, address_of, branch_recording, branches_in, spe_recording};
 pub use needs::{captures, has_hardware, has_root, kernel_is_at_least, skip, tool};
 pub use rig::{Rig, sum_where};
 pub use scratch::Scratch;

@@ -33,7 +33,7 @@ pub struct SessionOptions {
     /// The session's name [default: made up]
     #[arg(long, default_value = "", hide_default_value = true)]
     pub name: String,
-    /// Start from a preset: ipc, cache, branch-misses, faults, pgo, or one in the daemon's config
+    /// Start from a preset: ipc, cache, branch-misses, faults, pgo, spe, memory, or one in the daemon's config
     #[arg(long)]
     preset: Option<String>,
     /// Events in perf's syntax [default: cycles, or without a PMU cpu-clock]

@@ -83,7 +83,18 @@ impl<'a> Report<'a> {
             }
             _ => {
                 let (table, session) = self.query(daemon, name).await?;
-                self.write_table(table, &session).map(|()| session)?
+                // The default for SPE reads better as two histograms than as their product.
+                let mut tables = vec![table];
+                if self.format == Format::Table
+                    && !self.json
+                    && self.options.grouping.by.is_empty()
+                    && tables[0].keys.len() > 1
+                {
+                    for key in tables.remove(0).keys {
+                        tables.push(daemon.query(name, &[key.to_string()], false).await?.0);
+                    }
+                }
+                self.write_tables(tables, &session).map(|()| session)?
             }
         };
         match (&self.output.path, self.json) {
@@ -99,23 +110,27 @@ impl<'a> Report<'a> {
         Ok(session)
     }
 
-    fn write_table(&mut self, mut table: Table, session: &api::Session) -> Result<(), Failure> {
+    fn write_tables(
+        &mut self,
+        mut tables: Vec<Table>,
+        session: &api::Session,
+    ) -> Result<(), Failure> {
         let (grouping, is_terminal) = (&self.options.grouping, self.output.is_terminal());
         let weight = grouping.weight(
-            &table,
-            rows::default_weight(&table).filter(|_| self.format == Format::Table),
+            &tables[0],
+            rows::default_weight(&tables[0]).filter(|_| self.format == Format::Table),
         )?;
-        table.sort(weight);
-        let mut out = self.output.writer()?;
+        tables.iter_mut().for_each(|table| table.sort(weight));
+        let (table, mut out) = (&tables[0], self.output.writer()?);
         match self.format {
-            Format::Folded => export::folded(&table, weight, &mut out)?,
+            Format::Folded => export::folded(table, weight, &mut out)?,
             Format::Svg => {
                 let title = format!(
                     "{}: {}",
                     if session.cgroup.is_empty() { &session.name } else { &session.cgroup },
                     session.events.join(", ")
                 );
-                export::flame_graph(&table, weight, &title, &accounting(session), &mut out)?;
+                export::flame_graph(table, weight, &title, &accounting(session), &mut out)?;
             }
             Format::Pprof => {
                 let (start, duration) = (
@@ -123,26 +138,33 @@ impl<'a> Report<'a> {
                     Duration::from_nanos(session.elapsed_ns),
                 );
                 export::pprof(
-                    &table,
+                    table,
                     &PprofOptions { weight, start, duration, comments: &footnotes(session) },
                     &mut out,
                 )?;
             }
-            _ if self.json => writeln!(out, "{}", rows::report_json(&table, session))?,
+            _ if self.json => writeln!(out, "{}", rows::report_json(table, session))?,
             _ => {
                 let limit =
                     grouping.limit.unwrap_or(if is_terminal { TERMINAL_ROWS } else { usize::MAX });
-                let lines = rows::grid(&table, weight, limit)
-                    .lines(is_terminal && render::stdout_takes_colour());
-                let basis = weight.filter(|_| table.events.len() > 1).map(|event| {
-                    format!(
-                        "Shares are of {}.",
-                        cgperf_profile::printable(&table.events[event].name)
-                    )
+                let lines = tables.iter().flat_map(|table| {
+                    rows::grid(table, weight, limit)
+                        .lines(is_terminal && render::stdout_takes_colour())
+                        .into_iter()
+                        .chain([String::new()])
                 });
+                let basis = weight
+                    .filter(|&event| {
+                        event > 0
+                            || table.events.iter().filter(|event| !event.is_secondary).count() > 1
+                    })
+                    .map(|event| {
+                        format!(
+                            "Shares are of {}.",
+                            cgperf_profile::printable(&table.events[event].name)
+                        )
+                    });
                 lines
-                    .into_iter()
-                    .chain([String::new()])
                     .chain(basis)
                     .chain(footnotes(session))
                     .try_for_each(|line| writeln!(out, "{line}"))?;

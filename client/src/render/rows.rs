@@ -12,21 +12,18 @@ pub fn is_of_branches(table: &Table) -> bool {
 }
 
 /// As in perf, rows are ranked by the first event, since samples differ in what they stand for.
+/// Cache lines are ranked by contention, where there is any.
 pub fn default_weight(table: &Table) -> Option<usize> {
-    (!is_of_branches(table)).then_some(0)
-}
-
-fn place(frame: &Frame) -> String {
-    let offset = format!("+{:#x}", frame.offset);
-    match frame.name.ends_with(&offset) || *frame.name == *frame.dso.path {
-        true => frame.name.to_string(),
-        false => format!("{} ({}{offset})", frame.name, frame.dso.file_name()),
-    }
+    let contended =
+        table.events.iter().position(|event| *event.name == *"contended" && !event.is_secondary);
+    contended
+        .filter(|&event| table.sum().weight(Some(event)) > 0)
+        .or((!is_of_branches(table)).then_some(0))
 }
 
 fn cell_text(key: &Key, value: &Value) -> String {
     let ends = |stack: &cgperf_profile::Stack| {
-        stack.frames().iter().map(|frame| place(frame)).collect::<Vec<_>>()
+        stack.frames().iter().map(|frame| frame.place()).collect::<Vec<_>>()
     };
     match value {
         Value::Stack(stack) if *key == Key::BRANCH => ends(stack).join(" -> "),
@@ -40,12 +37,7 @@ pub fn grid(table: &Table, weight: Option<usize>, limit: usize) -> Grid {
     let (sum, of_branches) = (table.sum(), is_of_branches(table));
     let has_totals = table.rows.iter().any(|row| row.total.is_some());
     let has_samples = sum.samples > 0 || table.rows.is_empty();
-    // These are there to be divided by.
-    let is_shown = |event: &usize| {
-        !of_branches
-            || !table.events[*event].name.starts_with("with_")
-                && !table.events[*event].name.ends_with(":saturated")
-    };
+    let is_shown = |&event: &usize| !table.events[event].is_secondary || weight == Some(event);
     let events: Vec<_> = (0..table.events.len()).filter(is_shown).collect();
     let share = |counts: &Counts| {
         format!("{:.2}%", 100.0 * counts.weight(weight) as f64 / sum.weight(weight).max(1) as f64)

@@ -129,6 +129,7 @@ impl<'a> SampleJson<'a> {
         let source = |it: &api::DataSource| json!({"raw": format!("{:#x}", it.raw), "op": it.op, "lvl": it.lvl, "snoop": it.snoop, "dtlb": it.dtlb, "lock": it.lock, "blk": it.blk, "hops": it.hops});
         members.value("data_src", detail.data_src.as_ref().map(source))?;
         members.address("txn", detail.transaction)?;
+        detail.spe.iter().try_for_each(|spe| Self::spe(spe, members))?;
         for (key, fields) in [
             ("user_regs", &detail.user_regs),
             ("intr_regs", &detail.intr_regs),
@@ -157,6 +158,31 @@ impl<'a> SampleJson<'a> {
             self.branch(branch, members)?;
         }
         members.0.write_all(b"]")
+    }
+
+    fn spe(spe: &api::SpeDetail, members: &mut Members<'_, impl Write>) -> io::Result<()> {
+        members.raw("spe", "{\"events\":")?;
+        serde_json::to_writer(&mut *members.0, &spe.events)?;
+        members.value("operation", spe.operation.as_ref())?;
+        members.value("subclass", spe.operation.as_ref().map(|_| &spe.subclass))?;
+        members.number("vector_bits", spe.vector_bits)?;
+        members.address("target", spe.target)?;
+        members.number("source", spe.source)?;
+        let latencies = [
+            ("total", spe.total_latency),
+            ("issue", spe.issue_latency),
+            ("translation", spe.translation_latency),
+        ];
+        members.value(
+            "latency",
+            Some(
+                latencies
+                    .into_iter()
+                    .filter_map(|(name, cycles)| Some((name.into(), cycles?.into())))
+                    .collect::<Map<String, Json>>(),
+            ),
+        )?;
+        members.0.write_all(b"}")
     }
 
     fn branch(

@@ -81,6 +81,23 @@ impl<'a> SampleText<'a> {
                 .as_ref()
                 .map(|source| format!("mem_op={} mem_lvl={}", source.op, source.lvl)),
             detail.transaction.map(|flags| format!("txn={flags:#x}")),
+            detail.spe.as_ref().map(|spe| {
+                format!(
+                    "spe_op={} spe_event={}",
+                    spe.operation
+                        .iter()
+                        .chain(&spe.subclass)
+                        .cloned()
+                        .collect::<Vec<_>>()
+                        .join("+"),
+                    spe.events.join("+")
+                )
+            }),
+            detail
+                .spe
+                .as_ref()
+                .and_then(|spe| spe.target)
+                .map(|target| format!("target={target:#x}")),
         ];
         let fields = detail.fields.iter().chain(&detail.user_regs).chain(&detail.intr_regs);
         let fields = fields.filter_map(|field| {

@@ -49,6 +49,18 @@ impl Writer {
         self.attr.fields.intersects(DETAIL_FIELDS) || self.is_tracepoint
     }
 
+    pub fn is_spe(&self) -> bool {
+        self.attr.pmu == cgperf_record::PmuType::DECODED_SPE
+    }
+
+    pub fn has_weights(&self) -> bool {
+        self.attr.fields.intersects(F::WEIGHT | F::WEIGHT_STRUCT)
+    }
+
+    pub fn has_accesses(&self) -> bool {
+        self.has_weights() || self.attr.fields.intersects(F::ADDR | F::PHYS_ADDR)
+    }
+
     pub fn reads_group(&self) -> bool {
         self.attr.fields.contains(F::READ)
     }
@@ -84,6 +96,7 @@ pub struct Shape {
     pub counting: bool,
     /// As `uname -m` prints it.
     pub architecture: String,
+    pub nodes: cgperf_record::NodeMap,
 }
 
 impl Shape {
@@ -92,8 +105,11 @@ impl Shape {
     }
 
     pub fn columns(&self) -> Vec<Event> {
-        let column =
-            |event: &NamedEvent| Event { name: event.name.clone(), is_time: event.is_time };
+        let column = |event: &NamedEvent| Event {
+            name: event.name.clone(),
+            is_time: event.is_time,
+            is_secondary: false,
+        };
         self.events.iter().map(column).collect()
     }
 

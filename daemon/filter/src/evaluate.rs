@@ -37,7 +37,7 @@ impl Comparison {
             Quantity::Pid => sample.task?.0.0.into(),
             Quantity::Tid => sample.task?.1.0.into(),
             Quantity::Cpu => sample.cpu?.0.into(),
-            Quantity::Time => sample.time?.0,
+            Quantity::Time => sample.exact_time()?.0,
             Quantity::Address => sample.address?.0,
             Quantity::Period => sample.period?,
             Quantity::Transaction => sample.transaction?,
@@ -60,6 +60,8 @@ impl Comparison {
                 LEVEL_NOT_AVAILABLE if self.operator.is_ordering() => return None,
                 level => level,
             },
+            Quantity::SpeEvents => sample.spe?.events(),
+            Quantity::SpeOperation => sample.spe?.operation()?.traits(),
             Quantity::Uid => context.credentials?.uid.into(),
             Quantity::Gid => context.credentials?.gid.into(),
             Quantity::Cgroup => {

@@ -29,7 +29,7 @@ pub enum Operator {
     LessOrEqual,
     /// `&`.
     AnyBit,
-    /// What `==` and `&` mean before a TLB constant, which stands for several bits.
+    /// What `==` and `&` mean before a TLB or SPE constant, which stands for bits among others.
     AllBits,
     NotAllBits,
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use cgperf_record::data_source::TLB;
+use cgperf_record::data_source::{SNOOP, TLB};
 use cgperf_record::spelling::nearest;
 
 use crate::{
@@ -111,7 +111,11 @@ impl<'a> Parser<'a> {
             let message = format!("`{name}` is never above {maximum}; compare it with less");
             return Err(self.error(&value_place, &message));
         }
-        if term.quantity == Quantity::DataSource(TLB) && constant.is_some() {
+        // The newer snoop bits come with `na` or another of the older ones.
+        let is_newer_snoop = term.quantity == Quantity::Snoop && value >> SNOOP.width != 0;
+        if (term.quantity == Quantity::DataSource(TLB) || term.is_of_spe() || is_newer_snoop)
+            && constant.is_some()
+        {
             operator = match operator {
                 Operator::Equal | Operator::AnyBit => Operator::AllBits,
                 Operator::NotEqual => Operator::NotAllBits,

@@ -1,7 +1,7 @@
 //! The terms of the language: what each reads, needs and can be compared with.
 
-use cgperf_record::SampleFields as F;
 use cgperf_record::data_source::{self as source, BitField, Names};
+use cgperf_record::{SampleFields as F, spe};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Quantity {
@@ -26,6 +26,8 @@ pub enum Quantity {
     Uid,
     Gid,
     Cgroup,
+    SpeEvents,
+    SpeOperation,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -61,7 +63,7 @@ const fn memory(name: &'static str, quantity: Quantity, constants: Names) -> Ter
     Term { name, quantity, needs: F::DATA_SRC, constants }
 }
 
-pub static TERMS: [Term; 31] = [
+pub static TERMS: [Term; 33] = [
     plain("ip", Quantity::Ip, F::IP),
     plain("id", Quantity::Id, F::ID),
     plain("tid", Quantity::Tid, F::TID),
@@ -93,9 +95,25 @@ pub static TERMS: [Term; 31] = [
     plain("uid", Quantity::Uid, F::empty()),
     plain("gid", Quantity::Gid, F::empty()),
     plain("cgroup", Quantity::Cgroup, F::CGROUP),
+    Term {
+        name: "spe_event",
+        quantity: Quantity::SpeEvents,
+        needs: F::empty(),
+        constants: spe::EVENTS,
+    },
+    Term {
+        name: "spe_op",
+        quantity: Quantity::SpeOperation,
+        needs: F::empty(),
+        constants: spe::OPERATION_TRAITS,
+    },
 ];
 
 impl Term {
+    pub fn is_of_spe(&self) -> bool {
+        matches!(self.quantity, Quantity::SpeEvents | Quantity::SpeOperation)
+    }
+
     /// The largest value that the term can have.
     pub fn maximum(&self) -> u64 {
         use Quantity::*;

@@ -116,6 +116,7 @@ pub struct Host {
     pub architecture: String,
     pub cpus: CpuList,
     pub page_size: usize,
+    pub nodes: cgperf_record::NodeMap,
     pub pmus: Vec<Pmu>,
     pub tracefs: Option<Arc<Tracefs>>,
     pub vendor_events: Arc<VendorEvents>,
@@ -134,6 +135,7 @@ impl Host {
             tracefs: Tracefs::find().map(Arc::new),
             vendor_events: Arc::new(vendor_events),
             features: Features::probe(),
+            nodes: crate::topology::nodes(),
             branch_unit: BranchUnit::of_this_cpu(),
             ..Self::default()
         };

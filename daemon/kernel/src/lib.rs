@@ -3,6 +3,7 @@
 
 #![allow(unsafe_code)]
 
+mod aux_ring;
 pub mod bpf;
 pub mod cgroup;
 mod cpus;
@@ -12,14 +13,17 @@ mod perf_event;
 mod pmu;
 mod process;
 mod ring;
+mod topology;
 mod tracefs;
 
+pub use aux_ring::AuxRing;
 pub use cpus::{CpuList, online_cpus};
 pub use host::{BranchUnit, Features, Host, Privileges};
 pub use perf_event::{CLOCK, PerfEvent, Scope, now};
 pub use pmu::Pmu;
 pub use process::{raise_descriptor_limit, release_free_memory, run_only_on, thread_exists};
 pub use ring::{Head, Ring};
+pub use topology::cpu_model;
 pub use tracefs::Tracefs;
 
 use std::path::Path;

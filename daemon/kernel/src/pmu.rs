@@ -56,6 +56,10 @@ pub struct Pmu {
 }
 
 impl Pmu {
+    pub fn is_spe(&self) -> bool {
+        self.name.starts_with("arm_spe")
+    }
+
     pub fn branch_counters(&self) -> Option<BranchCounters> {
         BranchCounters::from_caps(|name| self.caps.get(name))
     }

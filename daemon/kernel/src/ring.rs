@@ -48,20 +48,25 @@ impl Ring {
         self.size
     }
 
-    fn position(&self, offset: usize) -> &AtomicU64 {
-        // SAFETY: both offsets are 8-byte-aligned fields of the control page, mapped read-write
+    pub fn event(&self) -> &PerfEvent {
+        &self.owner
+    }
+
+    pub(crate) fn word(&self, offset: usize) -> &AtomicU64 {
+        assert!(offset < self.page && offset.is_multiple_of(8));
+        // SAFETY: it is an aligned word of the control page, which is mapped read-write
         // until `self` drops, and we only access them atomically.
         unsafe { AtomicU64::from_ptr(self.control.as_ptr().add(offset).cast()) }
     }
 
     pub fn head(&self) -> Head {
         // Acquire makes the records before this position visible to us.
-        Head(self.position(DATA_HEAD).load(Ordering::Acquire))
+        Head(self.word(DATA_HEAD).load(Ordering::Acquire))
     }
 
     fn unread(&self, head: Head) -> usize {
         let published = self.head().0.min(head.0);
-        let tail = self.position(DATA_TAIL).load(Ordering::Relaxed);
+        let tail = self.word(DATA_TAIL).load(Ordering::Relaxed);
         (published.saturating_sub(tail) as usize).min(self.size)
     }
 
@@ -81,7 +86,7 @@ impl Ring {
         visit: impl FnMut(RawRecord<'_>),
     ) -> Result<(), DecodeError> {
         let unread = self.unread(head);
-        let tail = self.position(DATA_TAIL).load(Ordering::Relaxed);
+        let tail = self.word(DATA_TAIL).load(Ordering::Relaxed);
         let start = tail as usize & (self.size - 1);
         let before_end = unread.min(self.size - start);
         // SAFETY: both ranges lie in the data pages, as `start + before_end` and `unread` are at
@@ -95,7 +100,7 @@ impl Ring {
             )
         };
         let outcome = visit_wrapped(first, second, &mut self.straddling, visit);
-        self.position(DATA_TAIL).store(tail + unread as u64, Ordering::Release);
+        self.word(DATA_TAIL).store(tail + unread as u64, Ordering::Release);
         outcome
     }
 }

@@ -62,6 +62,21 @@ impl Frame {
         )
     }
 
+    /// `function (dso+0xoffset)`.
+    pub fn place(&self) -> String {
+        let offset = format!("+{:#x}", self.offset);
+        match self.name.ends_with(&offset) || *self.name == *self.dso.path {
+            true => self.name.to_string(),
+            false => format!("{} ({}{offset})", self.name, self.dso.file_name()),
+        }
+    }
+
+    /// `file:line`, or else its place.
+    pub fn line(&self) -> String {
+        let source = self.source.as_ref().filter(|source| source.line > 0);
+        source.map_or_else(|| self.place(), |source| format!("{}:{}", source.file, source.line))
+    }
+
     pub(crate) fn bytes(&self) -> usize {
         size_of::<Self>() + 64 + self.name.len() + self.dso.path.len()
     }

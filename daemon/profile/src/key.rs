@@ -13,6 +13,8 @@ pub struct Key(Cow<'static, str>);
 
 impl Key {
     pub const FUNCTION: Key = Key::fixed("function");
+    pub const LINE: Key = Key::fixed("line");
+    pub const INSTRUCTION: Key = Key::fixed("instruction");
     pub const DSO: Key = Key::fixed("dso");
     pub const STACK: Key = Key::fixed("stack");
     pub const PID: Key = Key::fixed("pid");
@@ -23,6 +25,19 @@ impl Key {
     pub const EVENT: Key = Key::fixed("event");
     pub const ADDRESS: Key = Key::fixed("addr");
     pub const PHYSICAL_ADDRESS: Key = Key::fixed("phys_addr");
+    pub const DATA_DSO: Key = Key::fixed("data_dso");
+    pub const DATA_SYMBOL: Key = Key::fixed("data_symbol");
+    pub const NUMA_NODE: Key = Key::fixed("numa_node");
+    pub const WEIGHTS: [Key; 3] =
+        [Key::fixed("weight"), Key::fixed("weight2"), Key::fixed("weight3")];
+    pub const CACHE_LINE: Key = Key::fixed("cacheline");
+    pub const PHYSICAL_CACHE_LINE: Key = Key::fixed("phys_cacheline");
+    pub const CACHE_LINE_OFFSET: Key = Key::fixed("cacheline_offset");
+    pub const SPE_EVENT_BITS: Key = Key::fixed("spe_event_bits");
+    pub const SPE_OPERATION_BITS: Key = Key::fixed("spe_op_bits");
+    /// A sample counts under each event that it has.
+    pub const SPE_EVENT: Key = Key::fixed("spe_event");
+    pub const SPE_OPERATION: Key = Key::fixed("spe_op");
     pub const DATA_PAGE_SIZE: Key = Key::fixed("data_page_size");
     pub const DATA_SOURCE: Key = Key::fixed("data_src");
     /// A stack of two frames: a branch instruction and its target.

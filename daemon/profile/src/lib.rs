@@ -3,6 +3,7 @@
 //! A [`Profile`] takes rows in and keeps to a memory budget. A query turns it into a [`Table`],
 //! which is all that clients and exports see.
 
+mod access;
 mod derived;
 #[cfg(feature = "export")]
 pub mod export;
@@ -13,10 +14,11 @@ mod query;
 mod table;
 mod text;
 
+pub use access::Access;
 pub use cgperf_record::{LinkLayout, SourceLine};
 pub use frame::{Dso, Frame, Stack};
 pub use key::{Key, Labels, Value};
-pub use profile::{Profile, RowId, RowKey, Snapshot};
+pub use profile::{Profile, RowId, RowKey, Snapshot, Tally};
 pub use table::{Counts, Event, Ratio, Row, Table};
 pub use text::printable;
 

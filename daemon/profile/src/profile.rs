@@ -5,7 +5,8 @@ use std::sync::Arc;
 use cgperf_record::CpuId;
 use indexmap::IndexSet;
 
-use crate::{Event, Frame, Hasher, Key, Labels, Stack, Value};
+use crate::access::Accesses;
+use crate::{Access, Event, Frame, Hasher, Key, Labels, Stack, Value};
 
 /// Everything by which a row's samples are alike.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -44,11 +45,25 @@ pub(crate) enum StoredCpu {
 
 /// A profile's sums at one moment, from which a later query can count.
 #[derive(Clone, Debug, Default)]
-pub struct Snapshot(pub(crate) Vec<u64>);
+pub struct Snapshot {
+    pub(crate) rows: Vec<u64>,
+    pub(crate) accesses: Vec<u64>,
+}
+
+/// A column that counts the samples whose number for `key` has some bit of `mask`.
+#[derive(Clone, Debug)]
+pub struct Tally {
+    pub name: crate::Text,
+    pub key: Key,
+    pub mask: u64,
+}
 
 #[derive(Debug)]
 pub struct Profile {
     pub events: Vec<Event>,
+    /// These columns follow the events.
+    pub tallies: Vec<Tally>,
+    pub(crate) accesses: Accesses,
     pub(crate) rows: IndexSet<StoredRow, Hasher>,
     /// For each row its samples, then a value for each event.
     pub(crate) sums: Vec<u64>,
@@ -65,6 +80,8 @@ impl Profile {
     pub fn new(events: Vec<Event>, budget: usize) -> Self {
         Self {
             events,
+            tallies: Vec::new(),
+            accesses: Accesses::default(),
             rows: IndexSet::default(),
             sums: Vec::new(),
             stacks: IndexSet::default(),
@@ -75,6 +92,13 @@ impl Profile {
             budget,
             folded_samples: 0,
         }
+    }
+
+    /// Gives half of the budget to [`Self::add_access`].
+    pub fn with_accesses(mut self) -> Self {
+        self.budget /= 2;
+        self.accesses.budget = self.budget;
+        self
     }
 
     pub(crate) fn stride(&self) -> usize {
@@ -159,12 +183,31 @@ impl Profile {
         self.sums[at] = self.sums[at].wrapping_add(value);
     }
 
+    /// Tells more of one sample that has been added to `row` with these values.
+    pub fn add_access(
+        &mut self,
+        row: RowId,
+        access: &Access<'_>,
+        values: impl IntoIterator<Item = (usize, u64)>,
+    ) {
+        let stride = self.stride();
+        let found = self.accesses.find_or_add(row.index as u32, access, stride);
+        self.folded_samples += u64::from(!row.folded && found.is_none_or(|(_, whole)| !whole));
+        if let Some((index, _)) = found {
+            let sums = &mut self.accesses.sums[index * stride..][..stride];
+            sums[0] += 1;
+            values
+                .into_iter()
+                .for_each(|(event, value)| sums[1 + event] = sums[1 + event].wrapping_add(value));
+        }
+    }
+
     /// Samples with some key that reads `[other]`.
     pub fn folded_samples(&self) -> u64 {
         self.folded_samples
     }
 
     pub fn snapshot(&self) -> Snapshot {
-        Snapshot(self.sums.clone())
+        Snapshot { rows: self.sums.clone(), accesses: self.accesses.sums.clone() }
     }
 }

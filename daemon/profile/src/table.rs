@@ -11,6 +11,18 @@ pub struct Event {
     pub name: Text,
     /// It counts nanoseconds rather than occurrences.
     pub is_time: bool,
+    /// It is there to be divided by or weighted by, and would crowd a table of text.
+    pub is_secondary: bool,
+}
+
+impl Event {
+    pub fn counting(name: &str) -> Self {
+        Self { name: name.into(), is_time: false, is_secondary: false }
+    }
+
+    pub fn secondary(name: &str) -> Self {
+        Self { is_secondary: true, ..Self::counting(name) }
+    }
 }
 
 /// A derived column, such as instructions per cycle.
@@ -69,6 +81,8 @@ pub struct Table {
     pub events: Vec<Event>,
     pub ratios: Vec<Ratio>,
     pub rows: Vec<Row>,
+    /// The sum over all samples, where rows overlap.
+    pub whole: Option<Counts>,
 }
 
 impl Table {
@@ -84,8 +98,11 @@ impl Table {
     pub fn retain_events(&mut self, keep: impl Fn(usize) -> bool) {
         let kept: Vec<usize> = (0..self.events.len()).filter(|&event| keep(event)).collect();
         self.events = kept.iter().map(|&event| self.events[event].clone()).collect();
-        for counts in
-            self.rows.iter_mut().flat_map(|row| row.total.iter_mut().chain([&mut row.own]))
+        for counts in self
+            .rows
+            .iter_mut()
+            .flat_map(|row| row.total.iter_mut().chain([&mut row.own]))
+            .chain(&mut self.whole)
         {
             counts.values = kept.iter().map(|&event| counts.weight(Some(event))).collect();
         }
@@ -102,7 +119,8 @@ impl Table {
 
     pub fn sum(&self) -> Counts {
         let mut sum = Counts { samples: 0, values: vec![0; self.events.len()] };
-        self.rows.iter().for_each(|row| sum.add(row.own.samples, &row.own.values));
+        let rows = self.rows.iter().filter(|_| self.whole.is_none()).map(|row| &row.own);
+        rows.chain(&self.whole).for_each(|counts| sum.add(counts.samples, &counts.values));
         sum
     }
 
@@ -117,6 +135,11 @@ impl Table {
                 sum.total.get_or_insert_default().add(total.samples, &total.values);
             }
         }
-        *self = Table { rows: merged.into_values().collect(), ..other };
+        let mut whole = self.whole.take();
+        other
+            .whole
+            .iter()
+            .for_each(|counts| whole.get_or_insert_default().add(counts.samples, &counts.values));
+        *self = Table { rows: merged.into_values().collect(), whole, ..other };
     }
 }

@@ -15,6 +15,8 @@ impl PmuType {
     pub const HW_CACHE: PmuType = PmuType(3);
     pub const RAW: PmuType = PmuType(4);
     pub const BREAKPOINT: PmuType = PmuType(5);
+    /// No kernel's: that of the samples which [`crate::spe`] makes.
+    pub const DECODED_SPE: PmuType = PmuType(u32::from_be_bytes(*b"SPE1"));
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]

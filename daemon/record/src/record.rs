@@ -20,13 +20,31 @@ impl RecordKind {
     pub const FORK: Self = Self(7);
     pub const SAMPLE: Self = Self(9);
     pub const MMAP2: Self = Self(10);
+    pub const AUX: Self = Self(11);
+    pub const ITRACE_START: Self = Self(12);
     pub const LOST_SAMPLES: Self = Self(13);
+    pub const SWITCH: Self = Self(14);
+    pub const SWITCH_CPU_WIDE: Self = Self(15);
     pub const CGROUP: Self = Self(19);
     /// Written by perf, not by the kernel.
     pub const FINISHED_ROUND: Self = Self(68);
     pub const AUXTRACE: Self = Self(71);
 }
 
+bitflags::bitflags! {
+    /// What went wrong with a stretch of an AUX ring.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct AuxFlags: u64 {
+        /// The ring was full, and the event has stopped.
+        const TRUNCATED = 1;
+        /// Its last record is damaged.
+        const PARTIAL = 4;
+        /// A sample was due while the one before it was still under way.
+        const COLLISION = 8;
+    }
+}
+
+const MISC_SWITCH_OUT: u16 = 1 << 13;
 pub(crate) const MISC_MMAP_DATA: u16 = 1 << 13;
 pub(crate) const MISC_COMM_EXEC: u16 = 1 << 13;
 pub(crate) const MISC_MMAP_BUILD_ID: u16 = 1 << 14;
@@ -166,6 +184,17 @@ pub enum Record<'a> {
         id: CgroupId,
         path: &'a [u8],
     },
+    /// A stretch of the AUX ring, which ends at this position, has been written.
+    Aux {
+        end: u64,
+        flags: AuxFlags,
+    },
+    /// The trailer's task has left its CPU.
+    SwitchOut {
+        next: Option<(Pid, Tid)>,
+    },
+    /// The trailer's task is on its CPU.
+    SwitchIn,
     Other(RecordKind),
 }
 
@@ -192,6 +221,16 @@ impl<'a> Record<'a> {
             RecordKind::UNTHROTTLE => Self::Unthrottle,
             RecordKind::CGROUP => {
                 Self::Cgroup { id: CgroupId(cursor.u64()?), path: until_nul(cursor.0) }
+            }
+            RecordKind::AUX => {
+                let end = cursor.u64()?.wrapping_add(cursor.u64()?);
+                Self::Aux { end, flags: AuxFlags::from_bits_truncate(cursor.u64()?) }
+            }
+            RecordKind::SWITCH | RecordKind::SWITCH_CPU_WIDE if raw.misc & MISC_SWITCH_OUT != 0 => {
+                Self::SwitchOut { next: cursor.u64().ok().map(split_task) }
+            }
+            RecordKind::SWITCH | RecordKind::SWITCH_CPU_WIDE | RecordKind::ITRACE_START => {
+                Self::SwitchIn
             }
             other => Self::Other(other),
         };

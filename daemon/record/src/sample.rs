@@ -129,6 +129,7 @@ pub struct Sample<'a> {
     pub data_page_size: Option<u64>,
     pub code_page_size: Option<u64>,
     pub aux: Option<&'a [u8]>,
+    pub spe: Option<crate::spe::Facts<'a>>,
 }
 
 /// Fields that most sessions leave out, so that one test skips them all.
@@ -247,6 +248,9 @@ impl<'a> Sample<'a> {
             self.interrupt_registers = Some(Registers::take(cursor, attr.interrupt_registers)?);
         }
         self.physical_address = cursor.u64_if(has(F::PHYS_ADDR))?;
+        if attr.pmu == crate::PmuType::DECODED_SPE {
+            self.unpack_spe();
+        }
         Ok(())
     }
 }

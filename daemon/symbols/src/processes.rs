@@ -119,6 +119,11 @@ impl Processes {
         Task { pid, tid, thread, space: space.clone(), span }
     }
 
+    pub fn process_of(&self, tid: Tid) -> Option<Pid> {
+        let as_leader = || Some(Pid(tid.0)).filter(|pid| self.processes.contains_key(pid));
+        self.threads.get(&tid).map(|entry| entry.pid).or_else(as_leader)
+    }
+
     pub fn born(&mut self, pid: Pid, tid: Tid, time: Timestamp) -> Timestamp {
         self.thread_at(pid, tid, time).0.born
     }

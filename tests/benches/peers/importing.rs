@@ -1,12 +1,13 @@
-//! What a report on branches costs.
+//! What a report on a recording costs.
 
 use std::io::Cursor;
 
 use cgperf_record::perf_data::Reader;
+use cgperf_record::spe::Decoder;
 use cgperf_record::{RecordKind, Sample};
 use cgperf_tests::{Rig, captures};
 
-use crate::{compare, cpu_of_children, median, perf, quietly};
+use crate::{compare, cpu_of_children, median, quietly};
 
 /// A recording with its samples `times` over, each repetition later than the last.
 fn repeated(file: &[u8], times: u64) -> Vec<u8> {
@@ -34,31 +35,103 @@ fn repeated(file: &[u8], times: u64) -> Vec<u8> {
     [before, data, after].concat()
 }
 
+fn measure(what: &str, file: &[u8], keys: &str, (program, report): (&str, &str)) {
+    let (mut theirs, mut resident) = (Vec::new(), 0);
+    let ours = median(|| {
+        let rig = Rig::start().unwrap();
+        std::fs::write(rig.file("perf.data"), file).unwrap();
+        let mut peer = std::process::Command::new(program);
+        theirs.push(
+            cpu_of_children(|| {
+                quietly(
+                    peer.args(report.split(' '))
+                        .current_dir(rig.file(""))
+                        .env("PERF_BUILDID_DIR", rig.file("ids")),
+                )
+            })
+            .as_secs_f64(),
+        );
+        let before = rig.cpu_time();
+        let client = cpu_of_children(|| {
+            drop(
+                ["import perf.data --name s", &format!("report s --by {keys}")]
+                    .map(|line| rig.run(line)),
+            )
+        });
+        resident = rig.peak_resident_bytes();
+        (rig.cpu_time() - before + client).as_secs_f64()
+    });
+    let what = format!("{what}, daemon and client, peak {:.0} MB", resident as f64 / 1e6);
+    compare(&what, "s", ours, (&format!("perf {report}"), median(|| theirs.pop().unwrap())));
+}
+
 pub fn branches() {
     let Some(directory) = captures() else { return };
     for name in ["lbr-westmere", "lbr-skylake-server"] {
         let original = std::fs::read(directory.join(format!("{name}.data"))).unwrap();
         for (times, file) in [(1, original.clone()), (10, repeated(&original, 10))] {
-            let (mut theirs, mut resident) = (Vec::new(), 0);
-            let ours = median(|| {
-                let rig = Rig::start().unwrap();
-                std::fs::write(rig.file("perf.data"), &file).unwrap();
-                theirs.push(
-                    cpu_of_children(|| quietly(&mut perf(&rig, "report -b --stdio"))).as_secs_f64(),
-                );
-                let before = rig.cpu_time();
-                let client = cpu_of_children(|| {
-                    drop(
-                        ["import perf.data --name s", "report s --by branch"]
-                            .map(|line| rig.run(line)),
-                    )
-                });
-                resident = rig.peak_resident_bytes();
-                (rig.cpu_time() - before + client).as_secs_f64()
-            });
-            let what =
-                format!("{name} x{times}, daemon and client, peak {:.0} MB", resident as f64 / 1e6);
-            compare(&what, "s", ours, ("perf report -b", median(|| theirs.pop().unwrap())));
+            measure(&format!("{name} x{times}"), &file, "branch", ("perf", "report -b --stdio"));
         }
     }
+}
+
+/// A recording with each stretch of its traces `times` over, and those stretches by themselves.
+fn with_traces_repeated(file: &[u8], times: usize) -> (Vec<u8>, Vec<u8>) {
+    let (mut reader, mut data, mut all) =
+        (Reader::open(Cursor::new(file)).unwrap(), Vec::new(), Vec::new());
+    while let Some(raw) = reader.next_record().unwrap() {
+        let (mut record, mut trace, mut part) = (raw.bytes().to_vec(), Vec::new(), Vec::new());
+        while reader.read_trace(&mut part).unwrap() {
+            trace.extend(&part);
+        }
+        if !trace.is_empty() {
+            record[8..16].copy_from_slice(&(trace.len() * times).to_le_bytes());
+        }
+        data.extend([record, trace.repeat(times)].concat());
+        all.extend(trace);
+    }
+    let word = |at: usize| u64::from_le_bytes(file[at..at + 8].try_into().unwrap()) as usize;
+    let (start, end, growth) = (word(40), word(40) + word(48), data.len() - word(48));
+    let features =
+        16 * (72..104).step_by(8).map(|at| word(at).count_ones() as usize).sum::<usize>();
+    let table = (end..end + features)
+        .step_by(16)
+        .flat_map(|at| [word(at) + growth, word(at + 8)])
+        .flat_map(usize::to_le_bytes);
+    (
+        [
+            &file[..48],
+            &data.len().to_le_bytes(),
+            &file[56..start],
+            &data,
+            &table.collect::<Vec<_>>(),
+            &file[end + features..],
+        ]
+        .concat(),
+        all,
+    )
+}
+
+pub fn spe() {
+    let Some(directory) = captures() else { return };
+    let original = std::fs::read(directory.join("testpmu-spe-context.data")).unwrap();
+    // perf 6.1 cannot read the file.
+    let newer = std::env::var("NEWER_PERF").unwrap_or("perf".into());
+    for times in [1, 10, 100] {
+        measure(
+            &format!("SPE x{times}"),
+            &with_traces_repeated(&original, times).0,
+            "spe_event",
+            (&newer, "report --stdio"),
+        );
+    }
+    let trace = with_traces_repeated(&original, 1).1.repeat(100);
+    let rate = median(|| {
+        let (started, mut records) = (std::time::Instant::now(), 0.0);
+        Decoder::default().feed(&trace, |record| {
+            records += f64::from(std::hint::black_box(record).events < u64::MAX)
+        });
+        records / started.elapsed().as_secs_f64()
+    });
+    println!("the bare decoder: {:.1} million records a second", rate / 1e6);
 }

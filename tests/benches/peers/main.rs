@@ -56,7 +56,8 @@ fn compare(what: &str, unit: &str, ours: f64, (peer, theirs): (&str, f64)) {
 }
 
 fn main() {
-    let parts: [(&str, fn()); 7] = [
+    let parts: [(&str, fn()); 8] = [
+        ("spe", importing::spe),
         ("idle", sampling::idle),
         ("storm", sampling::storm),
         ("filter", sampling::filter),

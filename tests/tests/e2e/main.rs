@@ -14,7 +14,9 @@ mod lifecycle;
 mod optimizers;
 mod recordings;
 mod sampling;
+mod spe;
 mod test_pmu;
+mod test_spe;
 
 use serde_json::Value;
 

@@ -12,6 +12,8 @@
 #include <linux/perf_event.h>
 #include <asm/irq_regs.h>
 
+#include "text_file.h"
+
 #define TICK_NS (4 * NSEC_PER_MSEC)
 #define COUNTERS 8
 #define SLOTS 4
@@ -122,11 +124,6 @@ static void remove_event(struct perf_event *event, int flags)
 
 static void start_or_stop(struct perf_event *event, int flags) {}
 static void read_event(struct perf_event *event) {}
-
-#define TEXT_FILE(name, text) \
-	static ssize_t name##_show(struct device *device, struct device_attribute *file, char *page) \
-	{ return sysfs_emit(page, text "\n"); } \
-	static DEVICE_ATTR_RO(name)
 
 TEXT_FILE(event, "config:0-7");
 TEXT_FILE(branches, __stringify(ENTRIES));

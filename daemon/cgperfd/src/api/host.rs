@@ -17,7 +17,7 @@ fn capabilities(
     let unless = |available: bool, why: &str| (!available).then(|| why.to_owned());
     let any_core = |test: fn(&Pmu) -> bool| host.core_pmus().any(test);
     let precise = any_core(|pmu| pmu.caps.get("max_precise").is_some_and(|level| level != "0"))
-        || host.pmus.iter().any(|pmu| pmu.name == "ibs_op");
+        || host.pmus.iter().any(|pmu| pmu.name == "ibs_op" || pmu.is_spe());
     let all = [
         ("cgroups", "sessions on any cgroup", hierarchy.map(ToString::to_string)),
         (
@@ -38,7 +38,15 @@ fn capabilities(
             "data sources and latencies",
             unless(
                 precise,
-                "the PMU has neither PEBS nor IBS; minor-faults still gives data addresses",
+                "the host has none of PEBS, IBS and SPE; minor-faults still gives data addresses",
+            ),
+        ),
+        (
+            "arm_spe",
+            "--preset spe",
+            unless(
+                host.pmus.iter().any(Pmu::is_spe),
+                "it needs an Arm CPU with SPE and the arm_spe_pmu module (most cloud VMs don't expose it); recordings can be imported",
             ),
         ),
         (

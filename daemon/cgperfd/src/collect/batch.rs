@@ -26,6 +26,10 @@ pub struct Tally {
     pub without_point: u64,
     /// Records that only read a group.
     pub readings: u64,
+    pub aux_truncated: u64,
+    pub aux_collisions: u64,
+    pub aux_partial: u64,
+    pub aux_unknown_packets: u64,
 }
 
 impl std::ops::AddAssign for Tally {
@@ -40,6 +44,10 @@ impl std::ops::AddAssign for Tally {
         self.lost = self.lost.saturating_add(other.lost);
         self.without_point += other.without_point;
         self.readings += other.readings;
+        self.aux_truncated += other.aux_truncated;
+        self.aux_collisions += other.aux_collisions;
+        self.aux_partial += other.aux_partial;
+        self.aux_unknown_packets += other.aux_unknown_packets;
     }
 }
 

@@ -3,20 +3,47 @@
 use std::io;
 use std::os::fd::AsFd;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use cgperf_kernel::{Head, PerfEvent, Ring};
 use cgperf_record::{CpuId, EventId};
 use hashbrown::{HashMap, HashSet};
 
 use super::batch::Tally;
-use super::{RingHistory, Router};
+use super::{RingHistory, Router, TracedCpu};
 use crate::shape::Shape;
 use crate::tracker::Tracker;
 
 const LARGEST_RECORD: usize = 1 << 16;
 
+/// Sessions that share SPE need not each interrupt its CPUs.
+const FLUSH_INTERVAL: Duration = Duration::from_millis(5);
+
+pub enum CpuRing {
+    Sampled(CpuId, Ring),
+    Traced(Box<TracedCpu>),
+}
+
+impl CpuRing {
+    pub fn cpu(&self) -> CpuId {
+        match self {
+            Self::Sampled(cpu, _) => *cpu,
+            Self::Traced(traced) => traced.cpu,
+        }
+    }
+
+    pub fn records(&self) -> &Ring {
+        match self {
+            Self::Sampled(_, ring) => ring,
+            Self::Traced(traced) => &traced.ring.records,
+        }
+    }
+}
+
 pub struct Lane {
     rings: Vec<(CpuId, Ring, RingHistory)>,
+    traced: Vec<TracedCpu>,
+    flushed: Option<Instant>,
     heads: Vec<Head>,
     /// Each event's writer. With only one writer, records do not say which event wrote them.
     writers: Option<HashMap<EventId, u32>>,
@@ -27,12 +54,18 @@ pub struct Lane {
 }
 
 impl Lane {
-    pub fn new(rings: Vec<(CpuId, Ring)>, shape: &Arc<Shape>, tracker: &Arc<Tracker>) -> Self {
+    pub fn new(all: Vec<CpuRing>, shape: &Arc<Shape>, tracker: &Arc<Tracker>) -> Self {
+        let (mut rings, mut traced) = (Vec::new(), Vec::new());
+        for ring in all {
+            match ring {
+                CpuRing::Sampled(cpu, ring) => rings.push((cpu, ring, RingHistory::default())),
+                CpuRing::Traced(cpu) => traced.push(*cpu),
+            }
+        }
         Self {
-            rings: rings
-                .into_iter()
-                .map(|(cpu, ring)| (cpu, ring, RingHistory::default()))
-                .collect(),
+            rings,
+            traced,
+            flushed: None,
             heads: Vec::new(),
             writers: (shape.writers.len() > 1).then(HashMap::new),
             tracker: tracker.clone(),
@@ -41,8 +74,29 @@ impl Lane {
         }
     }
 
+    fn ring_of(&self, cpu: CpuId) -> Option<&Ring> {
+        let traced = self.traced.iter().map(|traced| (traced.cpu, &traced.ring.records));
+        self.rings
+            .iter()
+            .map(|(own, ring, _)| (*own, ring))
+            .chain(traced)
+            .find(|(own, _)| *own == cpu)
+            .map(|(_, ring)| ring)
+    }
+
     pub fn has(&self, cpu: CpuId) -> bool {
-        self.rings.iter().any(|(own, ..)| *own == cpu)
+        self.ring_of(cpu).is_some()
+    }
+
+    /// SPE publishes only when half of its ring is full, or when it is stopped. This also starts it.
+    pub fn flush_traces(&mut self) -> io::Result<()> {
+        if self.traced.is_empty()
+            || self.flushed.is_some_and(|last| last.elapsed() < FLUSH_INTERVAL)
+        {
+            return Ok(());
+        }
+        self.flushed = Some(Instant::now());
+        self.traced.iter().map(|traced| traced.ring.restart()).fold(Ok(()), Result::and)
     }
 
     pub fn cpus_that_may_hide_loss(&self) -> Vec<CpuId> {
@@ -55,9 +109,7 @@ impl Lane {
 
     /// Sends an event's records to this lane's ring on its CPU.
     pub fn adopt(&mut self, event: &PerfEvent, cpu: CpuId, writer: usize) -> io::Result<()> {
-        let (_, ring, _) =
-            self.rings.iter().find(|(own, ..)| *own == cpu).ok_or(io::ErrorKind::NotFound)?;
-        event.write_to(ring.as_fd())?;
+        event.write_to(self.ring_of(cpu).ok_or(io::ErrorKind::NotFound)?.as_fd())?;
         if let Some(writers) = &mut self.writers {
             writers.insert(event.id()?, writer as u32);
         }
@@ -72,14 +124,18 @@ impl Lane {
     }
 
     pub fn drain(&mut self) {
-        if self.rings.iter().all(|(_, ring, _)| ring.is_empty()) {
+        if self.rings.iter().all(|(_, ring, _)| ring.is_empty())
+            && self.traced.iter().all(TracedCpu::is_empty)
+        {
             return;
         }
         // The side-band is read after the heads, so it covers every sample before them.
         self.heads.clear();
         self.heads.extend(self.rings.iter().map(|(_, ring, _)| ring.head()));
+        self.traced.iter_mut().for_each(TracedCpu::mark);
         self.tracker.catch_up();
         self.router.begin_drain();
+        self.traced.iter_mut().for_each(|traced| traced.drain(&mut self.router));
         for ((_, ring, history), &head) in self.rings.iter_mut().zip(&self.heads) {
             let (losses, nearly_full) =
                 (history.losses, ring.free_bytes() < LARGEST_RECORD.min(ring.size() / 2));

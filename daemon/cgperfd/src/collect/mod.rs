@@ -6,21 +6,24 @@ mod deltas;
 mod lane;
 mod route;
 mod router;
+mod trace;
+mod traced_cpu;
 
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 
-use cgperf_kernel::Ring;
-use cgperf_record::{CpuId, Timestamp};
+use cgperf_record::Timestamp;
 use hashbrown::HashMap;
 use parking_lot::Mutex;
 use rustix::event::epoll;
 
-pub use lane::Lane;
+pub use lane::{CpuRing, Lane};
 pub use route::{BoundFilter, Claim, Inlet};
 pub use router::{RingHistory, Router};
+pub use trace::{Runner, Trace};
+pub use traced_cpu::{TURN_FIELDS, TracedCpu};
 
 use crate::shape::Shape;
 use crate::tracker::Tracker;
@@ -54,20 +57,20 @@ impl Collectors {
     /// Shares the rings out. They are drained for as long as the returned lanes exist.
     pub fn drain(
         &self,
-        rings: Vec<(CpuId, Ring)>,
+        rings: Vec<CpuRing>,
         shape: &Arc<Shape>,
         tracker: &Arc<Tracker>,
     ) -> io::Result<Vec<Arc<Mutex<Lane>>>> {
         let mut shares: Vec<Vec<_>> = self.threads.iter().map(|_| Vec::new()).collect();
-        for (cpu, ring) in rings {
-            shares[cpu.0 as usize / CPUS_PER_COLLECTOR % self.threads.len()].push((cpu, ring));
+        for ring in rings {
+            shares[ring.cpu().0 as usize / CPUS_PER_COLLECTOR % self.threads.len()].push(ring);
         }
-        let register = |(collector, rings): (&Arc<Collector>, Vec<(CpuId, Ring)>)| {
+        let register = |(collector, rings): (&Arc<Collector>, Vec<CpuRing>)| {
             let token = self.next_token.fetch_add(1, Ordering::Relaxed);
-            for (_, ring) in &rings {
+            for ring in &rings {
                 epoll::add(
                     &collector.wakeups,
-                    ring,
+                    ring.records(),
                     epoll::EventData::new_u64(token),
                     epoll::EventFlags::IN,
                 )?;

@@ -18,7 +18,7 @@ use crate::shape::Shape;
 use crate::tracker::World;
 
 const MAX_CACHED_CGROUPS: usize = 4096;
-const UNKNOWN_TASK: (Pid, Tid) = (Pid(u32::MAX), Tid::RELEASED);
+pub(super) const UNKNOWN_TASK: (Pid, Tid) = (Pid(u32::MAX), Tid::RELEASED);
 
 /// What one ring's earlier records say about its later ones.
 #[derive(Clone, Debug, Default)]

@@ -44,11 +44,10 @@ impl BranchSums {
             .iter()
             .filter(|_| !counted.is_empty())
             .map(|event| format!("{}:saturated", event.name));
-        let extra = COLUMNS
-            .map(String::from)
-            .into_iter()
-            .chain(saturated)
-            .map(|name| Event { name: name.into(), is_time: false });
+        let extra = COLUMNS.map(String::from).into_iter().chain(saturated).map(|name| Event {
+            is_secondary: name.starts_with("with_") || name.ends_with(":saturated"),
+            ..Event::counting(&name)
+        });
         let columns: Vec<_> = shape.columns().into_iter().chain(extra).collect();
         Self {
             branches: Profile::new(columns.clone(), budget),

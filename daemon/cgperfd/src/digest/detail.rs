@@ -2,23 +2,20 @@
 
 use cgperf_profile::{Key, Labels, Value};
 use cgperf_record::tracepoint::FieldValue;
-use cgperf_record::{Registers, Sample, SampleFields as F, Weight};
+use cgperf_record::{Registers, Sample, SampleFields as F};
 
-use super::DataPlace;
 use crate::shape::{Shape, Writer};
 
-const DATA_DSO: Key = Key::fixed("data_dso");
-const DATA_SYMBOL: Key = Key::fixed("data_symbol");
 const CODE_PAGE_SIZE: Key = Key::fixed("code_page_size");
 const TRANSACTION: Key = Key::fixed("txn");
-const WEIGHTS: [Key; 3] = [Key::fixed("weight"), Key::fixed("weight2"), Key::fixed("weight3")];
-
 /// Names that a tracepoint's field cannot have for itself.
-const RESERVED: &str = "function line dso stack pid tid comm cpu cgroup event branch block samples values total ratios";
+const RESERVED: &str = "function line instruction dso stack pid tid comm cpu cgroup event branch block samples values total ratios";
 
 /// The keys of one writer's samples, in the order of [`Self::labels`].
 pub struct DetailKeys {
-    fixed: Vec<Key>,
+    /// Those that the profile keeps apart from its rows.
+    of_accesses: Vec<Key>,
+    fixed: Vec<(Key, usize)>,
     user_registers: Vec<Key>,
     interrupt_registers: Vec<Key>,
     fields: Vec<Key>,
@@ -29,9 +26,11 @@ pub struct DetailKeys {
 /// The flag without which a session lacks the key.
 pub fn flag_for(key: &str) -> Option<&'static str> {
     Some(match key {
-        "addr" | "page" | "data_dso" | "data_symbol" | "data_src" => "-d",
+        "addr" | "page" | "cacheline" | "cacheline_offset" | "data_dso" | "data_symbol"
+        | "data_src" => "-d",
         _ if key.starts_with("mem_") => "-d",
-        "phys_addr" | "phys_page" => "--phys-data",
+        _ if key.starts_with("spe_") => "--preset spe",
+        "phys_addr" | "phys_page" | "phys_cacheline" | "numa_node" => "--phys-data",
         "data_page_size" => "--data-page-size",
         "code_page_size" => "--code-page-size",
         "weight" | "weight2" | "weight3" => "-W",
@@ -52,35 +51,61 @@ pub fn field_value(value: FieldValue<'_>) -> Value {
     }
 }
 
+pub type DetailWords = [Option<u64>; 6];
+
+pub fn words_of(sample: &Sample<'_>) -> DetailWords {
+    let (operation, source) =
+        (sample.spe.and_then(|spe| spe.operation()), sample.data_source.map(|source| source.0));
+    [
+        sample.data_page_size,
+        sample.code_page_size,
+        source,
+        sample.transaction,
+        operation.map(|it| it.traits()),
+        sample.spe.map(|spe| spe.events()),
+    ]
+}
+
 impl DetailKeys {
     pub fn new(shape: &Shape, writer: &Writer) -> Self {
         let attr = &writer.attr;
-        let [weight, second, third] = WEIGHTS;
+        let [weight, second, third] = Key::WEIGHTS;
+        let has = |fields| attr.fields.intersects(fields);
+        let of_accesses = [
+            (has(F::ADDR), Key::ADDRESS),
+            (has(F::ADDR), Key::DATA_DSO),
+            (has(F::ADDR), Key::DATA_SYMBOL),
+            (has(F::PHYS_ADDR), Key::PHYSICAL_ADDRESS),
+            (has(F::PHYS_ADDR) && !shape.nodes.is_empty(), Key::NUMA_NODE),
+            (writer.has_weights(), weight),
+            (has(F::WEIGHT_STRUCT), second),
+            (has(F::WEIGHT_STRUCT), third),
+        ];
+        let of_accesses: Vec<_> =
+            of_accesses.into_iter().filter_map(|(sampled, key)| sampled.then_some(key)).collect();
         let fixed = [
-            (F::ADDR, Key::ADDRESS),
-            (F::ADDR, DATA_DSO),
-            (F::ADDR, DATA_SYMBOL),
-            (F::PHYS_ADDR, Key::PHYSICAL_ADDRESS),
-            (F::DATA_PAGE_SIZE, Key::DATA_PAGE_SIZE),
-            (F::CODE_PAGE_SIZE, CODE_PAGE_SIZE),
-            (F::DATA_SRC, Key::DATA_SOURCE),
-            (F::TRANSACTION, TRANSACTION),
-            (F::WEIGHT | F::WEIGHT_STRUCT, weight),
-            (F::WEIGHT_STRUCT, second),
-            (F::WEIGHT_STRUCT, third),
+            (has(F::DATA_PAGE_SIZE), Key::DATA_PAGE_SIZE),
+            (has(F::CODE_PAGE_SIZE), CODE_PAGE_SIZE),
+            (has(F::DATA_SRC), Key::DATA_SOURCE),
+            (has(F::TRANSACTION), TRANSACTION),
+            (writer.is_spe(), Key::SPE_OPERATION_BITS),
+            (writer.is_spe(), Key::SPE_EVENT_BITS),
         ];
         let fixed: Vec<_> = fixed
             .into_iter()
-            .filter(|(field, _)| attr.fields.intersects(*field))
-            .map(|(_, key)| key)
+            .zip(0..)
+            .filter_map(|((sampled, key), word)| sampled.then_some((key, word)))
             .collect();
         let registers = |field, mask, prefix| {
             let named = shape.registers().named(mask).filter(|_| attr.fields.contains(field));
             named.map(|(name, _)| Key::new(format!("{prefix}_{name}"))).collect()
         };
         let is_taken = |name: &str| {
-            let mut sampled =
-                fixed.iter().flat_map(|key| [vec![key.clone()], key.derived()].concat());
+            let mut sampled = fixed
+                .iter()
+                .map(|(key, _)| key)
+                .chain(&of_accesses)
+                .flat_map(|key| [vec![key.clone()], key.derived()].concat());
             RESERVED.split(' ').any(|reserved| reserved == name)
                 || sampled.any(|key| key.as_ref() == name)
         };
@@ -100,6 +125,7 @@ impl DetailKeys {
             fields: fields.collect(),
             unseen: Labels::default(),
             fixed,
+            of_accesses,
         };
         keys.unseen = keys.stored().map(|key| (key.clone(), Value::OTHER.into())).collect();
         keys
@@ -108,43 +134,37 @@ impl DetailKeys {
     fn stored(&self) -> impl Iterator<Item = &Key> {
         self.fixed
             .iter()
+            .map(|(key, _)| key)
             .chain(&self.user_registers)
             .chain(&self.interrupt_registers)
             .chain(&self.fields)
     }
 
     pub fn all(&self) -> impl Iterator<Item = Key> {
-        self.stored().cloned().chain(self.fixed.iter().flat_map(Key::derived))
+        let sources = self.of_accesses.iter().chain(self.fixed.iter().map(|(key, _)| key));
+        self.of_accesses.iter().chain(self.stored()).cloned().chain(sources.flat_map(Key::derived))
+    }
+
+    /// Whether samples with equal [`DetailWords`] have equal labels.
+    pub fn is_told_by_words(&self) -> bool {
+        self.stored().count() == self.fixed.len()
     }
 
     pub fn labels(
         &self,
         sample: &Sample<'_>,
-        data: &DataPlace,
         payload: impl Iterator<Item = Option<Value>>,
     ) -> Labels {
-        let text = |text: Option<&cgperf_profile::Text>| {
-            text.map_or(Value::Absent, |text| Value::Text(text.clone()))
-        };
-        let parts = match sample.weight {
-            Some(Weight::Parts(_, second, third)) => {
-                Some([second, third].map(|part| Value::Number(part.into())))
-            }
-            _ => None,
-        };
-        let fixed = [
-            sample.address.map(|address| Value::Address(address.0)),
-            sample.address.map(|_| text(data.mapping.as_ref())),
-            sample.address.map(|_| text(data.variable.as_ref().map(|(name, _)| name))),
-            sample.physical_address.map(Value::Address),
-            sample.data_page_size.map(Value::Number),
-            sample.code_page_size.map(Value::Number),
-            sample.data_source.map(|source| Value::Number(source.0)),
-            sample.transaction.map(Value::Address),
-            sample.weight.map(|weight| Value::Number(weight.first())),
-        ];
-        let fixed =
-            self.fixed.iter().zip(fixed.into_iter().flatten().chain(parts.into_iter().flatten()));
+        let words = words_of(sample);
+        let fixed = self.fixed.iter().map(|(key, word)| {
+            (
+                key,
+                words[*word].map_or(
+                    Value::Absent,
+                    if *key == TRANSACTION { Value::Address } else { Value::Number },
+                ),
+            )
+        });
         fn values(registers: Option<Registers<'_>>) -> impl Iterator<Item = Value> {
             registers.into_iter().flat_map(Registers::iter).map(|(_, value)| Value::Address(value))
         }

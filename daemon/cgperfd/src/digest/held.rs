@@ -21,11 +21,13 @@ pub struct Held {
     stacks: Vec<Option<Stack>>,
     /// For rows whose samples all go to one account.
     pub accounts: Vec<Option<Account>>,
+    /// For the others.
+    pub detailed_accounts: hashbrown::HashMap<(u32, super::detail::DetailWords), Account>,
 }
 
 impl Held {
     pub fn new(batch: Batch) -> Self {
-        let (tasks, stacks, accounts) = Default::default();
+        let (tasks, stacks, accounts, detailed_accounts) = Default::default();
         Self {
             waiting: (0..batch.points.len() as u32).collect(),
             batch,
@@ -33,12 +35,14 @@ impl Held {
             tasks,
             stacks,
             accounts,
+            detailed_accounts,
         }
     }
 
     /// Names do not outlast a round, since caches are swept in between.
     pub fn begin_round(&mut self) {
         self.rounds += 1;
+        self.detailed_accounts.clear();
         self.tasks = vec![None; self.batch.tasks.len()];
         self.stacks = vec![None; self.batch.rows.len()];
         self.accounts = vec![None; self.batch.rows.len()];

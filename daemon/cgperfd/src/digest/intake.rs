@@ -3,13 +3,15 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use cgperf_profile::{Labels, Stack};
+use cgperf_profile::{Access, Labels, Stack};
 use cgperf_record::{AttrFlags, RawRecord, Sample, Timestamp};
 use parking_lot::Mutex;
 
 use super::branches::KnownRows;
 use super::carries::{Carry, FILTERED, UNATTRIBUTED};
+use super::detail::words_of;
 use super::held::Held;
+use super::ledger::Account;
 use super::{DataPlace, Digest, NamedSample, NamedTask, Namer, Outlet, field_value};
 use crate::collect::batch::{Batch, Point, PointKind, slice};
 use crate::shape::Writer;
@@ -224,13 +226,23 @@ impl Intake {
             }),
         };
         let mut account = held.accounts[row as usize];
+        let words = (writer.has_detail()
+            && digest.details[point.writer as usize].is_told_by_words())
+        .then(|| (row, words_of(&sample)));
+        let mut new_detailed = None;
         if writer.is_summed_singly() {
-            let own = account.unwrap_or_else(|| {
+            let known = account.or_else(|| held.detailed_accounts.get(&words?).copied());
+            let own = known.unwrap_or_else(|| {
                 let detail = digest.detail_of(&named, point.writer);
-                digest.ledger.account(named.event, named.task, named.stack, sample.cpu, detail)
+                *new_detailed.insert(digest.ledger.account(
+                    named.event,
+                    named.task,
+                    named.stack,
+                    sample.cpu,
+                    detail,
+                ))
             });
-            let period = (!writer.reads_group()).then(|| (named.event, sample.period.unwrap_or(1)));
-            digest.ledger.add(own, 1, named.counters.iter().copied().chain(period));
+            digest.add_sample(own, &named);
             account = Some(own).filter(|_| !writer.has_detail());
         }
         if let (Some(branches), true) = (&mut digest.branches, writer.records_branches()) {
@@ -240,6 +252,7 @@ impl Intake {
             outlet.sample(&named, &mut self.namer);
         }
         held.accounts[row as usize] = account;
+        held.detailed_accounts.extend(words.zip(new_detailed));
         Some(())
     }
 }
@@ -249,6 +262,24 @@ impl Digest {
         let fields =
             self.shape.events[named.event].tracepoint.iter().flat_map(|format| &format.fields);
         let payload = fields.map(|field| field.read(named.sample.raw?).map(field_value));
-        self.details[writer as usize].labels(named.sample, &named.data, payload)
+        self.details[writer as usize].labels(named.sample, payload)
+    }
+
+    fn add_sample(&mut self, account: Account, named: &NamedSample<'_>) {
+        let (sample, writer) = (named.sample, named.writer);
+        let period = (!writer.reads_group()).then(|| (named.event, sample.period.unwrap_or(1)));
+        let values = named.counters.iter().copied().chain(period);
+        self.ledger.add(account, 1, values.clone());
+        if writer.has_accesses() {
+            let access = Access {
+                address: sample.address.map(|address| address.0),
+                physical: sample.physical_address,
+                node: sample.physical_address.and_then(|address| self.shape.nodes.node_of(address)),
+                mapping: named.data.mapping.as_ref(),
+                variable: named.data.variable.as_ref().map(|(name, _)| name),
+                weights: sample.weights(),
+            };
+            self.ledger.add_access(account, sample, &access, values);
+        }
     }
 }

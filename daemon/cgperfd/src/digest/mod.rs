@@ -7,6 +7,7 @@ mod detail;
 mod held;
 mod intake;
 mod ledger;
+mod memory;
 mod namer;
 
 use std::sync::Arc;
@@ -22,8 +23,8 @@ use carries::{Carries, Carry, UNATTRIBUTED};
 use detail::DetailKeys;
 pub use detail::field_value;
 pub use intake::Intake;
-pub use ledger::CgroupTotals;
 use ledger::Ledger;
+pub use ledger::{CgroupSums, CgroupTotals, LATENCY_BUCKETS};
 pub use namer::{DataPlace, ImageId, NamedTask, Namer};
 
 use crate::collect::batch::Tally;
@@ -158,6 +159,8 @@ impl Digest {
         }
         let mut keys = vec![
             Key::FUNCTION,
+            Key::LINE,
+            Key::INSTRUCTION,
             Key::DSO,
             Key::STACK,
             Key::PID,
@@ -169,7 +172,10 @@ impl Digest {
         ];
         keys.extend(self.branches.as_ref().map(|_| Key::BRANCH));
         keys.extend(self.shape.samplers().any(Writer::records_every_branch).then_some(Key::BLOCK));
-        let all = keys.into_iter().chain(self.details.iter().flat_map(DetailKeys::all));
+        let of_spe = [Key::SPE_OPERATION, Key::SPE_EVENT]
+            .into_iter()
+            .filter(|_| self.shape.samplers().any(Writer::is_spe));
+        let all = of_spe.chain(keys).chain(self.details.iter().flat_map(DetailKeys::all));
         all.collect::<indexmap::IndexSet<_>>().into_iter().collect()
     }
 
@@ -178,10 +184,23 @@ impl Digest {
         let branches =
             self.branches.as_ref().and_then(|sums| Some((sums, sums.profile_for(keys)?)));
         let profile = branches.map_or(&self.ledger.profile, |(_, profile)| profile);
+        // What describes a row cannot be added up from interval to interval.
+        let is_whole = since.is_none();
+        let of_lines = memory::cache_line_keys(keys).filter(|_| is_whole);
         let before =
             since.map(|since| std::mem::replace(since, profile.snapshot())).unwrap_or_default();
-        let mut table = profile.query(keys, &before, callers && branches.is_none());
-        branches.inspect(|(sums, _)| sums.finish(&mut table));
+        let mut table = profile.query(
+            of_lines.as_deref().unwrap_or(keys),
+            &before,
+            callers && branches.is_none(),
+        );
+        table.ratios.extend(self.ledger.average_latency());
+        match (branches, &self.ledger.latencies) {
+            (Some((sums, _)), _) => sums.finish(&mut table),
+            _ if of_lines.is_some() => memory::describe_cache_lines(profile, &mut table),
+            (_, Some(latencies)) if is_whole => latencies.describe(&mut table),
+            _ => {}
+        }
         table
     }
 
@@ -215,7 +234,7 @@ impl Digest {
     }
 }
 
-/// Reads what a client asked to group by. The first of `known` is the default.
+/// Reads what a client asked to group by. The first of `known` is the default, or for SPE the first two.
 pub fn parse_keys(typed: &[String], known: &[String]) -> Result<Vec<Key>, Refusal> {
     let refuse = |message: String| Cause::Invalid.at("by", message);
     let mut keys = Vec::new();
@@ -237,8 +256,17 @@ pub fn parse_keys(typed: &[String], known: &[String]) -> Result<Vec<Key>, Refusa
         }
     }
     let of_branches = [Key::BRANCH, Key::BLOCK].into_iter().find(|key| keys.contains(key));
-    let suits_branches =
-        [Key::FUNCTION, Key::DSO, Key::PID, Key::TID, Key::COMM, Key::CPU, Key::CGROUP, Key::EVENT];
+    let suits_branches = [
+        Key::FUNCTION,
+        Key::LINE,
+        Key::DSO,
+        Key::PID,
+        Key::TID,
+        Key::COMM,
+        Key::CPU,
+        Key::CGROUP,
+        Key::EVENT,
+    ];
     let unsuited =
         keys.iter().find(|key| Some(*key) != of_branches.as_ref() && !suits_branches.contains(key));
     match (&of_branches, unsuited) {
@@ -248,7 +276,15 @@ pub fn parse_keys(typed: &[String], known: &[String]) -> Result<Vec<Key>, Refusa
         (Some(first), Some(second)) => {
             Err(refuse(format!("a {first} has no `{second}`; ask for the two apart")))
         }
-        _ if keys.is_empty() => Ok(known.iter().take(1).map(Key::new).collect()),
+        _ if keys.is_empty() => Ok(known
+            .iter()
+            .take(if known.first().is_some_and(|key| key == Key::SPE_OPERATION.as_ref()) {
+                2
+            } else {
+                1
+            })
+            .map(Key::new)
+            .collect()),
         _ => Ok(keys),
     }
 }

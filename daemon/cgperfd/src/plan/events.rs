@@ -19,6 +19,11 @@ impl Planner<'_> {
         let default = [self.default_events()];
         let lists = if self.spec.events.is_empty() { &default[..] } else { &self.spec.events };
         for list in lists {
+            let list = if list.trim().eq_ignore_ascii_case(super::spe::MEMORY_ACCESSES) {
+                self.memory_events()?
+            } else {
+                list
+            };
             for group in event::resolve(list, self.world.host)? {
                 if self.shape.events.len() + group.members.len() > MAX_EVENTS {
                     let message = format!("a session may have {MAX_EVENTS} events; name fewer");
@@ -141,6 +146,9 @@ impl Planner<'_> {
         let asked = self.spec.period.map(Rate::Period).or(self.spec.frequency.map(Rate::Frequency));
         let default = match attr.pmu {
             PmuType::TRACEPOINT => Rate::Period(1),
+            kind if self.world.host.pmus.iter().any(|pmu| pmu.kind == kind && pmu.is_spe()) => {
+                Rate::Period(super::spe::DEFAULT_PERIOD)
+            }
             _ if self.spec.events.is_empty() && self.taken_branches_event().is_some() => {
                 Rate::Period(super::branches::TAKEN_BRANCHES_PERIOD)
             }

@@ -23,6 +23,7 @@ pub fn check_recorded_fields(filter: &Filter, shape: &Shape, live: bool) -> Resu
             let fields = writer.attr.fields;
             !match term.quantity {
                 Quantity::Uid | Quantity::Gid => live,
+                Quantity::SpeEvents | Quantity::SpeOperation => writer.is_spe(),
                 Quantity::Weight => fields.intersects(F::WEIGHT | F::WEIGHT_STRUCT),
                 Quantity::Id => fields.intersects(F::ID | F::IDENTIFIER),
                 Quantity::Period if matches!(writer.attr.rate, Rate::Period(_)) => true,
@@ -49,7 +50,10 @@ impl Planner<'_> {
         let Some(filter) = filter else { return Ok(FilterPlace::Unspecified) };
         for comparison in filter.comparisons() {
             let term = comparison.term;
-            let unable = |member| Some((member, super::Member::cannot_supply(member, term.needs)?));
+            let of_spe = term.is_of_spe().then_some("only Arm SPE has it, so use --preset spe");
+            let unable = |member| {
+                Some((member, of_spe.or(super::Member::cannot_supply(member, term.needs))?))
+            };
             if let Some((member, why)) = self.samplers().find_map(unable) {
                 let message = format!("`{}` cannot supply `{}`: {why}", member.name, term.name);
                 return Err(

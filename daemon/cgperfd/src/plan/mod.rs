@@ -9,6 +9,7 @@ mod events;
 mod fields;
 mod filter;
 mod rings;
+mod spe;
 mod spec;
 
 use std::time::Duration;
@@ -19,6 +20,7 @@ use cgperf_proto::{Attach, Cost, FilterPlace, ImpliedField, SessionSpec};
 use cgperf_record::{Attr, BranchCounters, BranchFilter, SampleFields};
 
 pub use filter::check_recorded_fields;
+pub use spe::TURN_TIMER;
 pub use spec::{check_name, with_preset};
 
 use crate::config::Limits;
@@ -125,21 +127,33 @@ struct Planner<'a> {
 pub fn plan(spec: &SessionSpec, world: &Circumstances<'_>) -> Result<Plan, Refusal> {
     spec::check(spec)?;
     let architecture = world.host.architecture.clone();
-    let shape = Shape { counting: spec.counting, architecture, ..Shape::default() };
+    let shape = Shape {
+        counting: spec.counting,
+        architecture,
+        nodes: world.host.nodes.clone(),
+        ..Shape::default()
+    };
     let (groups, implied, notes) = Default::default();
     let mut planner = Planner { spec, world, shape, groups, implied, notes };
 
     let filter = filter::parse(&spec.filter, "spec.filter")?;
     planner.add_events()?;
-    planner.add_fields(filter.as_ref())?;
-    let attach = planner.attach(filter.is_some())?;
-    let filter_in = planner.place_filter(filter.as_ref(), attach)?;
-    planner.identify_writers();
+    let (attach, filter_in) = if planner.groups.iter().any(Group::is_spe) {
+        (Attach::Shared, planner.add_spe(filter.as_ref())?)
+    } else {
+        planner.add_fields(filter.as_ref())?;
+        let attach = planner.attach(filter.is_some())?;
+        let filter_in = planner.place_filter(filter.as_ref(), attach)?;
+        planner.identify_writers();
+        planner.shape.writers =
+            planner.groups.iter().flat_map(|group| group.writers(&planner.shape)).collect();
+        (attach, filter_in)
+    };
     let cost = planner.cost(attach)?;
     check_privileges(world.host)?;
 
-    let Planner { mut shape, groups, implied, mut notes, .. } = planner;
-    shape.writers = groups.iter().flat_map(|group| group.writers(&shape)).collect();
+    let Planner { shape, groups, implied, mut notes, .. } = planner;
+
     notes.dedup();
     Ok(Plan {
         cgroup: world.target.path.clone(),
@@ -203,6 +217,10 @@ impl Group {
 }
 
 impl Layout {
+    pub fn tracer_on(&self, cpu: cgperf_record::CpuId) -> Option<&Member> {
+        self.groups.iter().find(|group| group.is_spe() && group.cpus.contains(cpu))?.members.first()
+    }
+
     pub fn cpus(&self) -> CpuList {
         self.groups.iter().flat_map(|group| group.cpus.iter()).collect()
     }

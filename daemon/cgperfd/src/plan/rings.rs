@@ -15,6 +15,8 @@ const SMALLEST_RING: u64 = 64 << 10;
 /// For an event whose rate only the workload knows.
 const BURST_RING: u64 = 8 << 20;
 const READER_RING: u64 = 1 << 20;
+/// If every operation were sampled.
+const SPE_BYTES_A_SECOND: u64 = 64 * 8_000_000_000;
 /// `struct perf_event` with its slab and context overhead.
 const EVENT_KERNEL_BYTES: u64 = 1400;
 const TYPICAL_STACK_WORDS: u64 = 48;
@@ -42,7 +44,10 @@ impl Member {
         let each = self.record_bytes(group_size);
         match (self.role, self.attr.rate) {
             (Role::Counts(_), _) | (_, Rate::Never) => 0,
-            (Role::Reads, _) => READER_RING,
+            (Role::Reads, _) => {
+                READER_RING / if self.attr.fields.contains(F::READ) { 1 } else { 4 }
+            }
+            (_, Rate::Period(period)) if self.is_spe() => SPE_BYTES_A_SECOND / period,
             (_, Rate::Frequency(hertz)) => hertz.saturating_mul(each),
             (_, Rate::Period(period)) if Software::is_clock(&self.attr) => {
                 1_000_000_000 / period * each
@@ -56,11 +61,14 @@ impl Member {
 impl Planner<'_> {
     pub(super) fn cost(&mut self, attach: Attach) -> Result<Cost, Refusal> {
         let cpus: CpuList = self.groups.iter().flat_map(|group| group.cpus.iter()).collect();
-        let ring_bytes = self.ring_bytes(cpus.len() as u64)?;
-        let rings = if ring_bytes == 0 { 0 } else { cpus.len() as u64 };
+        // SPE has a ring for its own bytes too, and holds both itself.
+        let is_spe = self.groups.iter().any(super::Group::is_spe);
+        let rings = cpus.len() as u64 * if is_spe { 2 } else { 1 };
+        let ring_bytes = self.ring_bytes(rings)?;
+        let rings = if ring_bytes == 0 { 0 } else { rings };
         let threads = (attach == Attach::Tasks).then_some(self.world.target.threads as u64);
         let each = events_per_owner(&self.groups);
-        let descriptors = each as u64 * threads.unwrap_or(1) + rings;
+        let descriptors = each as u64 * threads.unwrap_or(1) + if is_spe { 0 } else { rings };
         let most = self.world.host.max_descriptors;
         if descriptors > most {
             let message = format!(
@@ -93,7 +101,9 @@ impl Planner<'_> {
             return Ok(0);
         };
         let page = host.page_size as u64;
-        let least = (4 * largest_record).max(page).next_power_of_two();
+        let least = (4 * largest_record)
+            .max(if self.members().any(Member::is_spe) { 4 * page } else { page })
+            .next_power_of_two();
         let wanted = match self.spec.ring_bytes {
             Some(asked) => asked.max(least).next_power_of_two(),
             None => {

@@ -3,6 +3,7 @@
 use cgperf_kernel::event::{Software, generic_name};
 use cgperf_record::perf_data::write::READ_FORMAT;
 use cgperf_record::perf_data::{FileEvent, Header};
+use cgperf_record::spe::decoded_attr;
 use cgperf_record::{
     Attr, AttrFlags as A, BranchFilter, EventId, PmuType, Rate, SampleFields as F,
 };
@@ -80,8 +81,9 @@ pub fn header_for(shape: &Shape) -> Header {
             .writers
             .iter()
             .find_map(|writer| Some(writer.branch_counters.as_ref()?.0)),
-        build_ids: Vec::new(),
+
         formats: shape.events.iter().filter_map(|event| event.tracepoint.clone()).collect(),
+        ..Header::default()
     }
 }
 
@@ -95,22 +97,31 @@ fn without_modifiers(name: &str) -> (&str, &str) {
     }
 }
 
-/// One writer for each of the file's events. `reads` has the ids in the first group read of each.
+/// One writer for each of the file's events, and a last for decoded SPE. `reads` has the ids in the first group read of each.
 pub fn shape_of(header: &Header, reads: &HashMap<usize, Vec<Option<EventId>>>) -> Shape {
-    let mut shape = Shape { architecture: header.architecture.clone(), ..Shape::default() };
+    let mut shape = Shape {
+        architecture: header.architecture.clone(),
+        nodes: header.nodes.clone(),
+        ..Shape::default()
+    };
     let only_tracks = |attr: &Attr| {
         Software::Dummy.is(attr)
             && header.events.iter().any(|event| !Software::Dummy.is(&event.attr))
     };
-    let columns: Vec<_> = (header.events.iter())
-        .map(|FileEvent { attr, name, .. }| {
-            let name = name.clone().unwrap_or_else(|| generic_name(attr));
+    let is_spe = |attr: &Attr| header.traces.spe_pmus.contains(&attr.pmu);
+    // Each core type's SPE is an event in the file, and all of them are one here.
+    let first_spe = header.events.iter().position(|event| is_spe(&event.attr));
+    let columns: Vec<_> = (header.events.iter().enumerate())
+        .map(|(index, FileEvent { attr, name, .. })| {
+            let name = name.clone().unwrap_or_else(|| {
+                if is_spe(attr) { "arm_spe".into() } else { generic_name(attr) }
+            });
             let (name, modifiers) = without_modifiers(&name);
             let format = header
                 .formats
                 .iter()
                 .find(|format| attr.pmu == PmuType::TRACEPOINT && format.id == attr.config[0]);
-            (!only_tracks(attr))
+            (!only_tracks(attr) && (!is_spe(attr) || first_spe == Some(index)))
                 .then(|| shape.add_event(name, &modifiers.replace('S', ""), attr, format.cloned()))
         })
         .collect();
@@ -137,7 +148,8 @@ pub fn shape_of(header: &Header, reads: &HashMap<usize, Vec<Option<EventId>>>) -
         let slots: Vec<_> = flagged.iter().filter_map(|&member| columns[member]).collect();
         shape.writers.push(Writer {
             event: columns[index].filter(|_| {
-                attr.rate != Rate::Never || reads.contains_key(&index) || group.len() == 1
+                !is_spe(&attr)
+                    && (attr.rate != Rate::Never || reads.contains_key(&index) || group.len() == 1)
             }),
             reads: read.collect(),
             branch_counters: header
@@ -149,5 +161,10 @@ pub fn shape_of(header: &Header, reads: &HashMap<usize, Vec<Option<EventId>>>) -
             attr,
         });
     }
+    shape.writers.extend(first_spe.map(|index| Writer {
+        attr: decoded_attr(header.events[index].attr.rate_word()),
+        event: columns[index],
+        ..Writer::default()
+    }));
     shape
 }

@@ -6,6 +6,7 @@ mod kept;
 mod layout;
 mod playback;
 mod spool;
+mod traces;
 
 use std::fs::File;
 use std::io::{self, BufReader};
@@ -13,7 +14,7 @@ use std::sync::Arc;
 
 use bytesize::ByteSize;
 use cgperf_record::perf_data::write::read_offset;
-use cgperf_record::perf_data::{Header, ReadError, Reader};
+use cgperf_record::perf_data::{Header, ReadError, Reader, TraceChunk};
 use cgperf_record::{CounterRead, EventId, RawRecord, RecordKind, SampleFields};
 use cgperf_symbols::RecordedFiles;
 use hashbrown::HashMap;
@@ -113,14 +114,20 @@ impl Import {
         let (limits, files) =
             (&config.limits, Arc::new(RecordedFiles::new(config.symbol_roots.clone())));
         self.header.build_ids.iter().for_each(|(path, id)| files.add_build_id(path, id.clone()));
-        // Each sample gains an id, and each segment its own side-band.
-        let mut spool = Spool::new(&self.shape, files.clone(), disk, limits.upload.0 * 2)?;
+        // Each sample gains an id, each segment its own side-band, and an SPE record can double.
+        let mut spool = Spool::new(&self.shape, files.clone(), disk, limits.upload.0 * 4)?;
         let mut digest = Digest::new(&self.shape, None, limits);
         let mut playback = Playback::new(&self.header, &self.shape, &files, filter, limits);
-        let mut allowance = Allowance(0, limits.upload);
+        let (mut allowance, mut trace) = (Allowance(0, limits.upload), Vec::new());
         while let Some(raw) = self.reader.next_record().map_err(unreadable)? {
             allowance.spend(raw)?;
             playback.record(raw, &mut digest, &mut spool);
+            if let Some(mut chunk) = TraceChunk::parse(raw).filter(|_| playback.has_spe()) {
+                while !is_abandoned() && self.reader.read_trace(&mut trace).map_err(unreadable)? {
+                    playback.trace(chunk, &trace, &mut digest, &mut spool);
+                    chunk.position = chunk.position.wrapping_add(trace.len() as u64);
+                }
+            }
             if is_abandoned() {
                 return Err(Cause::ShuttingDown.at("", "the import was abandoned"));
             }
@@ -137,7 +144,7 @@ impl Import {
         };
         let notes = [
             damage.as_ref().map(|damage| format!("Only what came before the damage was read, as {damage}.")),
-            playback.has_traces.then(|| "The file has hardware traces, such as Arm SPE or Intel PT, which were not decoded.".into()),
+            playback.has_traces.then(|| "The file has hardware traces other than Arm SPE, such as Intel PT, which were not decoded.".into()),
             (self.header.branch_counters.is_none() && self.shape.samplers().any(has_counters))
                 .then(|| "The file does not say how its branch counters are packed, so they are left out.".into()),
         ];

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use cgperf_record::perf_data::Header;
+use cgperf_record::perf_data::{Header, TraceChunk};
 use cgperf_record::{
     BuildId, EventId, Privilege, RawRecord, Record, RecordKind, Sample, Timestamp,
 };
@@ -15,11 +15,12 @@ use hashbrown::HashMap;
 use parking_lot::Mutex;
 
 use super::kept::KernelMap;
+use super::traces::RecordedTraces;
 use crate::collect::batch::Tally;
 use crate::collect::{BoundFilter, Claim, Inlet, RingHistory, Router};
 use crate::config::Limits;
 use crate::digest::{Digest, Intake, Namer, Outlet};
-use crate::shape::Shape;
+use crate::shape::{Shape, Writer};
 use crate::tracker::World;
 
 const WINDOW_BYTES: usize = 1 << 20;
@@ -41,7 +42,7 @@ struct Window {
 
 pub struct Playback {
     pub kernel: Vec<KernelMap>,
-    /// It has hardware traces, which are passed over.
+    /// It has hardware traces other than SPE, which are passed over.
     pub has_traces: bool,
     /// What perf read from its events at the end, which repeats what LOST records said.
     pub final_lost: u64,
@@ -53,6 +54,7 @@ pub struct Playback {
     router: Router,
     inlet: Arc<Inlet>,
     history: RingHistory,
+    traces: RecordedTraces,
     intake: Intake,
     windows: [Window; 2],
     sideband: Vec<(Timestamp, u32, Vec<u8>)>,
@@ -109,6 +111,7 @@ impl Playback {
         let (kernel, history, windows, sideband, last_time, done_before) = Default::default();
         Self {
             has_traces: false,
+            traces: RecordedTraces::default(),
             final_lost: 0,
             header: header.clone(),
             shape: shape.clone(),
@@ -145,11 +148,49 @@ impl Playback {
             K::MMAP | K::MMAP2 | K::COMM | K::FORK | K::EXIT | K::CGROUP | K::LOST_SAMPLES => {
                 self.notice(raw, writer.unwrap_or(0))
             }
-            K::AUXTRACE => self.has_traces = true,
+            K::AUX | K::ITRACE_START | K::SWITCH | K::SWITCH_CPU_WIDE if self.has_spe() => {
+                self.notice(raw, writer.unwrap_or(0))
+            }
+            K::AUXTRACE => self.has_traces = !self.has_spe(),
             _ => {}
         }
-        let bytes = self.windows[1].bytes;
-        if bytes >= MAX_WINDOW_BYTES || bytes >= WINDOW_BYTES && raw.kind == K::FINISHED_ROUND {
+        self.advance_beyond(
+            if raw.kind == K::FINISHED_ROUND { WINDOW_BYTES } else { MAX_WINDOW_BYTES },
+            digest,
+            outlet,
+        );
+    }
+
+    pub fn has_spe(&self) -> bool {
+        !self.header.traces.spe_pmus.is_empty()
+            && self.shape.writers.last().is_some_and(Writer::is_spe)
+    }
+
+    pub fn trace(
+        &mut self,
+        chunk: TraceChunk,
+        bytes: &[u8],
+        digest: &mut Digest,
+        outlet: &mut dyn Outlet,
+    ) {
+        let window = &mut self.windows[1];
+        let now = if self.header.traces.clock.is_some() {
+            Timestamp(0)
+        } else {
+            window.latest.max(self.last_time)
+        };
+        let Some((records, time)) = self.traces.decode(chunk, bytes, &self.header.traces, now)
+        else {
+            return self.router.tally(Tally { malformed: 1, ..Tally::default() });
+        };
+        window.latest = window.latest.max(time);
+        window.bytes += records * size_of::<cgperf_record::spe::SpeRecord>();
+        // The rounds that went before hold what its records need.
+        self.advance_beyond(WINDOW_BYTES, digest, outlet);
+    }
+
+    fn advance_beyond(&mut self, bytes: usize, digest: &mut Digest, outlet: &mut dyn Outlet) {
+        if self.windows[1].bytes >= bytes {
             self.advance(digest, outlet);
         }
     }
@@ -174,6 +215,9 @@ impl Playback {
                 self.final_lost = self.final_lost.saturating_add(count)
             }
             Record::LostSamples { .. } => self.queue(raw, Some(writer)),
+            Record::Aux { .. } | Record::SwitchIn | Record::SwitchOut { .. } => {
+                self.traces.notice(record, trailer, &self.header.traces);
+            }
             Record::Mapping(mapping)
                 if raw.privilege() == Privilege::Kernel && self.kernel.len() < MAX_KERNEL_MAPS =>
             {
@@ -223,20 +267,31 @@ impl Playback {
         self.windows.swap(0, 1);
         let mut window = std::mem::take(&mut self.windows[1]);
         self.apply_sideband(window.latest);
+        let tally = self.traces.play(&self.world.lock().processes, &mut window.records);
+        self.router.tally(tally);
         self.router.begin_drain();
         let mut rest = &window.records[..];
-        for &writer in &window.writers {
+        for writer in window
+            .writers
+            .iter()
+            .copied()
+            .chain(std::iter::repeat(Some(self.shape.writers.len() as u32 - 1)))
+        {
             let Ok((raw, after)) = RawRecord::split(rest) else { break };
             self.router.record(raw, writer, &mut self.history);
             rest = after;
         }
         self.router.end_drain();
         let batch = self.router.take(&self.inlet, self.intake.spare.pop().unwrap_or_default());
-        let horizon =
-            self.windows[0].earliest.map_or(Timestamp::MAX, |next| next.min(window.latest));
+        let horizon = self.windows[0]
+            .earliest
+            .into_iter()
+            .chain(self.traces.earliest())
+            .min()
+            .map_or(Timestamp::MAX, |next| next.min(window.latest));
         self.intake.absorb(vec![batch], horizon, digest, outlet);
         // No later sample is older than this window's oldest.
-        if let Some(earliest) = window.earliest {
+        if let Some(earliest) = window.earliest.into_iter().chain(self.traces.done_before()).min() {
             let done = std::mem::replace(&mut self.done_before, earliest).min(earliest);
             self.router.forget_exited(done);
             self.world.lock().processes.forget_exited(done, window.latest);
@@ -248,6 +303,7 @@ impl Playback {
     }
 
     pub fn finish(&mut self, digest: &mut Digest, outlet: &mut dyn Outlet) {
+        self.traces.end();
         self.advance(digest, outlet);
         self.advance(digest, outlet);
     }

@@ -2,15 +2,26 @@
 
 use cgperf_profile::Value;
 use cgperf_proto::Accounting;
+use cgperf_record::spe::event_names;
 use prometheus::core::Collector;
 use prometheus::process_collector::ProcessCollector;
+use prometheus::proto::{Bucket, Histogram, LabelPair, Metric, MetricFamily, MetricType};
 use prometheus::{CounterVec, Gauge, GaugeVec, IntCounterVec, Opts, TextEncoder};
 
+use crate::digest::{CgroupSums, CgroupTotals, LATENCY_BUCKETS};
 use crate::session::{Published, Registry};
 
 type Count = fn(&Accounting) -> u64;
 
-const ACCOUNTING: [(&str, &str, Count); 14] = [
+const ACCOUNTING: [(&str, &str, Count); 18] = [
+    ("aux_truncated", "Times that SPE found its ring full and stopped for a moment.", |it| {
+        it.aux_truncated
+    }),
+    ("aux_collisions", "Stretches of SPE's output in which it skipped a sample.", |it| {
+        it.aux_collisions
+    }),
+    ("aux_partial", "SPE records that were cut short.", |it| it.aux_partial),
+    ("aux_unknown_packets", "SPE packets that the decoder skipped.", |it| it.aux_unknown_packets),
     (
         "samples_lost",
         "Samples that did not fit in the session's own ring, or that the PMU's driver discarded.",
@@ -42,6 +53,50 @@ const ACCOUNTING: [(&str, &str, Count); 14] = [
     }),
     ("spool_dropped", "Kept samples that are no longer on disk.", |it| it.spool_dropped),
 ];
+
+fn labelled(cgroups: &CgroupTotals) -> impl Iterator<Item = (String, &CgroupSums)> {
+    let other = Some(&cgroups.other).filter(|other| {
+        other.counts.samples > 0 || other.counts.values.iter().any(|&value| value > 0)
+    });
+    let named = cgroups.named.iter().map(|(path, sums)| (path.to_string(), sums));
+    named.chain(other.map(|sums| (Value::OTHER.to_owned(), sums)))
+}
+
+/// The crate's own histograms can only be filled one observation at a time.
+fn latency_histograms(sessions: &[&Published]) -> Option<MetricFamily> {
+    let mut metrics = Vec::new();
+    for Published { session, cgroups, .. } in sessions {
+        for (cgroup, sums) in labelled(cgroups).filter(|(_, sums)| !sums.latency_buckets.is_empty())
+        {
+            let bucket = |index: usize| {
+                let mut bucket = Bucket::default();
+                bucket.set_upper_bound(f64::from(4 << index));
+                bucket.set_cumulative_count(sums.latency_buckets[..=index].iter().sum());
+                bucket
+            };
+            let mut histogram = Histogram::default();
+            histogram.set_bucket((0..LATENCY_BUCKETS - 1).map(bucket).collect());
+            histogram.set_sample_count(sums.latency_buckets.iter().sum());
+            histogram.set_sample_sum(sums.latency_sum as f64);
+            let labels =
+                [("cgroup", cgroup), ("session", session.name.clone())].map(|(name, value)| {
+                    let mut label = LabelPair::default();
+                    label.set_name(name.into());
+                    label.set_value(value);
+                    label
+                });
+            let mut metric = Metric::from_label(labels.into());
+            metric.set_histogram(histogram);
+            metrics.push(metric);
+        }
+    }
+    let mut family = (!metrics.is_empty()).then(MetricFamily::default)?;
+    family.set_name("cgperf_latency_cycles".into());
+    family.set_help("The latency of sampled operations.".into());
+    family.set_field_type(MetricType::HISTOGRAM);
+    family.set_metric(metrics);
+    Some(family)
+}
 
 #[derive(Default)]
 struct Scrape(prometheus::Registry);
@@ -77,12 +132,7 @@ impl Scrape {
         )?;
         for Published { session, cgroups, .. } in sessions {
             let absent = session.accounting.iter().flat_map(|accounting| &accounting.not_counted);
-            let other = Some(&cgroups.other)
-                .filter(|other| other.samples > 0 || other.values.iter().any(|&value| value > 0));
-            let named = cgroups.named.iter().map(|(path, counts)| (path.to_string(), counts));
-            for (cgroup, counts) in
-                named.chain(other.map(|counts| (Value::OTHER.to_owned(), counts)))
-            {
+            for (cgroup, CgroupSums { counts, .. }) in labelled(cgroups) {
                 samples.with_label_values(&[&session.name, &cgroup]).inc_by(counts.samples);
                 for (event, &value) in session
                     .events
@@ -91,6 +141,24 @@ impl Scrape {
                     .filter(|(event, _)| !absent.clone().any(|name| name == *event))
                 {
                     events.with_label_values(&[&session.name, &cgroup, event]).inc_by(value);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn spe_events(&self, sessions: &[&Published]) -> prometheus::Result<()> {
+        let family = self.counter(
+            "spe_records",
+            "SPE records that have an event.",
+            &["session", "cgroup", "spe_event"],
+        )?;
+        for Published { session, cgroups, .. } in sessions {
+            for (cgroup, sums) in labelled(cgroups) {
+                for (name, &count) in
+                    event_names(u64::MAX).zip(&sums.spe_events).filter(|(_, count)| **count > 0)
+                {
+                    family.with_label_values(&[&session.name, &cgroup, &name]).inc_by(count);
                 }
             }
         }
@@ -162,6 +230,7 @@ pub fn render(registry: &Registry) -> prometheus::Result<String> {
     let (scrape, sessions) =
         (Scrape::default(), published.iter().map(|it| &**it).collect::<Vec<_>>());
     scrape.sums(&sessions)?;
+    scrape.spe_events(&sessions)?;
     scrape.accounting(&sessions)?;
     scrape.states(&sessions)?;
     let declared = scrape.gauge(
@@ -181,5 +250,7 @@ pub fn render(registry: &Registry) -> prometheus::Result<String> {
         ))?
         .set(registry.locked_bytes() as f64);
     scrape.0.register(Box::new(ProcessCollector::new(std::process::id() as i32, "cgperf")))?;
-    TextEncoder::new().encode_to_string(&scrape.0.gather())
+    TextEncoder::new().encode_to_string(
+        &scrape.0.gather().into_iter().chain(latency_histograms(&sessions)).collect::<Vec<_>>(),
+    )
 }

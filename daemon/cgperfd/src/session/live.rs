@@ -13,7 +13,7 @@ use super::outlets::Outlets;
 use super::starvation::StarvationMeter;
 use crate::collect::Inlet;
 use crate::digest::{Digest, Intake, Namer, Outlet};
-use crate::plan::Plan;
+use crate::plan::{Plan, TURN_TIMER};
 use crate::shape::Writer;
 use crate::source::{Follower, Source, Totals};
 use crate::tracker::DataLease;
@@ -143,7 +143,9 @@ impl Live {
         }
         let (began, shape) = (now(), &self.plan.shape);
         let is_review = self.reviewed.elapsed() >= REVIEW_INTERVAL;
-        let is_ordered = outlets.is_open() || shape.samplers().any(Writer::reads_group);
+        let is_spe = shape.samplers().any(Writer::is_spe);
+        let is_ordered = outlets.is_open() || is_spe || shape.samplers().any(Writer::reads_group);
+        let delay = if is_spe { 2 * TURN_TIMER } else { PUBLICATION_DELAY };
         let (close_calls, counts_itself) =
             (self.source.close_calls(), shape.counting && !self.is_shared());
         if std::mem::replace(&mut self.close_calls, close_calls) != close_calls
@@ -167,11 +169,15 @@ impl Live {
         }
         let horizon = match freshness {
             Freshness::Routine if is_ordered => {
-                Timestamp(began.0.saturating_sub(PUBLICATION_DELAY.as_nanos() as u64))
+                Timestamp(began.0.saturating_sub(delay.as_nanos() as u64))
             }
             Freshness::Now if is_ordered => {
-                std::thread::sleep(PUBLICATION_DELAY);
+                std::thread::sleep(delay);
                 began
+            }
+            Freshness::Final if is_spe => {
+                std::thread::sleep(delay);
+                Timestamp::MAX
             }
             _ => Timestamp::MAX,
         };
@@ -215,7 +221,7 @@ impl Live {
             totals.samples_lost - before.samples_lost,
             totals.readings_lost - before.readings_lost,
         );
-        if self.has_exact_loss {
+        if self.has_exact_loss || self.plan.shape.samplers().any(Writer::is_spe) {
             return read;
         }
         // LOST records do not say what they stand for, but each reading that is missing is one.

@@ -80,6 +80,10 @@ impl Work {
         accounting.foreign = digest.tally.foreign;
         accounting.undecided = digest.tally.undecided;
         accounting.malformed = digest.tally.malformed;
+        accounting.aux_truncated = digest.tally.aux_truncated;
+        accounting.aux_collisions = digest.tally.aux_collisions;
+        accounting.aux_partial = digest.tally.aux_partial;
+        accounting.aux_unknown_packets = digest.tally.aux_unknown_packets;
         self.outlets.account(accounting);
         self.live.iter().for_each(|live| live.describe(digest, &mut self.status));
         let trouble = self.outlets.spool.as_ref().and_then(|spool| spool.trouble.as_ref());
@@ -213,11 +217,13 @@ impl Session {
             (_, since) => work.digest.query(keys, since, callers),
         };
         if !keys.contains(&Key::BRANCH) && !keys.contains(&Key::BLOCK) {
-            table.ratios = self.ratios();
+            table.ratios.splice(..0, self.ratios());
             let absent =
                 work.status.accounting.iter().flat_map(|accounting| &accounting.not_counted);
             table.retain_events(|event| {
-                !absent.clone().any(|name| **name == *self.shape.events[event].name)
+                !absent.clone().any(|name| {
+                    self.shape.events.get(event).is_some_and(|event| **name == *event.name)
+                })
             });
         }
         (table, work.status.clone())

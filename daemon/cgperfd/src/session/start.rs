@@ -241,6 +241,31 @@ impl Registry {
         })
     }
 
+    /// The kernel would say only that the PMU is busy.
+    fn refuse_rival_spe(&self, machinery: &Machinery, layout: &Layout) -> Result<(), Refusal> {
+        let is_rival = |other: &Layout| {
+            other != layout
+                && layout
+                    .cpus()
+                    .iter()
+                    .any(|cpu| layout.tracer_on(cpu).and(other.tracer_on(cpu)).is_some())
+        };
+        let rivals: Vec<_> = machinery
+            .sources
+            .iter()
+            .filter(|(other, _)| is_rival(other))
+            .map(|(_, source)| source.as_ptr().addr())
+            .collect();
+        let holds = |session: &Arc<Session>| {
+            session.published().rings.is_some_and(|(_, source)| rivals.contains(&source))
+        };
+        self.all().into_iter().find(holds).map_or(Ok(()), |holder| {
+  let (name, events) = (&holder.name, holder.published().session.events.join(","));
+  Err(Cause::Unavailable.at("spec.events", format!("a CPU's SPE has one owner, and the session `{name}` holds it with other settings ({events}); \
+   stop that one, or ask for the same terms, period and ring size")))
+ })
+    }
+
     fn inlet_for(
         &self,
         spec: &SessionSpec,
@@ -313,6 +338,7 @@ impl Registry {
         if !plan.shape.counting {
             tracker.expect(&cgroup);
         }
+        self.refuse_rival_spe(machinery, &plan.layout)?;
         let make = || {
             Source::new(&plan.layout, &Arc::new(plan.shape.clone()), filter, &tracker, &collectors)
         };

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use cgperf_kernel::cgroup::Cgroup;
 use cgperf_kernel::event::Software;
-use cgperf_kernel::{CLOCK, PerfEvent, Ring, Scope};
+use cgperf_kernel::{AuxRing, CLOCK, PerfEvent, Ring, Scope};
 use cgperf_record::{Attr, AttrFlags, CpuId, Rate, Tid};
 use hashbrown::HashMap;
 use parking_lot::Mutex;
@@ -22,9 +22,9 @@ pub use owner::{EventTotal, Totals};
 use owner::{OpenGroup, Owner};
 
 use crate::collect::batch::Batch;
-use crate::collect::{Collectors, Inlet, Lane};
-use crate::plan::{Layout, Role};
-use crate::refusal::Refusal;
+use crate::collect::{Collectors, CpuRing, Inlet, Lane, TracedCpu};
+use crate::plan::{Layout, Member, Role};
+use crate::refusal::{Cause, Refusal};
 use crate::shape::Shape;
 use crate::tracker::Tracker;
 
@@ -65,6 +65,25 @@ pub fn check_takes_events(cgroup: &Cgroup, cpu: CpuId) -> Result<(), Refusal> {
     opened.map(drop).map_err(|error| errors::of_cgroup(cgroup, error))
 }
 
+/// SPE's own event must hold its rings. It stays off until the first flush.
+fn map_trace(tracer: &Member, cpu: CpuId, bytes: usize) -> Result<CpuRing, Refusal> {
+    let attr = Attr {
+        flags: tracer.attr.flags | AttrFlags::WATERMARK,
+        wakeup_watermark: bytes as u32 / 4,
+        ..tracer.attr.clone()
+    };
+    let event = PerfEvent::open(&attr, Scope::Host, cpu, None)
+        .map_err(|error| OpenError::new(tracer, cpu, 0, error).refusal)?;
+    let ring = Ring::map(event, bytes)
+        .and_then(|records| AuxRing::map(records, bytes))
+        .map_err(errors::of_ring)?;
+    if ring.clock().is_none() {
+        let message = "this kernel does not say how SPE's timestamps relate to its clock, so records could not be told apart by cgroup; use Linux 5.10 or later, with the architected timer as its clock";
+        return Err(Cause::Unavailable.at("spec.events", message));
+    }
+    Ok(CpuRing::Traced(Box::new(TracedCpu::new(cpu, ring, &attr))))
+}
+
 impl Source {
     /// Maps the rings. Nothing writes to them before [`Self::attach`].
     pub fn new(
@@ -75,9 +94,12 @@ impl Source {
         collectors: &Collectors,
     ) -> Result<Self, Refusal> {
         let map = |cpu| {
+            if let Some(tracer) = layout.tracer_on(cpu) {
+                return map_trace(tracer, cpu, layout.ring_bytes);
+            }
             let holder =
                 PerfEvent::open(&placeholder(layout.ring_bytes / 4), Scope::Host, cpu, None);
-            Ok((
+            Ok(CpuRing::Sampled(
                 cpu,
                 Ring::map(holder.map_err(Refusal::starved)?, layout.ring_bytes)
                     .map_err(errors::of_ring)?,
@@ -105,6 +127,7 @@ impl Source {
         for lane in &self.lanes {
             // What is in the rings already is from before this session.
             let mut lane = lane.lock();
+            let _ = lane.flush_traces();
             lane.drain();
             lane.router.join(inlet.clone());
         }
@@ -118,6 +141,8 @@ impl Source {
     pub fn take(&self, inlet: &Arc<Inlet>, spare: &mut Vec<Batch>) -> Vec<Batch> {
         let take = |lane: &Arc<Mutex<Lane>>| {
             let mut lane = lane.lock();
+            // It fails for a CPU that has gone offline, which the session notices by itself.
+            let _ = lane.flush_traces();
             lane.drain();
             lane.router.take(inlet, spare.pop().unwrap_or_default())
         };
@@ -149,7 +174,9 @@ impl Source {
     }
 
     fn open_groups(&self, scope: Scope<'_>, owner: &mut Owner) -> Result<(), OpenError> {
-        for (index, group) in self.layout.groups.iter().enumerate() {
+        for (index, group) in
+            self.layout.groups.iter().enumerate().filter(|(_, group)| !group.is_spe())
+        {
             for cpu in group.cpus.iter() {
                 let (mut events, mut writer) = (Vec::new(), self.layout.first_writer(index));
                 for member in &group.members {

@@ -50,8 +50,9 @@ pub struct Subscriber {
 }
 
 fn losses(session: &api::Session) -> u64 {
-    let of =
-        |it: &api::Accounting| it.lost.wrapping_add(it.source_lost).wrapping_add(it.pmu_throttled);
+    let of = |it: &api::Accounting| {
+        it.lost.wrapping_add(it.source_lost).wrapping_add(it.pmu_throttled + it.aux_truncated)
+    };
     session.accounting.as_ref().map_or(0, of)
 }
 

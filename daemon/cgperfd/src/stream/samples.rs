@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use cgperf_profile::Value;
 use cgperf_proto as api;
-use cgperf_record::{Branch, DataSource, Registers, SampleFields as F, Weight};
+use cgperf_record::{Branch, DataSource, Registers, SampleFields as F, spe};
 use hashbrown::HashMap;
 
 use super::code::CodeEncoder;
@@ -58,7 +58,7 @@ impl BatchEncoder {
         let is_known = named.counters.iter().any(|(_, value)| *value != 0);
         let encoded = api::Sample {
             event: named.event as u32,
-            time: sample.time.map(|time| time.0),
+            time: sample.exact_time().map(|time| time.0),
             task: self.task(named.task),
             cpu: sample.cpu.map(|cpu| cpu.0),
             ip: sample.ip.map(|ip| ip.0),
@@ -112,12 +112,8 @@ impl BatchEncoder {
             phys_addr: sample.physical_address,
             data_page_size: sample.data_page_size,
             code_page_size: sample.code_page_size,
-            weight: match sample.weight {
-                Some(Weight::Parts(first, second, third)) => {
-                    vec![first.into(), second.into(), third.into()]
-                }
-                whole => whole.map(Weight::first).into_iter().collect(),
-            },
+            weight: sample.weights().into_iter().map_while(|part| part).collect(),
+            spe: sample.spe.map(|facts| Box::new(self.spe(facts, sample.latencies()))),
             data_src: sample.data_source.map(data_source),
             transaction: sample.transaction,
             user_regs: self.registers(sample.user_registers, shape),
@@ -130,6 +126,26 @@ impl BatchEncoder {
                 hw_idx: stack.hardware_index,
             }),
             id: sample.id.filter(|_| named.writer.attr.fields.contains(F::ID)).map(|id| id.0),
+        }
+    }
+
+    fn spe(&mut self, facts: spe::Facts<'_>, latencies: [Option<u64>; 3]) -> api::SpeDetail {
+        let mut names =
+            facts.operation().into_iter().flat_map(spe::Operation::names).map(str::to_owned);
+        let [total_latency, issue_latency, translation_latency] =
+            latencies.map(|cycles| cycles.map(|cycles| cycles as u32));
+        self.code.bytes +=
+            size_of::<api::SpeDetail>() + 48 * (2 + facts.events().count_ones() as usize);
+        api::SpeDetail {
+            operation: names.next(),
+            subclass: names.collect(),
+            vector_bits: facts.operation().and_then(spe::Operation::vector_bits),
+            events: spe::event_names(facts.events()).collect(),
+            total_latency,
+            issue_latency,
+            translation_latency,
+            target: facts.target().map(|target| target.0),
+            source: facts.source(),
         }
     }
 

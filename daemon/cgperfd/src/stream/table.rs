@@ -12,12 +12,18 @@ pub fn table_parts(
     table: Table,
     session: api::Session,
 ) -> impl Iterator<Item = (api::Table, Option<api::Session>)> {
+    let sums = |counts: Counts| api::Sums { samples: counts.samples, values: counts.values };
     let heading = api::Table {
+        whole: table.whole.map(sums),
         keys: table.keys.iter().map(ToString::to_string).collect(),
         columns: table
             .events
             .iter()
-            .map(|event| api::Column { name: event.name.to_string(), is_time: event.is_time })
+            .map(|event| api::Column {
+                name: event.name.to_string(),
+                is_time: event.is_time,
+                is_secondary: event.is_secondary,
+            })
             .collect(),
         ratios: (table.ratios.iter())
             .map(|ratio| api::Ratio {
@@ -33,7 +39,6 @@ pub fn table_parts(
     std::iter::from_fn(move || {
         session.as_ref()?;
         let (mut code, mut part) = (CodeEncoder::default(), heading.clone());
-        let sums = |counts: Counts| api::Sums { samples: counts.samples, values: counts.values };
         while code.bytes < PART_BYTES
             && let Some(row) = rows.next()
         {

@@ -51,7 +51,7 @@ fn the_plan_yields_the_attr_that_each_recent_capture_holds() {
         (
             "dwarf-zstd-pipe",
             INTEL,
-            "events: 'cycles/call-graph=fp/P', frequency: 4000, data: true, user_stack_bytes: 8192",
+            "events: 'cycles/call-graph=fp/P', frequency: 997, data: true, user_stack_bytes: 8192",
         ),
         (
             "testpmu-counters-group",
@@ -72,7 +72,8 @@ fn the_plan_yields_the_attr_that_each_recent_capture_holds() {
         let plan = plan_on(&host_with(sysfs), &format!("{spec}, call_graph: none")).unwrap();
         let mut expected = comparable(&recorded);
         // perf's DWARF mode leaves the user's frames out of the call chain. A plain stack copy does not.
-        expected.flags -= A::EXCLUDE_CALLCHAIN_USER;
+        // That recording also left out the kernel's.
+        expected.flags -= A::EXCLUDE_CALLCHAIN_USER | A::EXCLUDE_CALLCHAIN_KERNEL;
         assert_eq!(comparable(&plan.layout.groups[0].members[0].attr), expected, "{name}");
     }
 }

@@ -185,3 +185,73 @@ fn a_vendors_name_resolves_from_its_table() {
         (0x20d1, "mem_load_retired.l3_miss")
     );
 }
+
+fn spe_pmu(number: u32, cpus: &str) -> String {
+    let files = format!(
+        "type={} cpumask={cpus} caps/min_interval=1024 format/ts_enable=config:0 format/pa_enable=config:1 format/jitter=config:16 \
+        format/load_filter=config:33 format/store_filter=config:34 format/min_latency=config2:0-11",
+        10 + number
+    );
+    files.split_whitespace().map(|file| format!("arm_spe_{number}/{file} ")).collect()
+}
+
+#[test]
+fn spe_is_opened_on_each_pmu_that_has_it_and_shared_however_it_is_spelt() {
+    let host = host_with(&(spe_pmu(0, "0-3") + &spe_pmu(1, "4-5")));
+    let plan = plan_on(
+        &host,
+        "events: 'arm_spe/load_filter=1,min_latency=50/', period: 5000, phys_data: true",
+    )
+    .unwrap();
+    let opened = plan.layout.groups.iter().filter(|group| group.is_spe()).map(|group| {
+        let attr = &group.members[0].attr;
+        (group.cpus.to_string(), attr.pmu.0, attr.config[0], attr.config[2], attr.rate_word())
+    });
+    assert_eq!(
+        opened.collect::<Vec<_>>(),
+        [("0-3".into(), 10, 1 << 33 | 3, 50, 4864), ("4-5".into(), 11, 1 << 33 | 3, 50, 4864)]
+    );
+    assert!(
+        plan.notes.join(" ").contains("period is 4864")
+            && plan.notes.join(" ").contains("CPUs 6-7")
+    );
+    let same = plan_on(&host, "events: 'ARM_SPE/min_latency=50,ts_enable,pa_enable,load_filter,period=4864/', filter: 'spe_event == retired'").unwrap();
+    assert_eq!(
+        (same.layout, same.attach, same.filter_in),
+        (plan.layout, Attach::Shared, FilterPlace::Daemon)
+    );
+
+    let refused = [
+        ("frequency: 99", "no frequency"),
+        ("period: 512", "from 1024"),
+        ("attach: cgroup", "one owner"),
+        ("events: 'arm_spe//,cpu-clock'", "only event"),
+        ("call_graph: fp", "no call stack"),
+        ("filter: 'data_pgsz == 4K'", "do not have"),
+    ];
+    for (spec, reason) in refused {
+        let message = plan_on(&host, &format!("preset: spe, {spec}")).unwrap_err();
+        assert!(message.contains(reason), "{spec}: {message}");
+    }
+    assert!(
+        plan_on(&host, "events: cpu-clock, filter: 'spe_op == load'")
+            .unwrap_err()
+            .contains("only Arm SPE")
+    );
+}
+
+#[test]
+fn the_memory_preset_takes_what_the_host_has() {
+    for (sysfs, pmu) in [(INTEL, "cpu"), (AMD, "ibs_op"), (&spe_pmu(0, "0-7"), "arm_spe_0")] {
+        let plan = plan_on(&host_with(sysfs), "preset: memory").unwrap();
+        assert_eq!(plan.layout.groups[0].members[0].pmu.as_deref(), Some(pmu));
+        assert!(
+            plan.shape.writers[0].has_weights()
+                && plan.shape.writers[0]
+                    .attr
+                    .fields
+                    .contains(SampleFields::DATA_SRC | SampleFields::PHYS_ADDR)
+        );
+    }
+    assert!(plan_on(&host_with(HYBRID), "preset: memory").unwrap_err().contains("minor-faults"));
+}

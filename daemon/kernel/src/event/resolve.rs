@@ -98,6 +98,15 @@ fn resolve_event(
         let (target, terms) = on_pmu(pmu, terms, host)?;
         return Ok(vec![finish(text.name, &text.qualifiers, vec![target], terms, None)?]);
     }
+    if text.name.to_lowercase().starts_with("arm_spe") {
+        return Ok(vec![finish(
+            text.name,
+            &text.qualifiers,
+            every_spe(text.name, host)?,
+            terms,
+            None,
+        )?]);
+    }
     let targets = named(text.name, host)?;
     match text.qualifiers.split_first() {
         Some((name, qualifiers)) if targets.is_empty() && !Settings::are_modifiers(name) => {
@@ -191,9 +200,7 @@ fn refuse_unfit_pmu(pmu: &Pmu, event: &str) -> Result<(), EventError> {
         "kprobe" | "uprobe" => {
             "takes pointers into the daemon as its terms; define the probe with `perf probe` and use it as a tracepoint"
         }
-        name if name.starts_with("arm_spe")
-            || ["intel_pt", "intel_bts", "cs_etm"].contains(&name) =>
-        {
+        "intel_pt" | "intel_bts" | "cs_etm" => {
             "writes a hardware trace, which cgperf does not decode; sample `cycles` instead"
         }
         _ if pmu.is_uncore => {
@@ -202,6 +209,20 @@ fn refuse_unfit_pmu(pmu: &Pmu, event: &str) -> Result<(), EventError> {
         _ => return Ok(()),
     };
     Err(Unavailable(format!("`{event}` is on the PMU {}, which {why}", pmu.name)))
+}
+
+/// `arm_spe` stands for all such PMUs, of which each core type has its own.
+fn every_spe<'h>(name: &str, host: &'h Host) -> Result<Vec<Target<'h>>, EventError> {
+    let all = || host.pmus.iter().filter(|pmu| pmu.is_spe());
+    let named = all()
+        .filter(|pmu| ["arm_spe", &pmu.name].iter().any(|known| known.eq_ignore_ascii_case(name)));
+    let targets: Vec<_> = named.map(|pmu| Target::new(Some(pmu), pmu.kind, 0)).collect();
+    match (targets.is_empty(), all().next()) {
+  (false, _) => Ok(targets),
+  (true, Some(_)) => Err(Unavailable(format!("this host has no PMU `{name}`; write `arm_spe` for all that it has"))),
+  (true, None) => Err(Unavailable("this host has no arm_spe PMU, which needs an Arm CPU with SPE, the arm_spe_pmu module and kpti=off \
+   (most cloud VMs don't expose it); use --preset memory for PEBS or IBS, or else `-e minor-faults -d` for data addresses".into())),
+ }
 }
 
 /// Empty for a name that is not known.

@@ -5,17 +5,21 @@ use std::collections::BTreeMap;
 use super::write::Bytes;
 use super::{Header, WRITTEN_ATTR_BYTES, attr_words, tracing};
 use crate::cursor::{Cursor, DecodeError, until_nul};
-use crate::{BranchCounters, BuildId, Privilege, RawRecord};
+use crate::{BranchCounters, BuildId, NodeMap, Privilege, RawRecord};
 
 pub const TRACING_DATA: u64 = 1;
 const BUILD_ID: u64 = 2;
 const ARCHITECTURE: u64 = 6;
+const CPU_MODEL: u64 = 9;
 const EVENT_DESCRIPTIONS: u64 = 12;
 const GROUP_DESCRIPTIONS: u64 = 17;
+const MEMORY_TOPOLOGY: u64 = 22;
 pub const DIRECTORY_FORMAT: u64 = 24;
 const CPU_PMU_CAPS: u64 = 28;
 const PMU_CAPS: u64 = 31;
-pub const UNDERSTOOD: [u64; 7] = [
+pub const UNDERSTOOD: [u64; 9] = [
+    CPU_MODEL,
+    MEMORY_TOPOLOGY,
     TRACING_DATA,
     BUILD_ID,
     ARCHITECTURE,
@@ -31,6 +35,21 @@ const MISC_BUILD_ID_SIZE: u16 = 1 << 15;
 fn string(cursor: &mut Cursor<'_>) -> Result<String, DecodeError> {
     let length = cursor.u32()?;
     Ok(String::from_utf8_lossy(until_nul(cursor.bytes(length.into())?)).into_owned())
+}
+
+/// Each node has a bitmap of its blocks.
+fn nodes(cursor: &mut Cursor<'_>) -> Result<NodeMap, DecodeError> {
+    const MAX_BLOCKS: usize = 1 << 20;
+    let (_version, block_bytes, mut blocks) = (cursor.u64()?, cursor.u64()?, Vec::new());
+    for _ in 0..cursor.u64()? {
+        let (node, _size, bits) = (cursor.u64()? as u32, cursor.u64()?, cursor.u64()?);
+        let words = cursor.words(bits.div_ceil(64))?.iter().zip((0..).step_by(64));
+        let set = words.flat_map(|(word, first)| {
+            (0..64).filter(move |bit| word >> bit & 1 == 1).map(move |bit| (first + bit, node))
+        });
+        blocks.extend(set.take(MAX_BLOCKS - blocks.len()));
+    }
+    Ok(NodeMap::new(block_bytes, blocks))
 }
 
 impl Header {
@@ -63,6 +82,11 @@ impl Header {
                     self.groups.push(leader..leader + members);
                 }
             }
+            CPU_MODEL => {
+                self.traces.first_model =
+                    crate::spe::Midr::parse(&string(cursor)?).unwrap_or_default()
+            }
+            MEMORY_TOPOLOGY => self.nodes = nodes(cursor)?,
             CPU_PMU_CAPS => self.read_caps(cursor)?,
             PMU_CAPS => {
                 for _ in 0..cursor.u32()? {

@@ -2,6 +2,7 @@
 
 mod features;
 mod reader;
+mod traces;
 mod tracing;
 pub mod write;
 
@@ -12,6 +13,7 @@ use crate::{
     ReadFormat, RecordKind, SampleFields as F,
 };
 pub use reader::{Damage, ReadError, Reader};
+pub use traces::{TraceChunk, Traces};
 
 const MAGIC: &[u8; 8] = b"PERFILE2";
 const FILE_HEADER_BYTES: u64 = 104;
@@ -37,6 +39,8 @@ pub struct Header {
     /// By path.
     pub build_ids: Vec<(Vec<u8>, BuildId)>,
     pub formats: Vec<Format>,
+    pub nodes: crate::NodeMap,
+    pub traces: Traces,
 }
 
 impl Header {

@@ -22,6 +22,7 @@ const PIPE_HEADER_BYTES: u64 = 16;
 const MAX_EVENTS: usize = 1024;
 const MAX_IDS: usize = 1 << 20;
 const MAX_SECTION_BYTES: u64 = 16 << 20;
+const TRACE_STEP: u64 = 64 << 10;
 const INFLATE_STEP: usize = 256 << 10;
 
 #[derive(Debug, thiserror::Error)]
@@ -61,6 +62,8 @@ pub struct Reader<R> {
     length: u64,
     data: Range<u64>,
     position: u64,
+    /// How much of what trails the last record is still to be read or skipped.
+    unread: u64,
     /// The last record read from the file, and the part of it that is still to be inflated.
     record: Vec<u8>,
     deflated: Range<usize>,
@@ -83,6 +86,7 @@ impl<R: Read + Seek> Reader<R> {
             length,
             data: 0..0,
             position: 0,
+            unread: 0,
             record,
             deflated: 0..0,
             decoder: None,
@@ -116,6 +120,7 @@ impl<R: Read + Seek> Reader<R> {
                 reader.data =
                     data..if data_bytes == 0 { u64::MAX } else { data.saturating_add(data_bytes) };
                 reader.read_features(features)?;
+                reader.read_preamble()?;
             }
             _ => return Err(ReadError::Header("it is not of a known size")),
         }
@@ -136,7 +141,7 @@ impl<R: Read + Seek> Reader<R> {
     pub fn rewind(&mut self) -> io::Result<()> {
         self.position = self.source.seek(SeekFrom::Start(self.data.start.min(self.length)))?;
         (self.damage, self.decoder, self.decoder_full) = (None, None, false);
-        (self.deflated, self.inflated_read) = (0..0, self.inflated.len());
+        (self.deflated, self.inflated_read, self.unread) = (0..0, self.inflated.len(), 0);
         Ok(())
     }
 
@@ -198,6 +203,27 @@ impl<R: Read + Seek> Reader<R> {
         Ok(())
     }
 
+    /// perf describes hardware traces in some of its first records.
+    fn read_preamble(&mut self) -> io::Result<()> {
+        const RECORDS: usize = 64;
+        self.rewind()?;
+        for _ in 0..RECORDS {
+            if let (Some(_), Ok((record, _))) =
+                (self.read_record()?, RawRecord::split(&self.record))
+            {
+                self.header.traces.read(record);
+            }
+        }
+        Ok(())
+    }
+
+    /// Replaces `part` with the next part of the trace that follows an AUXTRACE record. False at its end.
+    pub fn read_trace(&mut self, part: &mut Vec<u8>) -> io::Result<bool> {
+        part.resize(self.unread.min(TRACE_STEP) as usize, 0);
+        self.unread -= part.len() as u64;
+        self.source.read_exact(part).map(|()| !part.is_empty())
+    }
+
     /// In a pipe the header is records too, and they can come anywhere.
     fn read_pipe_header(&mut self) -> Result<(), ReadError> {
         self.data = PIPE_HEADER_BYTES..self.length;
@@ -215,7 +241,7 @@ impl<R: Read + Seek> Reader<R> {
                     let bytes =
                         self.section(self.position - trailing, trailing)?.unwrap_or_default();
                     let _ = self.header.read_feature(features::TRACING_DATA, &bytes);
-                    self.source.seek(SeekFrom::Start(self.position))?;
+                    self.source.seek(SeekFrom::Start(self.position - trailing))?;
                 }
                 _ => drop(self.header.read_notice(record)),
             }
@@ -223,9 +249,12 @@ impl<R: Read + Seek> Reader<R> {
         Ok(())
     }
 
-    /// Reads the file's next record into `self.record`, and skips the data that trails it, whose
-    /// size it returns.
+    /// Reads the file's next record into `self.record`, and returns the size of the data that trails it.
     fn read_record(&mut self) -> io::Result<Option<u64>> {
+        if self.damage.is_some() {
+            return Ok(None);
+        }
+        self.source.seek_relative(std::mem::take(&mut self.unread) as i64)?;
         let left = self.data.end.min(self.length).saturating_sub(self.position);
         let truncated = Damage::Truncated(self.position);
         let mut header = [0; RawRecord::HEADER_BYTES];
@@ -251,13 +280,11 @@ impl<R: Read + Seek> Reader<R> {
             (Ok(RecordKind::AUXTRACE), _) => cursor.u64().unwrap_or(0),
             _ => 0,
         };
-        if trailing > left - u64::from(size) {
-            self.damage = Some(truncated);
-            return Ok(None);
-        }
-        self.source.seek_relative(trailing as i64)?;
-        self.position += u64::from(size) + trailing;
-        Ok(Some(trailing))
+        // The start of a trace is of use without its end.
+        self.unread = trailing.min(left - u64::from(size));
+        self.damage = (self.unread < trailing).then_some(truncated);
+        self.position += u64::from(size) + self.unread;
+        Ok(Some(self.unread))
     }
 
     /// One zstd stream runs through all compressed records, and what it holds can straddle them.
@@ -333,7 +360,7 @@ impl Header {
                     event.name = Some(String::from_utf8_lossy(until_nul(cursor.0)).into_owned());
                 }
             }
-            _ => {}
+            _ => drop(self.traces.read(record)),
         }
         Ok(())
     }
