@@ -16,6 +16,12 @@ state_dir: /var/lib/cgperf
 # Where the files that a recording names are looked for, by build id.
 symbol_roots: [/]
 
+# Servers to ask for the debug files of stripped programs. They learn the build ids of what runs here.
+debuginfod_urls: []
+
+# Whether to make a JVM write its perf map when its frames have no names, at most every 30 s.
+attach_to_jvms: false
+
 limits:
   # Sessions, running or stopped.
   sessions: 1024
@@ -25,7 +31,7 @@ limits:
   session_memory: 64 MiB
   # One session's rings, over all CPUs, when the plan sizes them.
   ring_memory: 64 MiB
-  # Cached symbol tables.
+  # Cached symbols, unwind tables, source lines and JIT names. One table may take half.
   symbol_memory: 256 MiB
   # Samples queued for one slow reader. Beyond this it loses samples, and is told how many.
   stream_buffer: 64 MiB
@@ -39,6 +45,8 @@ limits:
   spool: 1 GiB
   # One imported file.
   upload: 4 GiB
+  # Debug files fetched from debuginfod. Beyond this, the oldest go.
+  debuginfod_cache: 2 GiB
 
 # presets:
 #   lock-waits:

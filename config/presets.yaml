@@ -14,6 +14,9 @@ presets:
     branches_optional: true
   spe:
     events: ['arm_spe/jitter=1,name=arm_spe/']
+  off-cpu:
+    events: [off-cpu]
+    call_graph: dwarf
   memory:
     events: [memory-accesses]
     data: true

@@ -35,7 +35,7 @@ impl Code {
                 function_line: at.function_line,
             });
             Frame::new(dso.clone(), frame.offset, Some(frame.function.into()), frame.kernel)
-                .with_source(source)
+                .with_source(source, frame.inlined)
         };
         let frames: Vec<_> = tables.frames.into_iter().map(frame).map(Arc::new).collect();
         let stack = |stack: &api::Stack| {

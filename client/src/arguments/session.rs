@@ -33,7 +33,7 @@ pub struct SessionOptions {
     /// The session's name [default: made up]
     #[arg(long, default_value = "", hide_default_value = true)]
     pub name: String,
-    /// Start from a preset: ipc, cache, branch-misses, faults, pgo, spe, memory, or one in the daemon's config
+    /// Start from a preset: ipc, cache, branch-misses, faults, pgo, spe, memory, off-cpu, or one in the daemon's config
     #[arg(long)]
     preset: Option<String>,
     /// Events in perf's syntax [default: cycles, or without a PMU cpu-clock]
@@ -45,9 +45,12 @@ pub struct SessionOptions {
     /// One sample for this many occurrences
     #[arg(short = 'c', long = "count")]
     period: Option<u64>,
-    /// auto, fp, lbr or none [default: auto]
-    #[arg(long, value_parser = CallGraph::from_name, value_name = "KIND")]
-    call_graph: Option<CallGraph>,
+    /// auto, fp, dwarf[,BYTES], lbr or none [default: auto]
+    #[arg(long, value_parser = call_graph, value_name = "KIND")]
+    call_graph: Option<(CallGraph, Option<u32>)>,
+    /// Read no source lines or inlined calls, which take much memory
+    #[arg(long, alias = "no-inline")]
+    symbols_only: bool,
     /// The same as --call-graph fp
     #[arg(short = 'g', conflicts_with = "call_graph")]
     frame_pointers: bool,
@@ -117,6 +120,18 @@ struct Fields {
     branch_filter: Vec<String>,
 }
 
+fn call_graph(text: &str) -> Result<(CallGraph, Option<u32>), String> {
+    let (kind, bytes) = text
+        .split_once(',')
+        .map_or((text, None), |(kind, bytes)| (kind, Some(bytes.trim().parse())));
+    match (CallGraph::from_name(kind)?, bytes.transpose()) {
+        (kind @ (CallGraph::Dwarf | CallGraph::Auto), Ok(bytes)) | (kind, Ok(bytes @ None)) => {
+            Ok((kind, bytes))
+        }
+        _ => Err("only dwarf and auto take a size, in bytes, as in dwarf,16384".into()),
+    }
+}
+
 impl SessionOptions {
     pub fn spec(&self, target: &Target) -> SessionSpec {
         let fields = &self.fields;
@@ -125,8 +140,11 @@ impl SessionOptions {
             events: self.events.clone(),
             frequency: self.frequency,
             period: self.period,
+            unwind_bytes: self.call_graph.and_then(|(_, bytes)| bytes),
+            symbols_only: self.symbols_only,
             call_graph: self
                 .call_graph
+                .map(|(kind, _)| kind)
                 .or(self.frame_pointers.then_some(CallGraph::Fp))
                 .unwrap_or_default()
                 .into(),

@@ -118,7 +118,10 @@ impl<'a> Report<'a> {
         let (grouping, is_terminal) = (&self.options.grouping, self.output.is_terminal());
         let weight = grouping.weight(
             &tables[0],
-            rows::default_weight(&tables[0]).filter(|_| self.format == Format::Table),
+            rows::default_weight(&tables[0]).filter(|_| {
+                self.format == Format::Table
+                    || session.events.first().is_some_and(|event| event == "off-cpu")
+            }),
         )?;
         tables.iter_mut().for_each(|table| table.sort(weight));
         let (table, mut out) = (&tables[0], self.output.writer()?);

@@ -24,6 +24,7 @@ pub fn accounting(session: &api::Session) -> String {
         (it.pmu_throttled, "throttled by the PMU", samples),
         (it.stream_dropped, "dropped by streams", samples),
         (it.folded, "folded into [other]", false),
+        (it.truncated_stacks, "with truncated stacks", false),
         (it.foreign, "from threads that left", false),
         (it.undecided, "of unknown cgroup or user", false),
         (it.malformed, "malformed", false),

@@ -42,11 +42,45 @@ pub struct Writer {
     pub branch_counters: Option<(BranchCounters, Vec<usize>)>,
     /// Whether its raw payload has a format.
     pub is_tracepoint: bool,
+    /// Its stack copies are unwound, and these fields are then discarded.
+    pub unwinding: Option<F>,
+    pub absences: Option<AbsenceRole>,
+}
+
+/// A writer's part in timing how long threads are off the CPU.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum AbsenceRole {
+    /// It samples each switch, and tells of each return.
+    Leaves,
+    /// This field of its payload is the thread that was woken.
+    Wakes(cgperf_record::tracepoint::Field),
 }
 
 impl Writer {
     pub fn has_detail(&self) -> bool {
-        self.attr.fields.intersects(DETAIL_FIELDS) || self.is_tracepoint
+        self.kept_fields().intersects(DETAIL_FIELDS) || self.is_tracepoint
+    }
+
+    pub fn kept_fields(&self) -> F {
+        self.attr.fields - self.unwinding.unwrap_or_default()
+    }
+
+    /// The layout of its samples once they have been unwound.
+    pub fn kept_attr(&self) -> Attr {
+        let fields = self.kept_fields();
+        let (has_registers, has_stack) =
+            (fields.contains(F::REGS_USER), fields.contains(F::STACK_USER));
+        Attr {
+            fields,
+            user_registers: self.attr.user_registers * u64::from(has_registers),
+            user_stack_bytes: self.attr.user_stack_bytes * u32::from(has_stack),
+            ..self.attr.clone()
+        }
+    }
+
+    /// Its samples' periods are not what their event sums.
+    pub fn has_other_values(&self) -> bool {
+        self.reads_group() || self.absences.is_some()
     }
 
     pub fn is_spe(&self) -> bool {
@@ -67,7 +101,7 @@ impl Writer {
 
     /// Its samples are summed one at a time by the session's worker, not by the collector.
     pub fn is_summed_singly(&self) -> bool {
-        self.has_detail() || self.reads_group()
+        self.has_detail() || self.has_other_values() || self.unwinding.is_some()
     }
 
     pub fn stacks_from_branches(&self) -> bool {
@@ -96,6 +130,7 @@ pub struct Shape {
     pub counting: bool,
     /// As `uname -m` prints it.
     pub architecture: String,
+    pub symbols_only: bool,
     pub nodes: cgperf_record::NodeMap,
 }
 

@@ -33,6 +33,8 @@ pub struct Frame {
     pub name: Text,
     pub kernel: bool,
     pub source: Option<SourceLine>,
+    /// It was inlined into the next frame, which has the same address.
+    pub inlined: bool,
 }
 
 impl Frame {
@@ -45,11 +47,12 @@ impl Frame {
             name,
             kernel,
             source: None,
+            inlined: false,
         }
     }
 
-    pub fn with_source(self, source: Option<SourceLine>) -> Self {
-        Self { source, ..self }
+    pub fn with_source(self, source: Option<SourceLine>, inlined: bool) -> Self {
+        Self { source, inlined, ..self }
     }
 
     /// Stands where there is no code to name, as `[other]` does.
@@ -78,7 +81,11 @@ impl Frame {
     }
 
     pub(crate) fn bytes(&self) -> usize {
-        size_of::<Self>() + 64 + self.name.len() + self.dso.path.len()
+        size_of::<Self>()
+            + 64
+            + self.name.len()
+            + self.dso.path.len()
+            + self.source.as_ref().map_or(0, |source| source.file.len())
     }
 }
 

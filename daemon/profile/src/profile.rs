@@ -70,6 +70,7 @@ pub struct Profile {
     pub(crate) stacks: IndexSet<Stack, Hasher>,
     pub(crate) labels: IndexSet<Labels, Hasher>,
     frames: IndexSet<Arc<Frame>, Hasher>,
+    late_names: indexmap::IndexMap<Arc<Frame>, Arc<Frame>, Hasher>,
     other_stack: Stack,
     bytes: usize,
     budget: usize,
@@ -87,6 +88,7 @@ impl Profile {
             stacks: IndexSet::default(),
             labels: IndexSet::default(),
             frames: IndexSet::default(),
+            late_names: Default::default(),
             other_stack: Stack::placeholder(Value::OTHER),
             bytes: 0,
             budget,
@@ -170,6 +172,28 @@ impl Profile {
         let frames: Vec<_> = stack.frames().iter().map(share).collect();
         self.bytes += 96 + size_of_val(&frames[..]);
         self.stacks.insert_full(Stack::new(&frames)).0
+    }
+
+    /// For code whose name became known only after it was sampled.
+    pub fn rename(&mut self, frame: &Arc<Frame>, named: Arc<Frame>) {
+        if self.frames.contains(frame) && self.bytes < self.budget {
+            self.bytes += named.bytes();
+            self.late_names.insert(frame.clone(), named);
+        }
+    }
+
+    pub(crate) fn named<'a>(&'a self, frame: &'a Arc<Frame>) -> &'a Arc<Frame> {
+        self.late_names.get(frame).unwrap_or(frame)
+    }
+
+    pub(crate) fn named_stack(&self, stack: u32) -> Stack {
+        let stack = &self.stacks[stack as usize];
+        if self.late_names.is_empty() {
+            return stack.clone();
+        }
+        Stack::new(
+            &stack.frames().iter().map(|frame| self.named(frame).clone()).collect::<Vec<_>>(),
+        )
     }
 
     pub fn add_samples(&mut self, row: RowId, samples: u64) {

@@ -134,7 +134,9 @@ impl Grouping<'_> {
         for depth in 0..if self.callers { frames.len().max(1) } else { 1 } {
             if let Some(frame) = frames.get(depth).filter(|_| of_frames().next().is_some()) {
                 let name = || {
-                    of_frames().map(|(_, of_frame)| self.numbering.of(of_frame(frame))).collect()
+                    of_frames()
+                        .map(|(_, of_frame)| self.numbering.of(of_frame(self.profile.named(frame))))
+                        .collect()
                 };
                 let named = self.of_frames.entry(&raw const **frame).or_insert_with(name);
                 of_frames().zip(named).for_each(|((place, _), number)| self.cells[place] = *number);
@@ -227,7 +229,7 @@ impl Profile {
 
     fn value(&self, row: &StoredRow, key: &Key) -> Value {
         if [Key::STACK, Key::BRANCH, Key::BLOCK].contains(key) {
-            Value::Stack(self.stacks[row.stack as usize].clone())
+            Value::Stack(self.named_stack(row.stack))
         } else if *key == Key::EVENT {
             Value::Text(self.events[row.event as usize].name.clone())
         } else if *key == Key::CPU {

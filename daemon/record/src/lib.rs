@@ -17,6 +17,7 @@ pub mod registers;
 mod sample;
 pub mod spe;
 pub mod spelling;
+mod stack_copy;
 pub mod tracepoint;
 
 pub use attr::{Attr, AttrFlags, BranchFilter, PmuType, Rate, ReadFormat, SampleFields};

@@ -45,6 +45,7 @@ bitflags::bitflags! {
 }
 
 const MISC_SWITCH_OUT: u16 = 1 << 13;
+const MISC_PREEMPTED: u16 = 1 << 14;
 pub(crate) const MISC_MMAP_DATA: u16 = 1 << 13;
 pub(crate) const MISC_COMM_EXEC: u16 = 1 << 13;
 pub(crate) const MISC_MMAP_BUILD_ID: u16 = 1 << 14;
@@ -192,6 +193,7 @@ pub enum Record<'a> {
     /// The trailer's task has left its CPU.
     SwitchOut {
         next: Option<(Pid, Tid)>,
+        preempted: bool,
     },
     /// The trailer's task is on its CPU.
     SwitchIn,
@@ -227,7 +229,10 @@ impl<'a> Record<'a> {
                 Self::Aux { end, flags: AuxFlags::from_bits_truncate(cursor.u64()?) }
             }
             RecordKind::SWITCH | RecordKind::SWITCH_CPU_WIDE if raw.misc & MISC_SWITCH_OUT != 0 => {
-                Self::SwitchOut { next: cursor.u64().ok().map(split_task) }
+                Self::SwitchOut {
+                    next: cursor.u64().ok().map(split_task),
+                    preempted: raw.misc & MISC_PREEMPTED != 0,
+                }
             }
             RecordKind::SWITCH | RecordKind::SWITCH_CPU_WIDE | RecordKind::ITRACE_START => {
                 Self::SwitchIn

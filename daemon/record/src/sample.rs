@@ -40,6 +40,16 @@ impl<'a> CallChain<'a> {
     const FIRST_MARKER: u64 = -4095_i64 as u64;
     const KERNEL_MARKER: u64 = -128_i64 as u64;
     pub const USER_MARKER: u64 = -512_i64 as u64;
+    /// As the last return address, it says that the walk did not reach the thread's entry point.
+    pub const TRUNCATED: u64 = 1;
+
+    /// How many words come before the user's first address.
+    pub fn user_start(self) -> usize {
+        self.0
+            .iter()
+            .position(|word| word == Self::USER_MARKER)
+            .map_or(self.0.len(), |marker| marker + 1)
+    }
 
     /// Leaf first.
     pub fn frames(self) -> impl Iterator<Item = (Privilege, CodeAddress)> + 'a {
@@ -85,7 +95,7 @@ pub struct Registers<'a> {
     /// 1 for a 32-bit task, 2 for a 64-bit one, 0 where there are no registers to show.
     pub abi: u64,
     mask: u64,
-    values: Words<'a>,
+    pub(crate) values: Words<'a>,
 }
 
 impl<'a> Registers<'a> {

@@ -18,6 +18,9 @@ impl Write for Bounded {
 
 /// Like perf, this leaves out C++ parameters and Rust hashes.
 pub fn demangle(symbol: &[u8]) -> String {
+    if let Some(target) = symbol.strip_suffix(b"@plt").filter(|target| !target.ends_with(b"@plt")) {
+        return demangle(target) + "@plt";
+    }
     let symbol = String::from_utf8_lossy(symbol);
     let symbol = symbol.split_once('@').map_or(&*symbol, |(unversioned, _)| unversioned);
     let mut name = Bounded::default();

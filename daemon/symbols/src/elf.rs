@@ -2,95 +2,75 @@
 
 use std::ops::Range;
 
-use cgperf_record::{BuildId, FileOffset, LinkLayout, SourceLine};
-use object::read::elf::{FileHeader, NoteIterator, ProgramHeader, SectionHeader, Sym};
-use object::{Endianness, ReadRef, elf};
+use cgperf_record::{BuildId, FileOffset, LinkLayout};
+use object::read::elf::Sym;
+use object::{Endianness, elf, pod};
 
-use crate::go::GoLines;
+use crate::binary::{Binary, ENDIAN, Segment, Source};
+use crate::go::GoTable;
 use crate::table::{Symbol, SymbolTable, name_at};
 
-/// A file's headers can claim any size, so larger tables are left unread.
-const MAX_SECTION_BYTES: u64 = 512 << 20;
-
-#[derive(Debug)]
-struct Segment {
-    file: Range<u64>,
-    address: u64,
-    executable: bool,
-}
+/// The code at a file's entry point has no unwind table in some C libraries.
+const ENTRY_BYTES: u64 = 96;
 
 #[derive(Debug, Default)]
 pub struct Elf {
     pub build_id: Option<BuildId>,
+    pub go: Option<GoTable>,
+    /// Some symbols were left unread, for want of memory.
+    pub is_incomplete: bool,
     position_independent: bool,
-    go_lines: Option<GoLines>,
+    entry: u64,
     segments: Vec<Segment>,
     functions: SymbolTable,
     objects: SymbolTable,
-    strings: Box<[u8]>,
+    strings: Vec<u8>,
 }
 
-impl Elf {
-    /// `None` too for a file whose build id is not the `wanted` one.
-    pub fn read<'d>(data: impl ReadRef<'d>, wanted: Option<&BuildId>) -> Option<Self> {
-        Self::read_as::<elf::FileHeader64<Endianness>>(data, wanted)
-            .or_else(|| Self::read_as::<elf::FileHeader32<Endianness>>(data, wanted))
+/// Symbols from a file's several tables.
+#[derive(Default)]
+struct Gathered {
+    functions: Vec<Symbol>,
+    objects: Vec<Symbol>,
+    strings: Vec<u8>,
+    room: u64,
+    is_incomplete: bool,
+}
+
+impl Gathered {
+    fn spend(&mut self, bytes: u64) -> Option<()> {
+        self.is_incomplete |= bytes > self.room;
+        self.room = self.room.checked_sub(bytes)?;
+        Some(())
     }
 
-    fn read_as<'d, H: FileHeader<Endian = Endianness>>(
-        data: impl ReadRef<'d>,
-        wanted: Option<&BuildId>,
-    ) -> Option<Self> {
-        let header = H::parse(data).ok()?;
-        let endian = header.endian().ok()?;
-        let position_independent = header.e_type(endian) == elf::ET_DYN;
-        let mut file = Self { position_independent, ..Self::default() };
-        for segment in header.program_headers(endian, data).ok()? {
-            let (offset, size) = segment.file_range(endian);
-            if segment.p_type(endian) == elf::PT_LOAD {
-                let executable = segment.p_flags(endian).contains(elf::PF_X);
-                let address = segment.p_vaddr(endian).into();
-                file.segments.push(Segment {
-                    file: offset..offset.saturating_add(size),
-                    address,
-                    executable,
-                });
-            } else if size < 1 << 16
-                && let Ok(Some(notes)) = segment.notes(endian, data)
-            {
-                file.build_id = build_id_in(notes, endian).or(file.build_id);
-            }
+    fn add_table(&mut self, binary: &Binary, name: &str) -> Option<()> {
+        let table = binary.section(name)?;
+        let strings = binary.sections.get(table.link)?;
+        self.spend(binary.size_of(table).saturating_add(binary.size_of(strings)))?;
+        let (entries, mut strings, base) =
+            (binary.read(table)?, binary.read(strings)?, u32::try_from(self.strings.len()).ok()?);
+        if self.strings.is_empty() {
+            self.strings = strings
+        } else {
+            self.strings.append(&mut strings)
         }
-        if let Some(wanted) = wanted {
-            file.build_id.as_ref().filter(|id| id.matches(wanted))?;
+        match binary.is_64_bit {
+            true => self.add_entries::<elf::Sym64<Endianness>>(&entries, base),
+            false => self.add_entries::<elf::Sym32<Endianness>>(&entries, base),
         }
-        // Without symbols the build id is still worth having.
-        file.read_symbols(header, endian, data);
-        Some(file)
     }
 
-    fn read_symbols<'d, H: FileHeader<Endian = Endianness>>(
+    fn add_entries<S: Sym<Endian = Endianness>>(
         &mut self,
-        header: &H,
-        endian: Endianness,
-        data: impl ReadRef<'d>,
+        entries: &[u8],
+        base: u32,
     ) -> Option<()> {
-        let sections = header.section_headers(endian, data).ok()?;
-        let of_type = |kind| sections.iter().find(|section| section.sh_type(endian) == kind);
-        let full = of_type(elf::SHT_SYMTAB);
-        let table = full.or_else(|| of_type(elf::SHT_DYNSYM))?;
-        let strings = sections.get(table.sh_link(endian) as usize)?;
-        if [table, strings].iter().any(|section| section.sh_size(endian).into() > MAX_SECTION_BYTES)
-        {
-            return None;
-        }
-        self.strings = strings.data(endian, data).ok()?.into();
-        let (mut functions, mut objects) = (Vec::new(), Vec::new());
-        for entry in table.data_as_array::<H::Sym, _>(endian, data).ok()? {
+        for entry in pod::slice_from_all_bytes::<S>(entries).ok()? {
             let list = match entry.st_type() {
-                _ if entry.is_undefined(endian) => continue,
-                elf::STT_FUNC | elf::STT_GNU_IFUNC => &mut functions,
-                elf::STT_OBJECT => &mut objects,
+                _ if entry.is_undefined(ENDIAN) => continue,
+                elf::STT_FUNC | elf::STT_GNU_IFUNC => &mut self.functions,
+                elf::STT_OBJECT => &mut self.objects,
                 _ => continue,
             };
             let rank = match entry.st_bind() {
@@ -98,34 +78,94 @@ impl Elf {
                 elf::STB_LOCAL => 1,
                 _ => 0,
             };
-            let (start, size) = (entry.st_value(endian).into(), entry.st_size(endian).into());
-            list.push(Symbol { start, size, name: entry.st_name(endian), rank });
+            let (start, size) = (entry.st_value(ENDIAN).into(), entry.st_size(ENDIAN).into());
+            list.push(Symbol {
+                start,
+                size,
+                name: base.saturating_add(entry.st_name(ENDIAN)),
+                rank,
+            });
         }
-        let is_go_text = |symbol: &&Symbol| name_at(&self.strings, symbol.name) == b"runtime.text";
-        self.go_lines = functions.iter().find(is_go_text).and_then(|text| {
-            let named = header.sections(endian, data).ok()?;
-            let (_, lines) = named.section_by_name(endian, b".gopclntab")?;
-            let fits = lines.sh_size(endian).into() <= MAX_SECTION_BYTES;
-            GoLines::new(fits.then(|| lines.data(endian, data).ok())??, text.start)
+        Some(())
+    }
+
+    /// Fedora and its kin keep the functions that are not exported in a small ELF file within.
+    fn add_embedded(&mut self, binary: &Binary) -> Option<()> {
+        const MOST_BYTES: usize = 64 << 20;
+        let section = binary.section(".gnu_debugdata")?;
+        self.spend(binary.size_of(section))?;
+        let mut image = Vec::new();
+        let unpacker =
+            lzma_rust2::XzReader::new(std::io::Cursor::new(binary.read(section)?), false);
+        std::io::copy(
+            &mut std::io::Read::take(unpacker, self.room.min(MOST_BYTES as u64)),
+            &mut image,
+        )
+        .ok()?;
+        self.add_table(&Binary::open(Source::Memory(image))?, ".symtab")
+    }
+}
+
+impl Elf {
+    /// Reads no more than `room` bytes of tables. `debug_file` is asked for if the file is stripped.
+    pub fn read(binary: &Binary, debug_file: impl FnOnce() -> Option<Binary>, room: u64) -> Self {
+        let mut all = Gathered { room, ..Gathered::default() };
+        let is_full = all
+            .add_table(binary, ".symtab")
+            .or_else(|| all.add_table(&debug_file()?, ".symtab"))
+            .is_some();
+        if !is_full {
+            all.add_table(binary, ".dynsym");
+            all.add_embedded(binary);
+        }
+        let go = GoTable::section_in(binary).and_then(|section| {
+            all.spend(binary.size_of(section))?;
+            GoTable::read(binary, section)
         });
-        let mut code: Vec<Range<u64>> = (sections.iter())
-            .filter(|section| section.sh_flags(endian).contains(elf::SHF_EXECINSTR))
-            .map(|section| (section.sh_addr(endian).into(), section.sh_size(endian).into()))
-            .map(|(start, size): (u64, u64)| start..start.saturating_add(size))
+        let resolver = |address| {
+            all.functions
+                .iter()
+                .find(|symbol| symbol.start == address)
+                .map(|symbol| name_at(&all.strings, symbol.name).to_vec())
+        };
+        for (stub, name) in crate::plt::stubs(binary, resolver).unwrap_or_default() {
+            all.functions.push(Symbol {
+                start: stub.start,
+                size: stub.end - stub.start,
+                name: all.strings.len() as u32,
+                rank: 0,
+            });
+            all.strings.extend(name.into_iter().chain(*b"@plt\0"));
+        }
+
+        let mut code: Vec<&Range<u64>> = binary
+            .sections
+            .iter()
+            .filter(|section| section.is_code)
+            .map(|section| &section.addresses)
             .collect();
         code.sort_by_key(|section| section.end);
         // With only the exported symbols, what follows one may be any hidden function.
         let section_end = |address| {
             let section = code.get(code.partition_point(|section| section.end <= address))?;
-            (full.is_some() && section.contains(&address)).then_some(section.end)
+            (is_full && section.contains(&address)).then_some(section.end)
         };
-        self.functions = SymbolTable::new(functions, &self.strings, section_end);
-        self.objects = SymbolTable::new(objects, &self.strings, |_| None);
-        Some(())
+        all.strings.shrink_to_fit();
+        Self {
+            build_id: binary.build_id.clone(),
+            is_incomplete: all.is_incomplete,
+            position_independent: binary.position_independent,
+            entry: binary.entry,
+            segments: binary.segments.clone(),
+            functions: SymbolTable::new(all.functions, &all.strings, section_end),
+            objects: SymbolTable::new(all.objects, &all.strings, |_| None),
+            strings: all.strings,
+            go,
+        }
     }
 
     /// The address that the linker gave the code at `offset`.
-    fn link_address(&self, offset: FileOffset) -> Option<u64> {
+    pub fn link_address(&self, offset: FileOffset) -> Option<u64> {
         let segment = self
             .segments
             .iter()
@@ -143,14 +183,16 @@ impl Elf {
         })
     }
 
-    pub fn line_at(&self, offset: FileOffset) -> Option<SourceLine> {
-        self.go_lines.as_ref()?.line_at(self.link_address(offset)?)
+    pub fn is_entry(&self, address: u64) -> bool {
+        self.entry != 0 && address.wrapping_sub(self.entry) < ENTRY_BYTES
     }
 
-    pub fn function_at(&self, offset: FileOffset) -> Option<&[u8]> {
-        self.functions
-            .find(self.link_address(offset)?)
-            .map(|symbol| name_at(&self.strings, symbol.name))
+    pub fn function_at(&self, address: u64) -> Option<&[u8]> {
+        let of_go =
+            self.go.as_ref().and_then(|go| go.function_at(address)).map(|function| function.name());
+        of_go.or_else(|| {
+            self.functions.find(address).map(|symbol| name_at(&self.strings, symbol.name))
+        })
     }
 
     /// The variable at the place that would be `offset` if the mapping of the file's code ran on
@@ -163,24 +205,9 @@ impl Elf {
     }
 
     pub fn bytes(&self) -> usize {
-        self.go_lines.as_ref().map_or(0, GoLines::bytes)
+        self.go.as_ref().map_or(0, GoTable::bytes)
             + self.strings.len()
             + self.functions.bytes()
             + self.objects.bytes()
     }
-}
-
-fn build_id_in<H: FileHeader<Endian = Endianness>>(
-    notes: NoteIterator<'_, H>,
-    endian: Endianness,
-) -> Option<BuildId> {
-    let mut notes = notes.map_while(Result::ok).filter(|note| note.name() == elf::ELF_NOTE_GNU);
-    notes
-        .find(|note| note.n_type(endian) == elf::NT_GNU_BUILD_ID)
-        .map(|note| BuildId::new(note.desc()))
-}
-
-pub fn running_kernel_build_id() -> Option<BuildId> {
-    let (notes, endian) = (std::fs::read("/sys/kernel/notes").ok()?, Endianness::Little);
-    build_id_in(NoteIterator::<elf::FileHeader64<Endianness>>::new(endian, 4, &notes).ok()?, endian)
 }

@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 use std::fs::File;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::sync::{Arc, OnceLock, Weak};
@@ -10,7 +10,9 @@ use std::sync::{Arc, OnceLock, Weak};
 use cgperf_record::{Address, BuildId, Inode, Mapping, Tid};
 use hashbrown::HashMap;
 use parking_lot::Mutex;
-use rustix::fs::{FileType, Mode, OFlags, ResolveFlags};
+use rustix::fs::{AtFlags, OFlags, StatxFlags};
+
+use crate::confined;
 
 /// Changes when a file is rewritten in place, or its inode number is used again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -34,6 +36,8 @@ impl FileIdentity {
 pub struct OpenFile {
     pub identity: FileIdentity,
     pub file: File,
+    /// That of the process that first mapped it, where its debug file may be.
+    pub root: Option<Arc<OwnedFd>>,
 }
 
 impl OpenFile {
@@ -79,6 +83,13 @@ impl Backing {
         self.path_bytes.starts_with(b"/")
     }
 
+    /// Memory that a runtime may have filled with code itself.
+    pub fn may_hold_jit(&self) -> bool {
+        [&b"[anon"[..], b"[heap]", b"/memfd:", b"/dev/zero", b"/anon_hugepage"]
+            .iter()
+            .any(|start| self.path_bytes.starts_with(start))
+    }
+
     pub(crate) fn is_same_source(&self, other: &Self) -> bool {
         self.inode == other.inode
             && self.path_bytes == other.path_bytes
@@ -91,25 +102,19 @@ impl Backing {
     }
 
     fn open(&self, inode: Inode) -> Option<File> {
-        // O_PATH opens nothing yet, so a FIFO or a device at the path has no effect.
-        let (locate, path) = (OFlags::PATH | OFlags::CLOEXEC, OsStr::from_bytes(&self.path_bytes));
-        let (tid, start, end) = self.mapped;
-        let locate_in = |root: &str| {
-            let root = rustix::fs::open(root, locate, Mode::empty()).ok()?;
-            let confined = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
-            rustix::fs::openat2(root, path, locate, Mode::empty(), confined).ok()
-        };
+        let ((tid, start, end), path) = (self.mapped, OsStr::from_bytes(&self.path_bytes));
+        let locate_in =
+            |root: &str| confined::locate_in(confined::locate(root)?, path, OFlags::empty());
         // Overlayfs and btrfs give `stat` another device than they give mappings, so the device
         // is compared only where we look outside the process's own view.
         let verified = |located: OwnedFd, same_device: bool| {
             let stat = rustix::fs::fstat(&located).ok()?;
-            let matches = FileType::from_raw_mode(stat.st_mode).is_file()
-                && stat.st_ino == inode.number
+            let matches = stat.st_ino == inode.number
                 && (!same_device || stat.st_dev == rustix::fs::makedev(inode.major, inode.minor));
-            matches.then(|| File::open(format!("/proc/self/fd/{}", located.as_raw_fd())).ok())?
+            matches.then(|| confined::open_regular(located))?
         };
         let mapped = format!("/proc/{tid}/map_files/{:x}-{:x}", start.0, end.0);
-        (rustix::fs::open(mapped, locate, Mode::empty()).ok().and_then(|fd| verified(fd, false)))
+        (confined::locate(mapped).and_then(|fd| verified(fd, false)))
             .or_else(|| verified(locate_in(&format!("/proc/{tid}/root"))?, false))
             .or_else(|| verified(locate_in("/")?, true))
     }
@@ -119,12 +124,14 @@ impl Backing {
 #[derive(Debug)]
 pub struct OpenFiles {
     by_inode: Mutex<HashMap<Inode, Weak<OpenFile>>>,
+    /// By mount and inode.
+    roots: Mutex<HashMap<(u64, u64), Weak<OwnedFd>>>,
     limit: usize,
 }
 
 impl OpenFiles {
     pub fn new(limit: usize) -> Self {
-        Self { by_inode: Mutex::default(), limit }
+        Self { by_inode: Mutex::default(), roots: Mutex::default(), limit }
     }
 
     /// Opens ahead of need, unless half of the limit is in use: the rest is for sampled files.
@@ -132,6 +139,20 @@ impl OpenFiles {
         if self.has_room(self.limit / 2) {
             self.open(backing);
         }
+    }
+
+    fn root_of(&self, tid: Tid) -> Option<Arc<OwnedFd>> {
+        let root = confined::locate(format!("/proc/{tid}/root"))?;
+        let place =
+            rustix::fs::statx(&root, "", AtFlags::EMPTY_PATH, StatxFlags::INO | StatxFlags::MNT_ID)
+                .ok()?;
+        let (key, mut roots) = ((place.stx_mnt_id, place.stx_ino), self.roots.lock());
+        roots.get(&key).and_then(Weak::upgrade).or_else(|| {
+            let root = Arc::new(root);
+            roots.retain(|_, root| root.strong_count() > 0);
+            roots.insert(key, Arc::downgrade(&root));
+            Some(root)
+        })
     }
 
     fn has_room(&self, limit: usize) -> bool {
@@ -148,7 +169,11 @@ impl OpenFiles {
             let shared = self.by_inode.lock().get(&inode).and_then(Weak::upgrade);
             shared.filter(|file| file.is_unchanged()).or_else(|| {
                 let file = self.has_room(self.limit).then(|| backing.open(inode))??;
-                let file = Arc::new(OpenFile { identity: FileIdentity::of(&file)?, file });
+                let file = Arc::new(OpenFile {
+                    identity: FileIdentity::of(&file)?,
+                    file,
+                    root: self.root_of(backing.mapped.0),
+                });
                 self.by_inode.lock().insert(inode, Arc::downgrade(&file));
                 Some(file)
             })

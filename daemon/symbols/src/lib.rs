@@ -4,24 +4,40 @@
 //! [`Symbolizer`] reads files and may be slow. Profiled programs are untrusted: their files are
 //! read, never mapped, and an address without a sure name gets none.
 
+mod binary;
+mod cache;
+mod cfi;
+mod confined;
+mod debug_file;
 mod demangle;
 mod elf;
 mod files;
 mod go;
 mod history;
+mod jit;
 mod kallsyms;
+mod kernel;
+mod lines;
+mod plt;
 mod processes;
 pub mod procfs;
 #[cfg(test)]
 mod properties;
 mod recorded;
+mod runtime;
 mod space;
 mod symbolizer;
 mod table;
+mod unwind;
 
 pub use files::{Backing, FileIdentity};
 pub use history::Span;
+pub use jit::JitCode;
+pub use kernel::KernelNames;
+pub use lines::Call;
 pub use processes::{Processes, Task, Thread};
 pub use recorded::{KERNEL_PATH, RecordedFiles};
+pub use runtime::Runtime;
 pub use space::{AddressSpace, Layer, Region};
-pub use symbolizer::{CodeIdentity, CodeName, Symbolizer};
+pub use symbolizer::{CodeIdentity, CodeName, DebugServer, Settings, Symbolizer};
+pub use unwind::{Architecture, Step, unwind};

@@ -1,6 +1,7 @@
 //! What /proc says of processes that were there first.
 
 use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
 use cgperf_record::{Address, FileOffset, Inode, Mapping, Pid, Tid, Timestamp};
 
@@ -57,6 +58,9 @@ pub fn threads(pid: Pid) -> Vec<Tid> {
 #[derive(Clone, Copy, Debug)]
 pub struct Status {
     pub pid: Pid,
+    /// In its own pid namespace.
+    pub own_pid: Pid,
+    caught_signals: u64,
     /// The letter that `ps` shows.
     pub state: char,
     pub uid: u32,
@@ -66,6 +70,24 @@ pub struct Status {
     pub switches: u64,
 }
 
+impl Status {
+    pub fn catches(&self, signal: rustix::process::Signal) -> bool {
+        self.caught_signals >> (signal.as_raw() - 1) & 1 == 1
+    }
+}
+
+pub fn start_time(pid: Pid) -> Option<SystemTime> {
+    let stat = std::fs::read(format!("/proc/{pid}/stat")).ok()?;
+    let after_name = std::str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?;
+    let ticks: u64 = after_name.split_whitespace().nth(19)?.parse().ok()?;
+    let uptime =
+        Duration::try_from(rustix::time::clock_gettime(rustix::time::ClockId::Boottime)).ok()?;
+    Some(
+        SystemTime::now() - uptime
+            + Duration::from_millis(ticks * 1000 / rustix::param::clock_ticks_per_second()),
+    )
+}
+
 pub fn status(tid: Tid) -> Option<Status> {
     let bytes = std::fs::read(format!("/proc/{tid}/status")).ok()?;
     let text = String::from_utf8_lossy(&bytes);
@@ -73,6 +95,15 @@ pub fn status(tid: Tid) -> Option<Status> {
         |key| text.lines().find_map(|line| line.strip_prefix(key)?.split_whitespace().next());
     Some(Status {
         pid: Pid(field("Tgid:")?.parse().ok()?),
+        own_pid: Pid(text
+            .lines()
+            .find_map(|line| line.strip_prefix("NStgid:"))
+            .or(field("Tgid:"))?
+            .split_whitespace()
+            .next_back()?
+            .parse()
+            .ok()?),
+        caught_signals: u64::from_str_radix(field("SigCgt:")?, 16).ok()?,
         state: field("State:")?.chars().next()?,
         uid: field("Uid:")?.parse().ok()?,
         gid: field("Gid:")?.parse().ok()?,

@@ -5,9 +5,12 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
+use crate::binary::{Binary, Source};
+use crate::cfi::UnwindTables;
 use crate::demangle::demangle;
 use crate::elf::Elf;
-use crate::go::GoLines;
+use crate::go::GoTable;
+use crate::jit::Functions;
 use crate::kallsyms::KernelSymbols;
 use crate::procfs::parse_maps_line;
 
@@ -28,14 +31,21 @@ fn names_are_demangled_as_perf_shows_them() {
 #[test]
 fn a_damaged_elf_file_never_panics() {
     let image = std::fs::read("/bin/sh").unwrap();
-    assert!(Elf::read(&image[..], None).unwrap().layout().is_some());
-    // The program headers are at the start, and the section headers at the end.
-    let place = prop_oneof![0..1024_usize, image.len() - 2048..image.len()];
-    proptest!(config(), |(changes in vec((place, any::<u8>()), 1..20), offset in 0..1_u64 << 18)| {
+    let open = |bytes: Vec<u8>| Binary::open(Source::Memory(bytes));
+    let whole = open(image.clone()).unwrap();
+    assert!(Elf::read(&whole, || None, 1 << 24).layout().is_some());
+    assert!(
+        UnwindTables::read(&whole, || None, 1 << 24).unwrap().0.rules_at(whole.entry).is_some()
+    );
+    // The program headers are at the start, the section headers at the end, and the tables between.
+    let place = prop_oneof![0..1024_usize, image.len() - 2048..image.len(), 0..image.len()];
+    proptest!(config(), |(changes in vec((place, any::<u8>()), 1..40), address in 0..1_u64 << 17)| {
         let mut damaged = image.clone();
         changes.into_iter().for_each(|(at, byte)| damaged[at] = byte);
-        if let Some(elf) = Elf::read(&damaged[..], None) {
-            let _ = (elf.layout(), elf.function_at(FileOffset(offset)), elf.object_at(FileOffset(offset)));
+        if let Some(binary) = open(damaged) {
+            let elf = Elf::read(&binary, || None, 1 << 24);
+            let _ = (elf.layout(), elf.function_at(address), elf.object_at(FileOffset(address)));
+            let _ = UnwindTables::read(&binary, || None, 1 << 24).map(|(tables, _)| tables.rules_at(address));
         }
     });
 }
@@ -75,8 +85,25 @@ proptest! {
     #[test]
     fn a_go_line_table_of_any_content_never_panics(words in vec(prop_oneof![0..200_u32, any::<u32>()], 20..80), address in 0..300_u64) {
         let table: Vec<u8> = [0xffff_fff1, 0x0801_0000].into_iter().chain(words).flat_map(u32::to_le_bytes).collect();
-        let lines = GoLines::new(&table, 100).unwrap();
-        prop_assert!(lines.line_at(address).is_none() || address >= 100);
+        let table = GoTable::new(table, 100).unwrap();
+        prop_assert!(table.function_at(address).map(|it| (it.name(), it.line(), it.has_frame())).is_none() || address >= 100);
+    }
+
+    #[test]
+    fn the_latest_function_at_an_address_names_it(functions in vec((0..60_u64, 0..9_u64), 0..12), address in 0..70_u64, junk in vec(any::<u8>(), 0..80)) {
+        let (mut map, mut dump) = (Vec::new(), [*b"DTiJ\x01\0\0\0", 40_u64.to_le_bytes(), [0; 8], [0; 8], [0; 8]].concat());
+        for (index, (start, size)) in functions.iter().enumerate() {
+            map.extend(format!("{start:#x} {size:x} f {index:05}\r\n").bytes());
+            dump.extend([64 << 32, 0, 0, *start, *start, *size, 0].map(u64::to_le_bytes).concat());
+            dump.extend(format!("f {index:05}\0").bytes());
+        }
+        let (mut of_map, mut of_dump) = (Functions::with_room(1 << 20), Functions::with_room(1 << 20));
+        prop_assert_eq!([of_map.add_map(&map), of_dump.add_dump(&dump)], [map.len() as u64, dump.len() as u64]);
+        let latest = functions.iter().rposition(|(start, size)| (*start..start + size).contains(&address)).map(|index| format!("f {index:05}"));
+        prop_assert!(of_map.name(address).is_none_or(|name| Some(&**name) == latest.as_deref()));
+        prop_assert!(of_map.name(address).is_some() || functions.last().is_none_or(|(start, size)| !(*start..start + size).contains(&address)));
+        prop_assert_eq!(of_map.name(address), of_dump.name(address));
+        let _ = (of_map.add_map(&junk), of_dump.add_dump(&junk));
     }
 
     #[test]

@@ -1,9 +1,7 @@
 //! Finding the files of a recording, whose paths are another host's, by their build ids.
 
 use std::ffi::OsStr;
-use std::fs::File;
 use std::ops::Range;
-use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -11,16 +9,14 @@ use std::sync::Arc;
 use cgperf_record::{Address, BuildId, Inode, Mapping};
 use hashbrown::HashMap;
 use parking_lot::Mutex;
-use rustix::fs::{FileType, Mode, OFlags, ResolveFlags};
 
-use crate::elf::Elf;
+use crate::binary::Binary;
+use crate::confined;
 use crate::files::OpenFile;
 
 pub const KERNEL_PATH: &str = "[kernel.kallsyms]";
 const MAX_KEPT_FILES: usize = 256;
 const MAX_KERNEL_PARTS: usize = 4096;
-/// proc, sysfs, debugfs and tracefs, whose regular files act when they are read.
-const ACTIVE_FILE_SYSTEMS: [i64; 4] = [0x9fa0, 0x6265_6572, 0x6462_6720, 0x7472_6163];
 
 /// The recorded kernel's text, or a module.
 #[derive(Clone, Debug)]
@@ -35,7 +31,7 @@ type KeptFile = (Option<BuildId>, Arc<OpenFile>);
 
 #[derive(Debug, Default)]
 pub struct RecordedFiles {
-    roots: Vec<PathBuf>,
+    pub(crate) roots: Vec<PathBuf>,
     build_ids: Mutex<HashMap<Box<[u8]>, BuildId>>,
     kernel: Mutex<Vec<KernelPart>>,
     /// The running kernel took the samples.
@@ -98,7 +94,7 @@ impl RecordedFiles {
 
     /// Looks in each root at the recorded path, at the bare file name, and where perf's cache and
     /// distributions keep files by build id.
-    pub(crate) fn find(&self, path: &[u8], id: &BuildId) -> Option<Elf> {
+    pub(crate) fn find(&self, path: &[u8], id: &BuildId) -> Option<Binary> {
         let path = Path::new(OsStr::from_bytes(path));
         let (first, rest) = id.as_str().split_at_checked(2)?;
         let by_id = Path::new(".build-id").join(first).join(rest);
@@ -106,23 +102,14 @@ impl RecordedFiles {
         let files = self.roots.iter().flat_map(|root| places.map(|place| (root, place)));
         let matches =
             |(known, _): &&KeptFile| known.as_ref().is_some_and(|known| known.matches(id));
-        let reopen = |(_, open): &KeptFile| {
-            File::open(format!("/proc/self/fd/{}", open.file.as_raw_fd())).ok()
-        };
-        let kept = self.kept.lock().values().find(matches).and_then(reopen);
-        kept.into_iter()
-            .chain(files.filter_map(|(root, place)| open_regular(root, place)))
-            .find_map(|file| Elf::read(&object::ReadCache::new(file), Some(id)))
+        let kept = self
+            .kept
+            .lock()
+            .values()
+            .find(matches)
+            .and_then(|(_, open)| open.file.try_clone().ok());
+        let files =
+            files.filter_map(|(root, place)| confined::open_in(confined::locate(root)?, place));
+        kept.into_iter().chain(files).find_map(|file| Binary::of_build(file, id))
     }
-}
-
-fn open_regular(root: &Path, path: &Path) -> Option<File> {
-    // O_PATH opens nothing yet, so a FIFO or a device at the path has no effect.
-    let locate = OFlags::PATH | OFlags::CLOEXEC;
-    let root = rustix::fs::open(root, locate, Mode::empty()).ok()?;
-    let confined = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
-    let located = rustix::fs::openat2(root, path, locate, Mode::empty(), confined).ok()?;
-    let regular = FileType::from_raw_mode(rustix::fs::fstat(&located).ok()?.st_mode).is_file();
-    let inert = !ACTIVE_FILE_SYSTEMS.contains(&rustix::fs::fstatfs(&located).ok()?.f_type);
-    (regular && inert).then(|| File::open(format!("/proc/self/fd/{}", located.as_raw_fd())).ok())?
 }

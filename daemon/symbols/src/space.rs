@@ -146,16 +146,22 @@ pub struct AddressSpace {
     layers: [Mutex<Regions>; 2],
     /// The pid has run another image since, so /proc no longer describes this one.
     superseded: AtomicBool,
+    pub(crate) jit: std::sync::OnceLock<Option<Arc<crate::JitCode>>>,
 }
 
 impl AddressSpace {
     pub(crate) fn unknown(pid: Pid, superseded: bool) -> Self {
-        Self { pid, layers: Default::default(), superseded: superseded.into() }
+        Self {
+            pid,
+            layers: Default::default(),
+            superseded: superseded.into(),
+            jit: Default::default(),
+        }
     }
 
     pub(crate) fn after_exec(pid: Pid, time: Timestamp) -> Self {
         let empty = || Mutex::new(Regions { whole_at: Some(time), ..Regions::default() });
-        Self { pid, layers: [empty(), empty()], superseded: false.into() }
+        Self { pid, layers: [empty(), empty()], superseded: false.into(), jit: Default::default() }
     }
 
     pub(crate) fn forked(&self, pid: Pid) -> Self {
@@ -167,7 +173,7 @@ impl AddressSpace {
                 ..Regions::default()
             })
         });
-        Self { pid, layers, superseded: false.into() }
+        Self { pid, layers, superseded: false.into(), jit: Default::default() }
     }
 
     pub(crate) fn supersede(&self) {
@@ -206,6 +212,18 @@ impl AddressSpace {
 
     pub fn find(&self, layer: Layer, address: Address, time: Timestamp) -> Option<Region> {
         self.layers[layer as usize].lock().find(address, time).cloned()
+    }
+
+    pub(crate) fn is_superseded(&self) -> bool {
+        self.superseded.load(Ordering::Acquire)
+    }
+
+    pub(crate) fn code_files(&self) -> Vec<Arc<Backing>> {
+        let live = self.layers[Layer::Code as usize].lock().live.clone();
+        live.values()
+            .filter(|region| region.backing.is_file())
+            .map(|region| region.backing.clone())
+            .collect()
     }
 
     /// The code of the files nearest below and above an address, which may be one's data.

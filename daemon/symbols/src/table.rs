@@ -14,9 +14,13 @@ pub struct Symbol {
 #[derive(Debug, Default)]
 pub struct SymbolTable(Vec<Symbol>);
 
+/// Every symbol could point at one endless string.
+const MAX_NAME_BYTES: usize = 8192;
+
 pub fn name_at(strings: &[u8], offset: u32) -> &[u8] {
     let rest = strings.get(offset as usize..).unwrap_or_default();
-    std::ffi::CStr::from_bytes_until_nul(rest).map_or(&[], std::ffi::CStr::to_bytes)
+    let rest = &rest[..rest.len().min(MAX_NAME_BYTES)];
+    std::ffi::CStr::from_bytes_until_nul(rest).map_or(rest, std::ffi::CStr::to_bytes)
 }
 
 impl SymbolTable {

@@ -26,6 +26,8 @@ pub struct Tally {
     pub without_point: u64,
     /// Records that only read a group.
     pub readings: u64,
+    /// Turns in absences that there was no room for.
+    pub turns_dropped: u64,
     pub aux_truncated: u64,
     pub aux_collisions: u64,
     pub aux_partial: u64,
@@ -44,6 +46,7 @@ impl std::ops::AddAssign for Tally {
         self.lost = self.lost.saturating_add(other.lost);
         self.without_point += other.without_point;
         self.readings += other.readings;
+        self.turns_dropped += other.turns_dropped;
         self.aux_truncated += other.aux_truncated;
         self.aux_collisions += other.aux_collisions;
         self.aux_partial += other.aux_partial;
@@ -89,6 +92,15 @@ pub enum PointKind {
     Reading,
     /// A sample that the filter rejected, whose counts must not go to the next.
     Rejected,
+    /// A turn in a thread's absence from the CPU. The point has no task.
+    Absence(Tid, Turn),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Turn {
+    Preempted,
+    Woken,
+    Returned,
 }
 
 /// One record that the worker must see by itself.
@@ -170,13 +182,20 @@ impl Batch {
 
     /// `point`'s ranges are filled in here.
     #[inline]
-    pub(super) fn add_point(&mut self, point: Point, record: &[u8], deltas: &[u64]) {
-        fn append<T: Copy>(to: &mut Vec<T>, items: &[T]) -> Range<u32> {
-            to.extend_from_slice(items);
-            (to.len() - items.len()) as u32..to.len() as u32
-        }
-        let (record, deltas) = (append(&mut self.bytes, record), append(&mut self.deltas, deltas));
-        self.points.push(Point { record, deltas, ..point });
+    pub(super) fn add_point(
+        &mut self,
+        point: Point,
+        write_record: impl FnOnce(&mut Vec<u8>),
+        deltas: &[u64],
+    ) {
+        let starts = (self.bytes.len() as u32, self.deltas.len() as u32);
+        write_record(&mut self.bytes);
+        self.deltas.extend_from_slice(deltas);
+        self.points.push(Point {
+            record: starts.0..self.bytes.len() as u32,
+            deltas: starts.1..self.deltas.len() as u32,
+            ..point
+        });
     }
 
     /// Empties it for another round, in which the collector then need not allocate. Memory that

@@ -8,7 +8,7 @@ use cgperf_kernel::cgroup::CgroupPath;
 use cgperf_record::{CallChain, CgroupId, Pid, Privilege, RawRecord, Sample, Tid, Timestamp};
 use parking_lot::Mutex;
 
-use super::batch::{Batch, BatchTask, Point, PointKind, RowKey};
+use super::batch::{Batch, BatchTask, Point, PointKind, RowKey, Turn};
 use crate::shape::Writer;
 use crate::tracker::World;
 
@@ -202,7 +202,7 @@ impl Route {
             }
         }
         // A group's counts are in its deltas. Without them they stay unattributed.
-        let period = if writer.reads_group() { 0 } else { sample.period.unwrap_or(1) };
+        let period = if writer.has_other_values() { 0 } else { sample.period.unwrap_or(1) };
         let (samples, sum) = match row {
             Some(row) => {
                 let row = &mut self.batch.rows[row as usize];
@@ -223,8 +223,13 @@ impl Route {
         let Some(task) = task.filter(|_| self.batch.size() < self.inlet.room / 4 * 3) else {
             return false;
         };
-        let record =
-            if matches!(kind, PointKind::Sample { .. }) { arrival.raw.bytes() } else { &[] };
+        let record = |out: &mut Vec<u8>| match kind {
+            PointKind::Sample { .. } if arrival.writer.unwinding.is_some() => {
+                arrival.sample.write_trimmed(arrival.raw, out)
+            }
+            PointKind::Sample { .. } => out.extend_from_slice(arrival.raw.bytes()),
+            _ => {}
+        };
         let (writer, time, after_loss) = (arrival.writer_index, arrival.time, arrival.after_loss);
         let point = Point { kind, writer, task, time, after_loss, record: 0..0, deltas: 0..0 };
         // Mixed counts are still the session's own, unless others share its events.
@@ -232,6 +237,21 @@ impl Route {
             if matches!(self.inlet.claim, Claim::All) { arrival.rises } else { arrival.deltas };
         self.batch.add_point(point, record, deltas);
         true
+    }
+
+    pub fn add_turn(&mut self, tid: Tid, turn: Turn, time: Timestamp) {
+        if self.batch.size() >= self.inlet.room {
+            return self.batch.tally.turns_dropped += 1;
+        }
+        self.batch.points.push(Point {
+            kind: PointKind::Absence(tid, turn),
+            writer: 0,
+            task: 0,
+            time,
+            record: 0..0,
+            deltas: 0..0,
+            after_loss: false,
+        });
     }
 
     pub fn add_counts(&mut self, arrival: &Arrival<'_>, path: &CgroupPath) {

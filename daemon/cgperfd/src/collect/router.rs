@@ -5,16 +5,17 @@
 use std::sync::Arc;
 
 use cgperf_kernel::cgroup::CgroupPath;
+use cgperf_record::tracepoint::FieldValue;
 use cgperf_record::{
     AttrFlags, CgroupId, Pid, RawRecord, Record, RecordKind, Sample, Tid, Timestamp,
 };
 use hashbrown::HashMap;
 use parking_lot::Mutex;
 
-use super::batch::{Batch, Tally};
+use super::batch::{Batch, Tally, Turn};
 use super::deltas::Deltas;
 use super::route::{Arrival, Claim, Inlet, Route, chain_from_branches};
-use crate::shape::Shape;
+use crate::shape::{AbsenceRole, Shape};
 use crate::tracker::World;
 
 const MAX_CACHED_CGROUPS: usize = 4096;
@@ -111,6 +112,10 @@ impl Router {
         }
     }
 
+    fn turn(&mut self, tid: Tid, turn: Turn, time: Timestamp) {
+        self.routes.iter_mut().for_each(|route| route.add_turn(tid, turn, time));
+    }
+
     #[cold]
     fn notice(&mut self, raw: RawRecord<'_>, writer: u32, ring: &mut RingHistory) -> Option<()> {
         let (record, trailer) =
@@ -127,6 +132,10 @@ impl Router {
             }
             Record::LostSamples { count } => self.tally(Tally { pmu_dropped: count, ..none }),
             Record::Throttle => self.tally(Tally { throttles: 1, ..none }),
+            Record::SwitchIn => self.turn(trailer.task?.1, Turn::Returned, trailer.time?),
+            Record::SwitchOut { preempted: true, .. } => {
+                self.turn(trailer.task?.1, Turn::Preempted, trailer.time?)
+            }
             Record::Exit(task) => ring.last_exit = Some((task.pid, task.tid)),
             _ => {}
         }
@@ -138,6 +147,11 @@ impl Router {
         let writer = self.shape.writers.get(writer_index as usize)?;
         let sample = Sample::parse(raw, &writer.attr).ok()?;
         let time = sample.time.unwrap_or_default();
+        if let Some(AbsenceRole::Wakes(field)) = &writer.absences {
+            let FieldValue::Signed(tid) = field.read(sample.raw?)? else { return None };
+            self.turn(Tid(tid as u32), Turn::Woken, time);
+            return Some(());
+        }
         let mut task = sample.task.unwrap_or(UNKNOWN_TASK);
         if task.1 == Tid::RELEASED {
             let same_process = |exited: &(Pid, Tid)| task.0 == exited.0 || task.0 == UNKNOWN_TASK.0;
@@ -157,6 +171,10 @@ impl Router {
         if writer.stacks_from_branches() {
             chain_from_branches(&sample, &mut self.chain);
             chain = &self.chain;
+        } else if writer.unwinding.is_some() {
+            // Its callers are for the worker to find.
+            chain = &chain
+                [..chain.len().min(8 * (sample.call_chain.unwrap_or_default().user_start() + 1))];
         }
         let id = sample.cgroup.unwrap_or_default();
         let destination = self.destinations.entry(id).or_insert_with(|| {

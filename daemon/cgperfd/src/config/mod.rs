@@ -24,6 +24,8 @@ pub struct Config {
     pub state_dir: PathBuf,
     pub event_tables: Option<PathBuf>,
     pub symbol_roots: Vec<PathBuf>,
+    pub debuginfod_urls: Vec<String>,
+    pub attach_to_jvms: bool,
     pub limits: Limits,
     pub presets: BTreeMap<String, SessionSpec>,
     pub ratios: BTreeMap<String, RatioRule>,
@@ -37,6 +39,8 @@ impl Default for Config {
             state_dir: "/var/lib/cgperf".into(),
             event_tables: None,
             symbol_roots: vec!["/".into()],
+            debuginfod_urls: Vec::new(),
+            attach_to_jvms: false,
             limits: Limits::default(),
             presets: BTreeMap::new(),
             ratios: BTreeMap::new(),
@@ -88,6 +92,8 @@ pub struct Limits {
     pub spool: ByteSize,
     #[serde(deserialize_with = "values::size")]
     pub upload: ByteSize,
+    #[serde(deserialize_with = "values::size")]
+    pub debuginfod_cache: ByteSize,
 }
 
 impl Default for Limits {
@@ -105,6 +111,7 @@ impl Default for Limits {
             tasks_fork_time: Duration::from_millis(1),
             spool: ByteSize::gib(1),
             upload: ByteSize::gib(4),
+            debuginfod_cache: ByteSize::gib(2),
         }
     }
 }

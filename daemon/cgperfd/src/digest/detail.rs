@@ -68,7 +68,7 @@ pub fn words_of(sample: &Sample<'_>) -> DetailWords {
 
 impl DetailKeys {
     pub fn new(shape: &Shape, writer: &Writer) -> Self {
-        let attr = &writer.attr;
+        let attr = &writer.kept_attr();
         let [weight, second, third] = Key::WEIGHTS;
         let has = |fields| attr.fields.intersects(fields);
         let of_accesses = [

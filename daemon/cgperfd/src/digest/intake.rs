@@ -4,9 +4,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use cgperf_profile::{Access, Labels, Stack};
-use cgperf_record::{AttrFlags, RawRecord, Sample, Timestamp};
+use cgperf_record::{AttrFlags, RawRecord, Sample, SampleFields, Tid, Timestamp};
 use parking_lot::Mutex;
 
+use super::absences::Absences;
 use super::branches::KnownRows;
 use super::carries::{Carry, FILTERED, UNATTRIBUTED};
 use super::detail::words_of;
@@ -27,6 +28,7 @@ pub struct Intake {
     pub spare: Vec<Batch>,
     world: Arc<Mutex<World>>,
     held: Vec<Held>,
+    absences: Absences,
     swept: Instant,
     filtered: Stack,
 }
@@ -36,6 +38,7 @@ pub struct Intake {
 struct Round {
     branch_rows: KnownRows,
     counters: Vec<(usize, u64)>,
+    unwound: Vec<u8>,
 }
 
 impl Intake {
@@ -45,6 +48,7 @@ impl Intake {
             spare: Vec::new(),
             world,
             held: Vec::new(),
+            absences: Absences::default(),
             swept: Instant::now(),
             filtered: Stack::placeholder(FILTERED),
         }
@@ -60,6 +64,9 @@ impl Intake {
     ) {
         let (mut held, wanted_spares) = (std::mem::take(&mut self.held), batches.len());
         held.iter_mut().for_each(Held::begin_round);
+        self.namer.begin_round();
+        let losses = |digest: &Digest| digest.tally.lost.wrapping_add(digest.tally.turns_dropped);
+        let earlier_losses = losses(digest);
         for batch in batches {
             let mut new = Held::new(batch);
             new.begin_round();
@@ -89,8 +96,29 @@ impl Intake {
         );
         self.spare.truncate(wanted_spares + 1);
         self.held = held;
+        if losses(digest) != earlier_losses {
+            self.absences.forget(outlet);
+        }
         if self.swept.elapsed() >= SWEEP_INTERVAL || self.namer.is_full() {
             self.sweep(horizon, digest);
+        }
+    }
+
+    /// Brings in what no sample waits for: late names, and the time of threads that are still away.
+    pub fn catch_up(
+        &mut self,
+        (until, is_last): (Timestamp, bool),
+        members: impl FnOnce() -> Vec<Tid>,
+        digest: &mut Digest,
+        outlet: &mut dyn Outlet,
+    ) {
+        self.namer.name_late(|frame, named| digest.ledger.profile.rename(frame, named));
+        if digest.shape.samplers().any(|writer| writer.absences.is_some()) {
+            let members: hashbrown::HashSet<_> = members().into_iter().collect();
+            self.absences.book(until, |origin| !members.contains(&origin.task.tid), digest, outlet);
+        }
+        if is_last {
+            self.absences.end(until, digest, &mut self.namer, outlet);
         }
     }
 
@@ -123,24 +151,44 @@ impl Intake {
             .counts
             .values()
             .for_each(|(cgroup, counts)| digest.add_counts(cgroup, counts.iter().copied()));
-        let mut add = |writer: u32, task: &NamedTask, stack: &Stack, cpu, (samples, period)| {
-            let Some(event) = digest.shape.writers[writer as usize].event else { return };
+        let mut add = |writer: u32,
+                       task: &NamedTask,
+                       stack: &Stack,
+                       cpu,
+                       (samples, period),
+                       namer: &Namer| {
+            let Writer { event: Some(event), unwinding, .. } =
+                digest.shape.writers[writer as usize]
+            else {
+                return;
+            };
+            let truncated = unwinding.map(|_| namer.truncate(stack));
+            let stack = truncated.as_ref().unwrap_or(stack);
+            digest.truncated_stacks += if namer.is_truncated(stack) { samples } else { 0 };
             let account =
                 digest.ledger.account(event, task, stack, cpu, digest.other_detail(writer));
             digest.ledger.add(account, samples, [(event, period)]);
         };
         for index in 0..held.batch.rows.len() as u32 {
-            held.name_row(index, &mut self.namer);
-            let row = &held.batch.rows[index as usize];
-            if let (Some(task), Some(stack), 1..) =
-                (held.task(row.key.task), held.stack(index), row.samples)
-            {
-                add(row.key.writer, task, stack, row.key.cpu, (row.samples, row.period));
+            let row = held.batch.rows[index as usize].clone();
+            held.name_task(row.key.task, row.time, &mut self.namer);
+            if row.samples > 0 {
+                held.name_row(index, &mut self.namer);
+            }
+            if let (Some(task), Some(stack)) = (held.task(row.key.task), held.stack(index)) {
+                add(
+                    row.key.writer,
+                    task,
+                    stack,
+                    row.key.cpu,
+                    (row.samples, row.period),
+                    &self.namer,
+                );
             }
         }
         for (&writer, &sums) in &held.batch.overflow {
             let (task, stack) = Digest::other_task();
-            add(writer, &task, &stack, None, sums);
+            add(writer, &task, &stack, None, sums, &self.namer);
         }
     }
 
@@ -181,6 +229,9 @@ impl Intake {
         digest: &mut Digest,
         outlet: &mut dyn Outlet,
     ) -> Option<()> {
+        if let PointKind::Absence(tid, turn) = point.kind {
+            return self.absences.turn((tid, turn), point.time, digest, &mut self.namer, outlet);
+        }
         let image = held.name_task(point.task, point.time, &mut self.namer);
         round.counters.clear();
         if writer.reads_group() {
@@ -194,7 +245,7 @@ impl Intake {
         }
         let row = match point.kind {
             PointKind::Sample { row } => row,
-            PointKind::Reading => return None,
+            PointKind::Reading | PointKind::Absence(..) => return None,
             PointKind::Rejected => {
                 let mut values = vec![0; digest.shape.events.len()];
                 round.counters.iter().for_each(|&(event, count)| values[event] = count);
@@ -203,9 +254,26 @@ impl Intake {
                 return None;
             }
         };
-        held.name_row(row, &mut self.namer);
-        let (raw, _) = RawRecord::split(slice(&held.batch.bytes, &point.record)).ok()?;
-        let sample = Sample::parse(raw, &writer.attr).ok()?;
+        if writer.unwinding.is_none() {
+            held.name_row(row, &mut self.namer);
+        }
+        let (mut raw, _) = RawRecord::split(slice(&held.batch.bytes, &point.record)).ok()?;
+        let mut sample = Sample::parse(raw, &writer.attr).ok()?;
+        let mut unwound = None;
+        if let Some(discarded) = writer.unwinding {
+            let chain = self.namer.unwind(image, &sample, point.time);
+            let leaf = sample
+                .ip
+                .filter(|_| chain.len() <= size_of::<u64>())
+                .map(|ip| (sample.privilege, ip));
+            unwound = Some(self.namer.stack(image, leaf, &chain, point.time));
+            if discarded.contains(SampleFields::STACK_USER) {
+                round.unwound.clear();
+                sample.write_unwound(raw, &chain, discarded, &mut round.unwound);
+                raw = RawRecord::split(&round.unwound).ok()?.0;
+                sample = Sample::parse(raw, &writer.kept_attr()).ok()?;
+            }
+        }
         let (origin, address) = (
             &held.batch.tasks[point.task as usize],
             sample.address.filter(|address| address.0 != 0),
@@ -219,7 +287,7 @@ impl Intake {
             task: held.task(point.task)?,
             credentials: origin.credentials,
             image,
-            stack: held.stack(row)?,
+            stack: unwound.as_ref().or(held.stack(row))?,
             counters: &round.counters,
             data: address.map_or_else(DataPlace::default, |at| {
                 self.namer.data(image, origin.task.tid, at, point.time)
@@ -227,6 +295,7 @@ impl Intake {
         };
         let mut account = held.accounts[row as usize];
         let words = (writer.has_detail()
+            && unwound.is_none()
             && digest.details[point.writer as usize].is_told_by_words())
         .then(|| (row, words_of(&sample)));
         let mut new_detailed = None;
@@ -243,12 +312,15 @@ impl Intake {
                 ))
             });
             digest.add_sample(own, &named);
-            account = Some(own).filter(|_| !writer.has_detail());
+            digest.truncated_stacks += u64::from(self.namer.is_truncated(named.stack));
+            account = Some(own).filter(|_| !writer.has_detail() && unwound.is_none());
         }
         if let (Some(branches), true) = (&mut digest.branches, writer.records_branches()) {
             branches.add(&named, &mut self.namer, &mut round.branch_rows);
         }
-        if outlet.is_open() {
+        if writer.absences.is_some() {
+            self.absences.begin(&named, origin, outlet);
+        } else if outlet.is_open() {
             outlet.sample(&named, &mut self.namer);
         }
         held.accounts[row as usize] = account;
@@ -267,7 +339,8 @@ impl Digest {
 
     fn add_sample(&mut self, account: Account, named: &NamedSample<'_>) {
         let (sample, writer) = (named.sample, named.writer);
-        let period = (!writer.reads_group()).then(|| (named.event, sample.period.unwrap_or(1)));
+        let period =
+            (!writer.has_other_values()).then(|| (named.event, sample.period.unwrap_or(1)));
         let values = named.counters.iter().copied().chain(period);
         self.ledger.add(account, 1, values.clone());
         if writer.has_accesses() {

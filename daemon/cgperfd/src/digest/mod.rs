@@ -1,6 +1,7 @@
 //! The slow half of the pipeline: names what collectors gathered, sums it, and passes each sample
 //! on to whoever wants to see it.
 
+mod absences;
 mod branches;
 mod carries;
 mod detail;
@@ -68,6 +69,7 @@ pub struct Digest {
     carries: Carries,
     details: Vec<DetailKeys>,
     pub tally: Tally,
+    pub truncated_stacks: u64,
     /// For each event, what threads outside the cgroup counted.
     pub foreign_counts: Vec<u64>,
     /// Samples whose fields or branches there was no room to look at.
@@ -89,6 +91,7 @@ impl Digest {
             carries: Carries::new(shape.events.len()),
             details: shape.writers.iter().map(|writer| DetailKeys::new(shape, writer)).collect(),
             tally: Tally::default(),
+            truncated_stacks: 0,
             foreign_counts: vec![0; shape.events.len()],
             unseen: 0,
             shape: shape.clone(),

@@ -19,10 +19,10 @@ impl Planner<'_> {
         let default = [self.default_events()];
         let lists = if self.spec.events.is_empty() { &default[..] } else { &self.spec.events };
         for list in lists {
-            let list = if list.trim().eq_ignore_ascii_case(super::spe::MEMORY_ACCESSES) {
-                self.memory_events()?
-            } else {
-                list
+            let list = match &*list.trim().to_lowercase() {
+                super::spe::MEMORY_ACCESSES => self.memory_events()?,
+                super::off_cpu::OFF_CPU => super::off_cpu::SWITCHES,
+                _ => list,
             };
             for group in event::resolve(list, self.world.host)? {
                 if self.shape.events.len() + group.members.len() > MAX_EVENTS {
@@ -123,7 +123,7 @@ impl Planner<'_> {
                 format!("max-stack is above kernel.perf_event_max_stack; give at most {most}");
             return Err(Cause::Unavailable.at("spec.events", message));
         }
-        Ok(Member { attr, role, name: event.name.clone(), pmu: at.pmu.clone() })
+        Ok(Member { attr, role, name: event.name.clone(), pmu: at.pmu.clone(), unwinding: None })
     }
 
     fn with_common_settings(&self, mut attr: Attr) -> Attr {
@@ -139,7 +139,13 @@ impl Planner<'_> {
         let mut attr = self.with_common_settings(event.attr());
         attr.rate = Rate::Period(period);
         attr.fields = F::TID | F::TIME | F::CGROUP | F::READ | F::STREAM_ID;
-        Member { name: event::generic_name(&attr), attr, role: Role::Reads, pmu: None }
+        Member {
+            name: event::generic_name(&attr),
+            attr,
+            role: Role::Reads,
+            pmu: None,
+            unwinding: None,
+        }
     }
 
     fn rate(&self, event: &Event, attr: &Attr) -> Result<Rate, Refusal> {

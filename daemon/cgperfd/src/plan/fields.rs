@@ -102,7 +102,7 @@ impl Planner<'_> {
     }
 
     /// Fields that every sample has are listed too, so that the dependency is seen.
-    fn imply(&mut self, fields: &mut F, needed: F, reason: &str) {
+    pub(super) fn imply(&mut self, fields: &mut F, needed: F, reason: &str) {
         for (name, _) in (needed - *fields).iter_names() {
             self.implied.push(ImpliedField { field: name.into(), reason: reason.into() });
         }

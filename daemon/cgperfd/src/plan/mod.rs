@@ -8,9 +8,11 @@ mod describe;
 mod events;
 mod fields;
 mod filter;
+mod off_cpu;
 mod rings;
 mod spe;
 mod spec;
+mod stacks;
 
 use std::time::Duration;
 
@@ -83,6 +85,8 @@ pub struct Member {
     pub name: String,
     /// Its hardware PMU.
     pub pmu: Option<String>,
+    /// As in [`Writer::unwinding`].
+    pub unwinding: Option<SampleFields>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -129,6 +133,7 @@ pub fn plan(spec: &SessionSpec, world: &Circumstances<'_>) -> Result<Plan, Refus
     let architecture = world.host.architecture.clone();
     let shape = Shape {
         counting: spec.counting,
+        symbols_only: spec.symbols_only,
         architecture,
         nodes: world.host.nodes.clone(),
         ..Shape::default()
@@ -141,13 +146,7 @@ pub fn plan(spec: &SessionSpec, world: &Circumstances<'_>) -> Result<Plan, Refus
     let (attach, filter_in) = if planner.groups.iter().any(Group::is_spe) {
         (Attach::Shared, planner.add_spe(filter.as_ref())?)
     } else {
-        planner.add_fields(filter.as_ref())?;
-        let attach = planner.attach(filter.is_some())?;
-        let filter_in = planner.place_filter(filter.as_ref(), attach)?;
-        planner.identify_writers();
-        planner.shape.writers =
-            planner.groups.iter().flat_map(|group| group.writers(&planner.shape)).collect();
-        (attach, filter_in)
+        planner.add_samplers(filter.as_ref())?
     };
     let cost = planner.cost(attach)?;
     check_privileges(world.host)?;
@@ -208,6 +207,8 @@ impl Group {
                 reads: events().filter(|_| attr.fields.contains(SampleFields::READ)).collect(),
                 branch_counters: counters.map(|packing| (packing, slots.clone())),
                 is_tracepoint: event.is_some_and(|event| shape.events[event].tracepoint.is_some()),
+                unwinding: member.unwinding,
+                absences: None,
                 attr,
                 event,
             }
@@ -233,6 +234,26 @@ impl Layout {
 }
 
 impl Planner<'_> {
+    fn add_samplers(
+        &mut self,
+        filter: Option<&cgperf_filter::Filter>,
+    ) -> Result<(Attach, FilterPlace), Refusal> {
+        self.add_fields(filter)?;
+        self.add_unwinding();
+        let absences = if self.is_off_cpu() { self.add_absences()? } else { Vec::new() };
+        let attach = self.attach(filter.is_some())?;
+        let filter_in = self.place_filter(filter, attach)?;
+        self.identify_writers();
+        self.shape.writers =
+            self.groups.iter().flat_map(|group| group.writers(&self.shape)).collect();
+        self.shape
+            .writers
+            .iter_mut()
+            .zip(absences)
+            .for_each(|(writer, role)| writer.absences = Some(role));
+        Ok((attach, filter_in))
+    }
+
     fn members(&self) -> impl Iterator<Item = &Member> {
         self.groups.iter().flat_map(|group| &group.members)
     }

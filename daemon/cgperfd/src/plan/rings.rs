@@ -48,6 +48,10 @@ impl Member {
                 READER_RING / if self.attr.fields.contains(F::READ) { 1 } else { 4 }
             }
             (_, Rate::Period(period)) if self.is_spe() => SPE_BYTES_A_SECOND / period,
+            // Stack copies are large, and a collector comes by well within an eighth of a second.
+            _ if self.unwinding.is_some() => {
+                self.frequency().map_or(BURST_RING, |hertz| hertz.saturating_mul(each) / 8)
+            }
             (_, Rate::Frequency(hertz)) => hertz.saturating_mul(each),
             (_, Rate::Period(period)) if Software::is_clock(&self.attr) => {
                 1_000_000_000 / period * each
@@ -101,7 +105,7 @@ impl Planner<'_> {
             return Ok(0);
         };
         let page = host.page_size as u64;
-        let least = (4 * largest_record)
+        let least = (8 * largest_record)
             .max(if self.members().any(Member::is_spe) { 4 * page } else { page })
             .next_power_of_two();
         let wanted = match self.spec.ring_bytes {

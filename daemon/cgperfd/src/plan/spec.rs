@@ -89,6 +89,11 @@ pub(super) fn check(spec: &SessionSpec) -> Result<(), Refusal> {
             "the stack copy would not fit a record; give a multiple of 8 up to 57344",
         ),
         (
+            spec.unwind_bytes.is_none_or(stack_fits),
+            "spec.unwind_bytes",
+            "the stack copy would not fit a record; give a multiple of 8 up to 57344",
+        ),
+        (
             spec.ring_bytes.is_none_or(|bytes| (1..=1 << 30).contains(&bytes)),
             "spec.ring_bytes",
             "the ring's size is out of range; give one up to 1 GiB",
@@ -101,7 +106,7 @@ pub(super) fn check(spec: &SessionSpec) -> Result<(), Refusal> {
         (
             CallGraph::try_from(spec.call_graph).is_ok(),
             "spec.call_graph",
-            "this daemon does not know that kind of call graph; use auto, fp, lbr or none",
+            "this daemon does not know that kind of call graph; use auto, fp, dwarf, lbr or none",
         ),
         (
             FilterPlace::try_from(spec.filter_in).is_ok(),
@@ -132,11 +137,6 @@ pub(super) fn check(spec: &SessionSpec) -> Result<(), Refusal> {
         let message = "a counting session takes no samples, so a rate, a filter, stacks and sample \
                        fields mean nothing to it; leave them out";
         return Err(Cause::Invalid.at("spec.counting", message));
-    }
-    if spec.call_graph() == CallGraph::Dwarf {
-        let message = "this daemon does not unwind with DWARF tables; use --call-graph fp, with \
-                       programs built with frame pointers";
-        return Err(Cause::Unavailable.at("spec.call_graph", message));
     }
     Ok(())
 }

@@ -11,7 +11,7 @@ use cgperf_record::{
     Address, BuildId, FileOffset, Mapping, Privilege, RawRecord, RecordKind, SampleFields,
     Timestamp,
 };
-use cgperf_symbols::{KERNEL_PATH, RecordedFiles, Symbolizer};
+use cgperf_symbols::{KERNEL_PATH, KernelNames, RecordedFiles};
 
 use super::layout::event_of;
 
@@ -36,8 +36,8 @@ pub struct KernelMap {
 
 impl KernelMap {
     fn of_running_kernel() -> Vec<Self> {
-        let symbolizer = Symbolizer::new(0, 0);
-        let parts = symbolizer
+        let kernel = KernelNames::new(None);
+        let parts = kernel
             .kernel_parts()
             .into_iter()
             .enumerate()
@@ -49,7 +49,7 @@ impl KernelMap {
                 length: range.end - range.start,
                 reference: FileOffset(if is_text { range.start } else { 0 }),
                 path: if is_text { format!("{KERNEL_PATH}_stext") } else { name }.into_bytes(),
-                build_id: symbolizer.kernel_build_id().filter(|_| is_text).cloned(),
+                build_id: kernel.kernel_build_id().filter(|_| is_text).cloned(),
             }
         };
         parts.map(map).collect()

@@ -7,6 +7,7 @@ use cgperf_record::spe::decoded_attr;
 use cgperf_record::{
     Attr, AttrFlags as A, BranchFilter, EventId, PmuType, Rate, SampleFields as F,
 };
+use cgperf_symbols::Architecture;
 use hashbrown::HashMap;
 
 use crate::shape::{Shape, Writer};
@@ -52,7 +53,7 @@ pub fn header_for(shape: &Shape) -> Header {
         // perf reads a member's share of a sample with the member's own attr.
         let borrowed = || {
             let leader = shape.samplers().find(|writer| members(writer).contains(&index));
-            let layout = leader.map(|leader| leader.attr.clone()).unwrap_or_default();
+            let layout = leader.map(Writer::kept_attr).unwrap_or_default();
             Attr {
                 pmu: event.attr.pmu,
                 config: event.attr.config,
@@ -61,7 +62,7 @@ pub fn header_for(shape: &Shape) -> Header {
                 ..layout
             }
         };
-        let mut attr = own.map_or_else(borrowed, |writer| writer.attr.clone());
+        let mut attr = own.map_or_else(borrowed, Writer::kept_attr);
         attr.fields |= F::IDENTIFIER;
         attr.read_format = READ_FORMAT;
         attr.flags = (attr.flags - A::INHERIT) | A::SAMPLE_ID_ALL | A::BUILD_ID;
@@ -156,6 +157,12 @@ pub fn shape_of(header: &Header, reads: &HashMap<usize, Vec<Option<EventId>>>) -
                 .branch_counters
                 .filter(|_| !slots.is_empty())
                 .map(|packing| (packing, slots)),
+            unwinding: attr
+                .fields
+                .contains(F::REGS_USER | F::STACK_USER)
+                .then_some(F::empty())
+                .filter(|_| Architecture::of(&header.architecture).is_some()),
+            absences: None,
             is_tracepoint: attr.fields.contains(F::RAW)
                 && columns[index].is_some_and(|event| shape.events[event].tracepoint.is_some()),
             attr,

@@ -151,6 +151,7 @@ impl Import {
         let lost =
             digest.tally.lost.saturating_add(digest.tally.pmu_dropped).max(playback.final_lost);
         let elapsed_ns = spool.span_ns();
+        let advice = std::mem::take(&mut playback.intake.namer.advice);
         spool.kernel = Some(playback.kernel);
         Ok(Imported {
             digest,
@@ -158,7 +159,7 @@ impl Import {
             lost,
             elapsed_ns,
             damage,
-            notes: notes.into_iter().flatten().collect(),
+            notes: notes.into_iter().flatten().chain(advice).collect(),
         })
     }
 }
@@ -177,7 +178,10 @@ pub fn replay(
         .samplers()
         .filter(|writer| writer.reads_group())
         .filter_map(|writer| Some((writer.event?, members(writer))));
-    let shape = Arc::new(layout::shape_of(&kept.header, &reads.collect()));
+    let shape = Arc::new(Shape {
+        symbols_only: shape.symbols_only,
+        ..layout::shape_of(&kept.header, &reads.collect())
+    });
     let mut playback = Playback::new(&kept.header, &shape, &kept.files, None, limits);
     // The session has its sums already, so these fold at once.
     let mut digest =

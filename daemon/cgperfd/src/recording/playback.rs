@@ -10,7 +10,7 @@ use cgperf_record::perf_data::{Header, TraceChunk};
 use cgperf_record::{
     BuildId, EventId, Privilege, RawRecord, Record, RecordKind, Sample, Timestamp,
 };
-use cgperf_symbols::{KERNEL_PATH, RecordedFiles, Symbolizer};
+use cgperf_symbols::{KERNEL_PATH, RecordedFiles, Settings, Symbolizer};
 use hashbrown::HashMap;
 use parking_lot::Mutex;
 
@@ -55,7 +55,7 @@ pub struct Playback {
     inlet: Arc<Inlet>,
     history: RingHistory,
     traces: RecordedTraces,
-    intake: Intake,
+    pub intake: Intake,
     windows: [Window; 2],
     sideband: Vec<(Timestamp, u32, Vec<u8>)>,
     last_time: Timestamp,
@@ -95,8 +95,11 @@ impl Playback {
         limits: &Limits,
     ) -> Self {
         let world = Arc::<Mutex<World>>::default();
-        let symbolizer =
-            Arc::new(Symbolizer::of_recording(limits.symbol_memory.0 as usize, files.clone()));
+        let symbolizer = Arc::new(Symbolizer::new(Settings {
+            memory: limits.symbol_memory.0 as usize,
+            recorded: Some(files.clone()),
+            ..Settings::default()
+        }));
         // A window bounds the batch, so it needs no limit of its own, and drops nothing.
         let inlet = Arc::new(Inlet {
             claim: Claim::All,
@@ -117,7 +120,7 @@ impl Playback {
             shape: shape.clone(),
             writers: WriterIndex::new(header),
             files: files.clone(),
-            intake: Intake::new(Namer::new(symbolizer, None), world.clone()),
+            intake: Intake::new(Namer::new(symbolizer, None, shape), world.clone()),
             kernel,
             world,
             router,

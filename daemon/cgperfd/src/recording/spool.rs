@@ -177,7 +177,7 @@ impl Outlet for Spool {
     fn sample(&mut self, named: &NamedSample<'_>, namer: &mut Namer) {
         // A precise sample's instruction need not be the first of its call chain.
         if let Some(ip) = named.sample.ip {
-            namer.frame(named.image, (named.sample.privilege, ip), named.time);
+            namer.touch(named.image, ip, named.time);
         }
         self.last_time = named.time;
         self.first_time.get_or_insert(named.time);
@@ -194,7 +194,7 @@ impl Outlet for Spool {
             named.writer.reads.iter().flatten().map(|&event| (id_of(event), rise(event))).collect();
         match self.buffer.sample(
             named.raw,
-            &named.writer.attr,
+            &named.writer.kept_attr(),
             id_of(named.event),
             rises.into_iter(),
         ) {

@@ -34,7 +34,7 @@ impl RecordedTraces {
         match record {
             Record::Aux { end, flags } => trace.written(end, flags),
             Record::SwitchIn => trace.current = trailer.task.map(Runner::of),
-            Record::SwitchOut { next } => {
+            Record::SwitchOut { next, .. } => {
                 // An exiting thread's last switch no longer carries its id.
                 let runner = trailer
                     .task

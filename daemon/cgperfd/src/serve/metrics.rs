@@ -13,7 +13,10 @@ use crate::session::{Published, Registry};
 
 type Count = fn(&Accounting) -> u64;
 
-const ACCOUNTING: [(&str, &str, Count); 18] = [
+const ACCOUNTING: [(&str, &str, Count); 19] = [
+    ("stacks_truncated", "Samples whose stack could not be unwound to its start.", |it| {
+        it.truncated_stacks
+    }),
     ("aux_truncated", "Times that SPE found its ring full and stopped for a moment.", |it| {
         it.aux_truncated
     }),

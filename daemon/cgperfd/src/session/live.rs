@@ -75,7 +75,7 @@ impl Live {
         let baseline = source.totals();
         Self {
             intake: Intake::new(
-                Namer::new(tracker.symbolizer.clone(), Some(tracker.clone())),
+                Namer::new(tracker.symbolizer.clone(), Some(tracker.clone()), &plan.shape),
                 tracker.world.clone(),
             ),
             totals: baseline.clone(),
@@ -144,7 +144,8 @@ impl Live {
         let (began, shape) = (now(), &self.plan.shape);
         let is_review = self.reviewed.elapsed() >= REVIEW_INTERVAL;
         let is_spe = shape.samplers().any(Writer::is_spe);
-        let is_ordered = outlets.is_open() || is_spe || shape.samplers().any(Writer::reads_group);
+        let is_ordered =
+            outlets.is_open() || is_spe || shape.samplers().any(Writer::has_other_values);
         let delay = if is_spe { 2 * TURN_TIMER } else { PUBLICATION_DELAY };
         let (close_calls, counts_itself) =
             (self.source.close_calls(), shape.counting && !self.is_shared());
@@ -184,6 +185,12 @@ impl Live {
         let batches = self.source.take(&self.inlet, &mut self.intake.spare);
         self.intake.absorb(batches, horizon, digest, outlets);
         if is_review || freshness != Freshness::Routine {
+            self.intake.catch_up(
+                (horizon.min(began), freshness == Freshness::Final),
+                || self.cgroup.threads(),
+                digest,
+                outlets,
+            );
             self.review(digest);
         }
     }
@@ -207,6 +214,7 @@ impl Live {
         let of = |event: usize| match (self.plan.shape.counting, self.is_shared()) {
             (true, _) => Some(digest.sum(event)),
             (false, true) => None,
+            _ if self.plan.shape.samplers().any(|writer| writer.absences.is_some()) => None,
             (false, false) => {
                 Some(self.totals.events[event].count.saturating_sub(digest.foreign_counts[event]))
             }
@@ -234,7 +242,7 @@ impl Live {
     pub fn describe(&self, digest: &Digest, session: &mut api::Session) {
         session.elapsed_ns = self.started.elapsed().as_nanos() as u64;
         session.cpu = Some(self.starvation.total.clone());
-        session.notes.clone_from(&self.plan.notes);
+        session.notes = self.plan.notes.iter().chain(&self.intake.namer.advice).cloned().collect();
         if !self.uncovered_cpus.is_empty() {
             let cpus = &self.uncovered_cpus;
             session.notes.push(format!("CPUs {cpus} came into use after the start, and what ran there is missing; start the session again."));

@@ -77,6 +77,7 @@ impl Work {
         accounting.pmu_throttled = digest.tally.throttles;
         accounting.pmu_dropped = digest.tally.pmu_dropped;
         accounting.folded = digest.folded();
+        accounting.truncated_stacks = digest.truncated_stacks;
         accounting.foreign = digest.tally.foreign;
         accounting.undecided = digest.tally.undecided;
         accounting.malformed = digest.tally.malformed;

@@ -61,8 +61,7 @@ impl Machinery {
             Some(collectors) => collectors.clone(),
             None => self.collectors.insert(Arc::new(Collectors::start(host.cpus.len())?)).clone(),
         };
-        let start =
-            || Tracker::start(host, &cgroup.hierarchy, &registry.config.limits, &collectors);
+        let start = || Tracker::start(host, &cgroup.hierarchy, &registry.config, &collectors);
         let tracker = self.tracker.upgrade().map_or_else(start, Ok)?;
         self.tracker = Arc::downgrade(&tracker);
         Ok((tracker, collectors))

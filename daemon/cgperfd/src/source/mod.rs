@@ -181,8 +181,13 @@ impl Source {
                 let (mut events, mut writer) = (Vec::new(), self.layout.first_writer(index));
                 for member in &group.members {
                     let failed = |error| OpenError::new(member, cpu, events.len(), error);
-                    let event = PerfEvent::open(&member.attr, scope, cpu, events.first())
-                        .map_err(failed)?;
+                    let event = PerfEvent::open(
+                        &member.attr,
+                        if member.hears_wakeups() { Scope::Host } else { scope },
+                        cpu,
+                        events.first(),
+                    )
+                    .map_err(failed)?;
                     if let (Some(filter), Role::Samples(_)) = (&self.filter, member.role) {
                         event.set_filter(filter.program(writer)).map_err(failed)?;
                     }

@@ -52,6 +52,7 @@ impl CodeEncoder {
             dso,
             offset: frame.offset,
             kernel: frame.kernel,
+            inlined: frame.inlined,
             source,
         });
         *self.frames.entry(frame.clone()).or_insert(self.tables.frames.len() as u32 - 1)

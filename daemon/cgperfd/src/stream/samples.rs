@@ -48,7 +48,7 @@ impl BatchEncoder {
     pub fn add(&mut self, named: &NamedSample<'_>, shape: &Shape, namer: &mut Namer) {
         let (sample, writer) = (named.sample, named.writer);
         let has_detail = writer.has_detail()
-            || writer.attr.fields.intersects(F::BRANCH_STACK | F::STACK_USER | F::RAW | F::ID);
+            || writer.kept_fields().intersects(F::BRANCH_STACK | F::STACK_USER | F::RAW | F::ID);
         let count = |&(event, value): &(usize, u64)| api::Count {
             event: event as u32,
             value,

@@ -3,6 +3,7 @@
 //! It is host-wide because a cgroup's own events say nothing of a process before it is moved in.
 
 mod arrivals;
+mod debuginfod;
 mod sideband;
 mod threads;
 mod world;
@@ -15,7 +16,7 @@ use std::sync::{Arc, Weak};
 use cgperf_kernel::cgroup::Hierarchy;
 use cgperf_kernel::{Host, now};
 use cgperf_record::{Record, TaskChange, Tid, Timestamp};
-use cgperf_symbols::{AddressSpace, Backing, Layer, Symbolizer, procfs};
+use cgperf_symbols::{AddressSpace, Backing, Layer, Settings, Symbolizer, procfs};
 use parking_lot::Mutex;
 use rustix::event::epoll;
 
@@ -25,7 +26,7 @@ use threads::Chore;
 pub use world::World;
 
 use crate::collect::Collectors;
-use crate::config::Limits;
+use crate::config::Config;
 
 /// What `tasks` mode needs to know of who descends from whom.
 #[derive(Clone, Copy, Debug)]
@@ -79,13 +80,19 @@ impl Tracker {
     pub fn start(
         host: &Host,
         hierarchy: &Hierarchy,
-        limits: &Limits,
+        config: &Config,
         collectors: &Arc<Collectors>,
     ) -> io::Result<Arc<Self>> {
         let wakeups = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         let sideband = Sideband::open(&host.cpus, &wakeups)?;
         let open_files = (host.max_descriptors / 4).min(8192) as usize;
-        let symbolizer = Arc::new(Symbolizer::new(limits.symbol_memory.0 as usize, open_files));
+        let symbolizer = Arc::new(Symbolizer::new(Settings {
+            memory: config.limits.symbol_memory.0 as usize,
+            open_files,
+            debug_server: debuginfod::server(config),
+            attach_to_jvms: config.attach_to_jvms,
+            recorded: None,
+        }));
         let arrivals = Mutex::new(arrivals::Arrivals::new(&wakeups));
         let (threads, chores, begin) = threads::spawn(wakeups, &symbolizer, collectors)?;
         let tracker = Arc::new(Self {

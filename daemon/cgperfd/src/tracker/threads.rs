@@ -124,7 +124,8 @@ impl Tracker {
         world.processes.forget(horizon, now(), thorough, thread_exists);
         world.forget_credentials(horizon);
         drop(world);
-        if self.symbolizer.notice_module_changes() {
+        self.symbolizer.forget_unused();
+        if self.symbolizer.kernel.notice_module_changes() {
             self.kernel_changes.fetch_add(1, Ordering::Relaxed);
         }
     }

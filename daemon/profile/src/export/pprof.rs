@@ -1,6 +1,7 @@
 //! pprof's `perftools.profiles.Profile`, gzipped.
 
 use std::io::{self, Write};
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use indexmap::IndexSet;
@@ -157,7 +158,7 @@ pub fn pprof(table: &Table, options: &PprofOptions<'_>, out: impl Write) -> io::
     profile.default_sample_type =
         profile.sample_type.get(1 + options.weight.unwrap_or(0)).map_or(0, |shown| shown.kind);
 
-    let mut frames = IndexSet::<&Frame, Hasher>::default();
+    let mut frames = IndexSet::<&[Arc<Frame>], Hasher>::default();
     for row in &table.rows {
         let value =
             [row.own.samples].iter().chain(&row.own.values).map(|&value| value as i64).collect();
@@ -166,8 +167,11 @@ pub fn pprof(table: &Table, options: &PprofOptions<'_>, out: impl Write) -> io::
             match cell {
                 Value::Absent => {}
                 Value::Stack(stack) => {
-                    sample.location_id =
-                        stack.frames().iter().map(|frame| id_in(&mut frames, frame)).collect()
+                    sample.location_id = stack
+                        .frames()
+                        .split_inclusive(|frame| !frame.inlined)
+                        .map(|place| id_in(&mut frames, place))
+                        .collect()
                 }
                 other => sample.label.push(Label {
                     key: strings.index(key.as_ref()),
@@ -181,15 +185,17 @@ pub fn pprof(table: &Table, options: &PprofOptions<'_>, out: impl Write) -> io::
     // The first mapping is taken for the main program.
     let programs = frames
         .iter()
-        .map(|frame| &frame.dso)
+        .map(|place| &place[0].dso)
         .filter(|dso| dso.path.starts_with('/') && !dso.file_name().contains(".so"));
     let mut dsos: IndexSet<&Dso, Hasher> = programs.take(1).collect();
     let mut names = IndexSet::<(&str, &str, u32), Hasher>::default();
-    for (id, frame) in (1..).zip(&frames) {
-        let (file, start, line) =
-            (frame.source.as_ref()).map_or(("", 0, 0), |at| (&at.file, at.function_line, at.line));
-        let function_id = id_in(&mut names, (&frame.name, file, start));
-        let line = vec![Line { function_id, line: line.into() }];
+    for (id, place) in (1..).zip(&frames) {
+        let lines = place.iter().map(|frame| {
+            let (file, start, line) = (frame.source.as_ref())
+                .map_or(("", 0, 0), |at| (&at.file, at.function_line, at.line));
+            Line { function_id: id_in(&mut names, (&frame.name, file, start)), line: line.into() }
+        });
+        let (line, frame) = (lines.collect(), &place[0]);
         profile.location.push(Location {
             id,
             mapping_id: id_in(&mut dsos, &frame.dso),

@@ -1,0 +1,213 @@
+//! An ELF file's headers, and its sections on demand.
+//!
+//! Everything is copied with `pread`, so a file that shrinks gives an error and not a signal.
+
+use std::fs::File;
+use std::io::Read;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+
+use cgperf_record::BuildId;
+use object::read::elf::{FileHeader, NoteIterator, ProgramHeader, SectionHeader};
+use object::{Endianness, elf, pod};
+
+use crate::table::name_at;
+
+pub const ENDIAN: Endianness = Endianness::Little;
+const MAX_SEGMENTS: usize = 256;
+const MAX_SMALL_BYTES: u64 = 1 << 20;
+
+#[derive(Debug)]
+pub enum Source {
+    File(File),
+    Memory(Vec<u8>),
+}
+
+impl Source {
+    pub fn read(&self, offset: u64, size: u64) -> Option<Vec<u8>> {
+        match self {
+            Self::Memory(bytes) => {
+                Some(bytes.get(offset as usize..)?.get(..size as usize)?.to_vec())
+            }
+            Self::File(file) => {
+                let mut bytes = vec![0; size as usize];
+                file.read_exact_at(&mut bytes, offset).ok().map(|()| bytes)
+            }
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Segment {
+    pub file: Range<u64>,
+    pub address: u64,
+    pub executable: bool,
+}
+
+#[derive(Debug)]
+pub struct Section {
+    pub addresses: Range<u64>,
+    pub is_code: bool,
+    /// For a symbol table, the index of its strings.
+    pub link: usize,
+    name: Vec<u8>,
+    /// Empty where the file only describes it, as a debug file does code.
+    file: Range<u64>,
+    is_compressed: bool,
+}
+
+#[derive(Debug)]
+pub struct Binary {
+    pub source: Source,
+    pub build_id: Option<BuildId>,
+    pub is_64_bit: bool,
+    pub is_arm: bool,
+    pub position_independent: bool,
+    pub entry: u64,
+    pub segments: Vec<Segment>,
+    pub sections: Vec<Section>,
+}
+
+impl Binary {
+    pub fn open(source: Source) -> Option<Self> {
+        match source.read(0, 6)?[..] {
+            [0x7f, b'E', b'L', b'F', 2, 1] => {
+                Self::open_as::<elf::FileHeader64<Endianness>>(source)
+            }
+            [0x7f, b'E', b'L', b'F', 1, 1] => {
+                Self::open_as::<elf::FileHeader32<Endianness>>(source)
+            }
+            _ => None,
+        }
+    }
+
+    /// `None` too for a file with another build id.
+    pub fn of_build(file: File, wanted: &BuildId) -> Option<Self> {
+        Self::open(Source::File(file))
+            .filter(|it| it.build_id.as_ref().is_some_and(|id| id.matches(wanted)))
+    }
+
+    fn open_as<H: FileHeader<Endian = Endianness>>(source: Source) -> Option<Self> {
+        let start = source.read(0, size_of::<H>() as u64)?;
+        let header: &H = pod::from_bytes(&start).ok()?.0;
+        let count = usize::from(header.e_phnum(ENDIAN)).min(MAX_SEGMENTS);
+        let program = source
+            .read(header.e_phoff(ENDIAN).into(), (count * size_of::<H::ProgramHeader>()) as u64)?;
+        let (mut segments, mut build_id) = (Vec::new(), None);
+        for segment in pod::slice_from_all_bytes::<H::ProgramHeader>(&program).unwrap_or_default() {
+            let (offset, size) = segment.file_range(ENDIAN);
+            if segment.p_type(ENDIAN) == elf::PT_LOAD {
+                let executable = segment.p_flags(ENDIAN).contains(elf::PF_X);
+                segments.push(Segment {
+                    file: offset..offset.saturating_add(size),
+                    address: segment.p_vaddr(ENDIAN).into(),
+                    executable,
+                });
+            } else if segment.p_type(ENDIAN) == elf::PT_NOTE && size < 1 << 16 {
+                let notes = source.read(offset, size).unwrap_or_default();
+                build_id = build_id.or_else(|| {
+                    build_id_in(
+                        NoteIterator::<H>::new(ENDIAN, segment.p_align(ENDIAN), &notes).ok()?,
+                    )
+                });
+            }
+        }
+        let mut binary = Self {
+            // Without sections the build id is still worth having.
+            sections: read_sections(header, &source).unwrap_or_default(),
+            is_64_bit: header.is_type_64(),
+            is_arm: header.e_machine(ENDIAN) == elf::EM_AARCH64,
+            position_independent: header.e_type(ENDIAN) == elf::ET_DYN,
+            entry: header.e_entry(ENDIAN).into(),
+            source,
+            build_id,
+            segments,
+        };
+        // Go's linker can leave it out of the segments.
+        binary.build_id = binary.build_id.take().or_else(|| {
+            let notes = binary.read_small(".note.gnu.build-id")?;
+            build_id_in(NoteIterator::<elf::FileHeader64<Endianness>>::new(ENDIAN, 4, &notes).ok()?)
+        });
+        Some(binary)
+    }
+
+    /// `None` unless the file has its contents.
+    pub fn section(&self, name: &str) -> Option<&Section> {
+        self.sections
+            .iter()
+            .find(|section| section.name == name.as_bytes() && !section.file.is_empty())
+    }
+
+    /// Its method, its size once unpacked, and the size of this header.
+    fn compression(&self, section: &Section) -> Option<(u32, u64, u64)> {
+        let header = self.source.read(section.file.start, 24).filter(|_| self.is_64_bit)?;
+        Some((
+            u32::from_le_bytes(*header.first_chunk()?),
+            u64::from_le_bytes(*header[8..].first_chunk()?),
+            24,
+        ))
+    }
+
+    /// What reading it would take. A header can claim anything, so check this first.
+    pub fn size_of(&self, section: &Section) -> u64 {
+        let unpacked = section.is_compressed.then(|| self.compression(section)).flatten();
+        unpacked.map_or(0, |(_, size, _)| size).max(section.file.end - section.file.start)
+    }
+
+    pub fn read(&self, section: &Section) -> Option<Vec<u8>> {
+        let stored = self.source.read(section.file.start, section.file.end - section.file.start)?;
+        if !section.is_compressed {
+            return Some(stored);
+        }
+        let (method, size, header) = self.compression(section)?;
+        let packed = stored.get(header as usize..)?;
+        let unpacker: Box<dyn Read> = match method {
+            1 => Box::new(flate2::bufread::ZlibDecoder::new(packed)),
+            2 => Box::new(zstd::Decoder::with_buffer(packed).ok()?),
+            _ => return None,
+        };
+        let mut bytes = Vec::with_capacity(size as usize);
+        unpacker.take(size).read_to_end(&mut bytes).ok().map(|_| bytes)
+    }
+
+    pub fn read_small(&self, name: &str) -> Option<Vec<u8>> {
+        self.read(self.section(name).filter(|section| self.size_of(section) <= MAX_SMALL_BYTES)?)
+    }
+}
+
+fn read_sections<H: FileHeader<Endian = Endianness>>(
+    header: &H,
+    source: &Source,
+) -> Option<Vec<Section>> {
+    let size = usize::from(header.e_shnum(ENDIAN)) * size_of::<H::SectionHeader>();
+    let bytes = source.read(header.e_shoff(ENDIAN).into(), size as u64)?;
+    let headers = pod::slice_from_all_bytes::<H::SectionHeader>(&bytes).ok()?;
+    let (offset, size) = headers.get(header.e_shstrndx(ENDIAN).0 as usize)?.file_range(ENDIAN)?;
+    let names = source.read(offset, size.min(MAX_SMALL_BYTES))?;
+    let section = |section: &H::SectionHeader| {
+        let ((offset, size), address): (_, u64) =
+            (section.file_range(ENDIAN).unwrap_or_default(), section.sh_addr(ENDIAN).into());
+        let name = names.get(section.sh_name(ENDIAN) as usize..).unwrap_or_default();
+        Section {
+            addresses: address..address.saturating_add(section.sh_size(ENDIAN).into()),
+            is_code: section.sh_flags(ENDIAN).contains(elf::SHF_EXECINSTR),
+            link: section.sh_link(ENDIAN) as usize,
+            name: name_at(&name[..name.len().min(64)], 0).to_vec(),
+            file: offset..offset.saturating_add(size),
+            is_compressed: section.sh_flags(ENDIAN).contains(elf::SHF_COMPRESSED),
+        }
+    };
+    Some(headers.iter().map(section).collect())
+}
+
+fn build_id_in<H: FileHeader<Endian = Endianness>>(notes: NoteIterator<'_, H>) -> Option<BuildId> {
+    let mut notes = notes.map_while(Result::ok).filter(|note| note.name() == elf::ELF_NOTE_GNU);
+    notes
+        .find(|note| note.n_type(ENDIAN) == elf::NT_GNU_BUILD_ID && note.desc().len() <= 64)
+        .map(|note| BuildId::new(note.desc()))
+}
+
+pub fn running_kernel_build_id() -> Option<BuildId> {
+    let notes = std::fs::read("/sys/kernel/notes").ok()?;
+    build_id_in(NoteIterator::<elf::FileHeader64<Endianness>>::new(ENDIAN, 4, &notes).ok()?)
+}

@@ -1,0 +1,176 @@
+//! A file's `.eh_frame` and `.debug_frame`: for each address, where its caller's registers are.
+
+use gimli::{
+    BaseAddresses, CfaRule, CieOrFde, DebugFrame, EhFrame, EndianSlice, LittleEndian, RegisterRule,
+    UnwindContext, UnwindSection,
+};
+
+use crate::binary::Binary;
+use crate::cache::Missing;
+
+type Slice<'a> = EndianSlice<'a, LittleEndian>;
+
+/// A value, in terms of the frame's registers and its canonical frame address.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Formula {
+    Register(u16, i64),
+    FromFrame(i64),
+    Expression(Box<[u8]>),
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Recovery {
+    StoredAt(Formula),
+    Is(Formula),
+    Lost,
+}
+
+/// Registers that are not listed are the same in the caller.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Rules {
+    pub frame: Formula,
+    pub registers: Vec<(u16, Recovery)>,
+    pub return_address: u16,
+    pub is_signal_frame: bool,
+}
+
+struct Table {
+    bytes: Vec<u8>,
+    bases: BaseAddresses,
+    is_debug_frame: bool,
+    /// Each function's start, and where its entry is.
+    index: Vec<(u64, usize)>,
+}
+
+fn index_of<'a>(
+    section: impl UnwindSection<Slice<'a>>,
+    bases: &BaseAddresses,
+) -> Vec<(u64, usize)> {
+    let (mut entries, mut index) = (section.entries(bases), Vec::new());
+    while let Ok(Some(entry)) = entries.next() {
+        if let CieOrFde::Fde(partial) = entry
+            && let Ok(entry) = partial.parse(UnwindSection::cie_from_offset)
+        {
+            index.push((entry.initial_address(), entry.offset()));
+        }
+    }
+    index.sort_unstable();
+    index.shrink_to_fit();
+    index
+}
+
+fn rules_in<'a, S: UnwindSection<Slice<'a>>>(
+    section: S,
+    bases: &BaseAddresses,
+    offset: usize,
+    address: u64,
+) -> Option<Rules> {
+    const LAST_GENERAL_REGISTER: u16 = 31;
+    let (entry, mut context) = (
+        section.fde_from_offset(bases, offset.into(), S::cie_from_offset).ok()?,
+        UnwindContext::new(),
+    );
+    let row = entry.unwind_info_for_address(&section, bases, &mut context, address).ok()?;
+    let formula = |expression: &gimli::UnwindExpression<usize>| {
+        Some(Formula::Expression(
+            expression
+                .get(&section)
+                .ok()?
+                .0
+                .slice()
+                .get(..)
+                .filter(|code| code.len() <= 256)?
+                .into(),
+        ))
+    };
+    let recovery = |rule: &RegisterRule<usize>| {
+        Some(match rule {
+            RegisterRule::Offset(offset) => Recovery::StoredAt(Formula::FromFrame(*offset)),
+            RegisterRule::ValOffset(offset) => Recovery::Is(Formula::FromFrame(*offset)),
+            RegisterRule::Register(other) => Recovery::Is(Formula::Register(other.0, 0)),
+            RegisterRule::Expression(expression) => Recovery::StoredAt(formula(expression)?),
+            RegisterRule::ValExpression(expression) => Recovery::Is(formula(expression)?),
+            _ => Recovery::Lost,
+        })
+    };
+    let changed = row.registers().filter(|(register, rule)| {
+        register.0 <= LAST_GENERAL_REGISTER && *rule != RegisterRule::SameValue
+    });
+    Some(Rules {
+        frame: match row.cfa() {
+            CfaRule::RegisterAndOffset { register, offset } => {
+                Formula::Register(register.0, *offset)
+            }
+            CfaRule::Expression(expression) => formula(expression)?,
+        },
+        registers: changed
+            .map(|(register, rule)| Some((register.0, recovery(rule)?)))
+            .collect::<Option<_>>()?,
+        return_address: entry.cie().return_address_register().0,
+        is_signal_frame: entry.is_signal_trampoline(),
+    })
+}
+
+pub struct UnwindTables {
+    tables: Vec<Table>,
+    vendor: gimli::Vendor,
+}
+
+impl UnwindTables {
+    /// Returns them with their size. `debug_file` is asked for if the binary's own may be too few.
+    pub fn read(
+        binary: &Binary,
+        debug_file: impl FnOnce() -> Option<Binary>,
+        room: u64,
+    ) -> Result<(Self, usize), Missing> {
+        let vendor = if binary.is_arm { gimli::Vendor::AArch64 } else { gimli::Vendor::Default };
+        let (mut all, mut size) = (Self { tables: Vec::new(), vendor }, 0_u64);
+        let separate = binary.section(".debug_frame").is_none().then(debug_file).flatten();
+        for (file, name) in
+            [(binary, ".eh_frame"), (separate.as_ref().unwrap_or(binary), ".debug_frame")]
+        {
+            let Some(section) = file.section(name) else { continue };
+            // The index is smaller than the table.
+            size = Some(size.saturating_add(file.size_of(section).saturating_mul(2)))
+                .filter(|&size| size <= room)
+                .ok_or(Missing::TooLarge)?;
+            let (bytes, bases) = (
+                file.read(section).ok_or(Missing::Absent)?,
+                BaseAddresses::default().set_eh_frame(section.addresses.start),
+            );
+            let is_debug_frame = name == ".debug_frame";
+            let index = if is_debug_frame {
+                index_of(all.debug_frame(&bytes), &bases)
+            } else {
+                index_of(all.eh_frame(&bytes), &bases)
+            };
+            all.tables.push(Table { bytes, bases, is_debug_frame, index });
+        }
+        let size =
+            all.tables.iter().map(|table| table.bytes.len() + size_of_val(&table.index[..])).sum();
+        Ok((all, size))
+    }
+
+    fn eh_frame<'a>(&self, bytes: &'a [u8]) -> EhFrame<Slice<'a>> {
+        let mut section = EhFrame::new(bytes, LittleEndian);
+        section.set_vendor(self.vendor);
+        section
+    }
+
+    fn debug_frame<'a>(&self, bytes: &'a [u8]) -> DebugFrame<Slice<'a>> {
+        let mut section = DebugFrame::new(bytes, LittleEndian);
+        section.set_vendor(self.vendor);
+        section
+    }
+
+    pub fn rules_at(&self, address: u64) -> Option<Rules> {
+        self.tables.iter().find_map(|Table { bytes, bases, is_debug_frame, index }| {
+            let &(_, offset) =
+                index[..index.partition_point(|(start, _)| *start <= address)].last()?;
+            match is_debug_frame {
+                true => rules_in(self.debug_frame(bytes), bases, offset, address),
+                false => rules_in(self.eh_frame(bytes), bases, offset, address),
+            }
+        })
+    }
+}

@@ -1,0 +1,277 @@
+//! Names for code that a runtime made itself, from its perf map or its jitdump.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::{Duration, Instant, SystemTime};
+
+use cgperf_record::{Address, Pid, Words};
+use parking_lot::Mutex;
+use rustix::fs::OFlags;
+
+use crate::table::name_at;
+use crate::{confined, procfs};
+
+const MAX_NAME_BYTES: usize = 1024;
+/// The most that one refresh reads, and the most that a file is read in all.
+const STEP_BYTES: u64 = 32 << 20;
+const MAX_FILE_BYTES: u64 = 1 << 30;
+const ENTRY_BYTES: usize = 96;
+const DUMP_MAGIC: &[u8; 4] = b"DTiJ";
+
+/// What all processes' names may take together.
+#[derive(Debug, Default)]
+pub struct Allowance {
+    pub used: AtomicUsize,
+    pub most: usize,
+}
+
+/// A later function replaces those that it overlaps.
+#[derive(Debug, Default)]
+pub(crate) struct Functions {
+    by_start: BTreeMap<u64, (u64, Arc<str>)>,
+    bytes: usize,
+    room: usize,
+    is_full: bool,
+}
+
+impl Functions {
+    #[cfg(test)]
+    pub fn with_room(room: usize) -> Self {
+        Self { room, ..Self::default() }
+    }
+
+    fn insert(&mut self, start: u64, size: u64, name: Arc<str>) {
+        let end = start.saturating_add(size);
+        while let Some((&old, _)) =
+            self.by_start.range(..end).next_back().filter(|(_, (old_end, _))| *old_end > start)
+        {
+            self.bytes -=
+                self.by_start.remove(&old).map_or(0, |(_, name)| ENTRY_BYTES + name.len());
+        }
+        let fits = self.bytes + ENTRY_BYTES + name.len() <= self.room;
+        self.is_full |= !fits;
+        if fits && end > start {
+            self.bytes += ENTRY_BYTES + name.len();
+            self.by_start.insert(start, (end, name));
+        }
+    }
+
+    pub fn name(&self, address: u64) -> Option<&Arc<str>> {
+        self.by_start
+            .range(..=address)
+            .next_back()
+            .filter(|(_, (end, _))| address < *end)
+            .map(|(_, (_, name))| name)
+    }
+
+    fn text(name: &[u8]) -> Arc<str> {
+        String::from_utf8_lossy(&name[..name.len().min(MAX_NAME_BYTES)]).into()
+    }
+
+    /// Reads lines of `START SIZE name`, and returns how many bytes were whole lines.
+    pub fn add_map(&mut self, bytes: &[u8]) -> u64 {
+        let whole = bytes.iter().rposition(|&byte| byte == b'\n').map_or(0, |last| last + 1);
+        for line in bytes[..whole].split(|&byte| byte == b'\n') {
+            let mut parts = line.trim_ascii().splitn(3, |&byte| byte == b' ');
+            let mut hex = || {
+                u64::from_str_radix(
+                    std::str::from_utf8(parts.next()?).ok()?.trim_start_matches("0x"),
+                    16,
+                )
+                .ok()
+            };
+            if let (Some(start), Some(size), Some(name)) = (hex(), hex(), parts.next()) {
+                self.insert(start, size, Self::text(name));
+            }
+        }
+        whole as u64
+    }
+
+    /// Reads jitdump records, and returns how far they reach. The code in one need not be there.
+    pub fn add_dump(&mut self, bytes: &[u8]) -> u64 {
+        const LOAD: u32 = 0;
+        const MOVE: u32 = 1;
+        let mut at = 0;
+        while let Some(record) = bytes.get(at..)
+            && let Some(header) = Words::new(record).get(0)
+        {
+            let size = if record.starts_with(DUMP_MAGIC) {
+                Words::new(record).get(1).unwrap_or(0) as u32
+            } else {
+                (header >> 32) as u32
+            } as usize;
+            let Some(record) = record.get(..size.min(56 + MAX_NAME_BYTES)).filter(|_| size >= 16)
+            else {
+                break;
+            };
+            let word = |index| Words::new(record).get(index).unwrap_or(0);
+            match header as u32 {
+                LOAD => self.insert(word(4), word(5), Self::text(name_at(record, 56))),
+                MOVE => self
+                    .name(word(4))
+                    .cloned()
+                    .into_iter()
+                    .for_each(|name| self.insert(word(5), word(6), name)),
+                _ => {}
+            }
+            at += size;
+        }
+        at as u64
+    }
+}
+
+/// How far a file has been read.
+#[derive(Debug, Default)]
+struct Progress {
+    position: u64,
+    seen: Option<(u64, u64, SystemTime)>,
+    /// What came just before the position, which tells a file that grew from one written anew.
+    tail: Vec<u8>,
+}
+
+#[derive(Debug, Default)]
+struct State {
+    functions: Functions,
+    map: Progress,
+    dump: Progress,
+    changes: u64,
+    asked: Option<Instant>,
+}
+
+/// One process's.
+#[derive(Debug)]
+pub struct JitCode {
+    pub pid: Pid,
+    /// As the process itself knows it.
+    pub(crate) own_pid: Pid,
+    pub(crate) root: OwnedFd,
+    uid: u32,
+    started: SystemTime,
+    allowance: Arc<Allowance>,
+    state: Mutex<State>,
+}
+
+impl Drop for JitCode {
+    fn drop(&mut self) {
+        self.allowance.used.fetch_sub(self.state.get_mut().functions.bytes, Relaxed);
+    }
+}
+
+impl Progress {
+    /// Returns whether anything was read.
+    fn follow(
+        &mut self,
+        file: &File,
+        functions: &mut Functions,
+        add: fn(&mut Functions, &[u8]) -> u64,
+    ) -> Option<bool> {
+        const PART_BYTES: u64 = 256 << 10;
+        let facts = file.metadata().ok()?;
+        let (seen, end) = (
+            Some((facts.ino(), facts.len(), facts.modified().ok()?)),
+            facts.len().min(MAX_FILE_BYTES),
+        );
+        if self.seen == seen {
+            return Some(false);
+        }
+        let read = |range: std::ops::Range<u64>| {
+            let mut bytes = vec![0; range.end.saturating_sub(range.start) as usize];
+            file.read_exact_at(&mut bytes, range.start).ok().map(|()| bytes)
+        };
+        if !self.tail.is_empty()
+            && read(self.position - self.tail.len() as u64..self.position).as_ref()
+                != Some(&self.tail)
+        {
+            (self.position, functions.by_start, functions.bytes) = Default::default();
+        }
+        let (first, stop) = (self.position, end.min(self.position + STEP_BYTES));
+        while self.position < stop {
+            let part = read(self.position..end.min(self.position + PART_BYTES))?;
+            match add(functions, &part) {
+                0 if (part.len() as u64) < PART_BYTES => break,
+                0 => self.position += PART_BYTES,
+                taken => self.position += taken,
+            }
+        }
+        self.tail = read(self.position.saturating_sub(64)..self.position).unwrap_or_default();
+        self.seen = seen.filter(|_| stop == end);
+        Some(self.position != first)
+    }
+}
+
+impl JitCode {
+    /// `None` once the process is gone.
+    pub(crate) fn of(pid: Pid, allowance: &Arc<Allowance>) -> Option<Self> {
+        let (tid, status) = procfs::threads(pid)
+            .into_iter()
+            .rev()
+            .find_map(|tid| Some((tid, procfs::status(tid)?)))?;
+        let root = confined::locate(format!("/proc/{tid}/root"))?;
+        Some(Self {
+            pid,
+            own_pid: status.own_pid,
+            root,
+            uid: status.uid,
+            started: procfs::start_time(pid)?,
+            allowance: allowance.clone(),
+            state: Mutex::default(),
+        })
+    }
+
+    pub fn is_alive(&self) -> bool {
+        procfs::start_time(self.pid)
+            .is_some_and(|started| started < self.started + Duration::from_millis(20))
+    }
+
+    /// Anyone can leave a file in /tmp, and so can an earlier process with this id.
+    fn open_map(&self) -> Option<File> {
+        let file = confined::open_regular(confined::locate_in(
+            &self.root,
+            format!("/tmp/perf-{}.map", self.own_pid),
+            OFlags::NOFOLLOW,
+        )?)?;
+        let facts = file.metadata().ok()?;
+        let is_current = facts.modified().ok()? + Duration::from_secs(1) >= self.started;
+        (is_current && facts.nlink() == 1 && [0, self.uid].contains(&facts.uid())).then_some(file)
+    }
+
+    /// Reads what the files have gained. The result changes when a name may have.
+    pub fn refresh(&self, dump: Option<&File>) -> u64 {
+        let State { functions, map, dump: of_dump, changes, .. } = &mut *self.state.lock();
+        let before = functions.bytes;
+        functions.room = before
+            + self
+                .allowance
+                .most
+                .saturating_sub(self.allowance.used.load(Relaxed))
+                .min((self.allowance.most / 2).saturating_sub(before));
+        let grown = [
+            self.open_map().and_then(|file| map.follow(&file, functions, Functions::add_map)),
+            dump.and_then(|file| of_dump.follow(file, functions, Functions::add_dump)),
+        ];
+        self.allowance.used.fetch_add(functions.bytes.wrapping_sub(before), Relaxed);
+        *changes += u64::from(grown.contains(&Some(true)));
+        *changes
+    }
+
+    pub fn name(&self, address: Address) -> Option<Arc<str>> {
+        self.state.lock().functions.name(address.0).cloned()
+    }
+
+    pub fn is_incomplete(&self) -> bool {
+        self.state.lock().functions.is_full
+    }
+
+    /// True at most once in each `interval`.
+    pub(crate) fn may_ask(&self, interval: Duration) -> bool {
+        let asked = &mut self.state.lock().asked;
+        asked.is_none_or(|time| time.elapsed() >= interval) && {
+            *asked = Some(Instant::now());
+            true
+        }
+    }
+}
