@@ -1,20 +1,25 @@
 use std::path::Path;
 
+/// Unoptimised, so that each function keeps its frame and its loop.
+const PLAIN: &str = "-O0 -fno-omit-frame-pointer -mno-omit-leaf-frame-pointer";
+const AS_DISTRIBUTED: &str = "-O2 -fomit-frame-pointer";
+
 fn main() {
     println!("cargo::rerun-if-changed=workload");
-    let program = Path::new(&std::env::var("OUT_DIR").unwrap()).join("workload");
-    let mut compile = cc::Build::new().get_compiler().to_command();
-    // Unoptimised, so that each function keeps its frame and its loop.
-    compile.args([
-        "-O0",
-        "-g",
-        "-fno-omit-frame-pointer",
-        "-mno-omit-leaf-frame-pointer",
-        "-pthread",
-        "-Wl,--build-id",
-        "workload/workload.c",
-        "-o",
-    ]);
-    assert!(compile.arg(&program).status().unwrap().success(), "the workload does not compile");
-    println!("cargo::rustc-env=WORKLOAD={}", program.display());
+    let directory = std::env::var("OUT_DIR").unwrap();
+    for (name, flags) in [("workload", PLAIN), ("stacks", AS_DISTRIBUTED)] {
+        let mut compile = cc::Build::new().get_compiler().to_command();
+        compile.args(flags.split(' ')).args([
+            "-g",
+            "-pthread",
+            "-Wl,--build-id",
+            &format!("workload/{name}.c"),
+            "-o",
+        ]);
+        assert!(
+            compile.arg(Path::new(&directory).join(name)).status().unwrap().success(),
+            "{name}.c does not compile"
+        );
+    }
+    println!("cargo::rustc-env=WORKLOADS={directory}");
 }

@@ -2,8 +2,10 @@
 //! workload with known answers.
 
 mod assembled;
+mod container;
 mod needs;
 mod rig;
+pub mod runtimes;
 mod scratch;
 mod workload;
 
@@ -12,6 +14,7 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 pub use assembled::{SpeAccess, address_of, branch_recording, branches_in, spe_recording};
+pub use container::Container;
 pub use needs::{captures, has_hardware, has_root, kernel_is_at_least, skip, tool};
 pub use rig::{Rig, sum_where};
 pub use scratch::Scratch;
@@ -27,8 +30,12 @@ pub fn binary(name: &str) -> PathBuf {
         .map(|directory| directory.join(name))
         .find(|path| path.is_file());
     found
-        .or((name == "workload").then(|| env!("WORKLOAD").into()))
+        .or(Some(PathBuf::from(env!("WORKLOADS")).join(name)).filter(|path| path.is_file()))
         .expect("the binaries are not built; test the whole workspace")
+}
+
+pub fn repository() -> PathBuf {
+    PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("..")
 }
 
 pub fn words(line: &str) -> Vec<String> {

@@ -130,6 +130,32 @@ impl Rig {
         format!("/proc/{}/{file}", self.daemon.0.id())
     }
 
+    /// Runs a shell's command line in the rig's directory, where `$W` holds the workloads' sources.
+    #[track_caller]
+    pub fn shell(&self, line: &str) -> String {
+        output_of(
+            Command::new("sh")
+                .args(["-ec", line])
+                .env("W", crate::repository().join("tests/workload"))
+                .current_dir(self.file("")),
+        )
+    }
+
+    /// The value of one series on `/metrics`.
+    pub fn metric(&self, series: &str) -> Option<f64> {
+        self.get("/metrics")
+            .1
+            .lines()
+            .find_map(|line| line.strip_prefix(series)?.strip_prefix(' ')?.parse().ok())
+    }
+
+    pub fn holds_open(&self, file: &std::path::Path) -> bool {
+        std::fs::read_dir(self.proc("fd"))
+            .unwrap()
+            .flatten()
+            .any(|entry| entry.path().read_link().is_ok_and(|target| target == file))
+    }
+
     pub fn descriptors(&self) -> usize {
         std::fs::read_dir(self.proc("fd")).unwrap().count()
     }

@@ -41,6 +41,13 @@ impl Scratch {
         self.directory.join("cgroup.procs")
     }
 
+    /// A shell's command line, to be run in this cgroup.
+    pub fn shell(&self, line: &str) -> std::process::Command {
+        let mut shell = std::process::Command::new("sh");
+        shell.arg("-c").arg(format!("echo 0 > \"$0\" || exit; {line}")).arg(self.processes());
+        shell
+    }
+
     pub fn admit(&self, pid: u32) {
         std::fs::write(self.processes(), pid.to_string()).unwrap();
     }

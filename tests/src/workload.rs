@@ -14,9 +14,11 @@ pub struct Workload {
 impl Workload {
     /// A copy of the workload, outside any scratch cgroup.
     pub fn of(program: &Path, steps: &str) -> Self {
-        let mut process = Owned::spawn(
-            Command::new(program).args(words(steps)).stdin(Stdio::piped()).stdout(Stdio::piped()),
-        );
+        Self::spawn(Command::new(program).args(words(steps)))
+    }
+
+    pub fn spawn(command: &mut Command) -> Self {
+        let mut process = Owned::spawn(command.stdin(Stdio::piped()).stdout(Stdio::piped()));
         Self { output: BufReader::new(process.0.stdout.take().unwrap()), process }
     }
 

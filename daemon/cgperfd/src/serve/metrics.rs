@@ -252,6 +252,12 @@ pub fn render(registry: &Registry) -> prometheus::Result<String> {
             "Memory locked in sessions' rings, which resident memory leaves out.",
         ))?
         .set(registry.locked_bytes() as f64);
+    scrape
+        .add(Gauge::new(
+            "cgperf_symbol_bytes",
+            "Memory in cached symbols, unwind tables and source lines.",
+        ))?
+        .set(registry.symbol_bytes() as f64);
     scrape.0.register(Box::new(ProcessCollector::new(std::process::id() as i32, "cgperf")))?;
     TextEncoder::new().encode_to_string(
         &scrape.0.gather().into_iter().chain(latency_histograms(&sessions)).collect::<Vec<_>>(),

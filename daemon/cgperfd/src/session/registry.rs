@@ -33,6 +33,7 @@ pub struct Registry {
     pub disk: Arc<Disk>,
     /// Also makes starts take turns, so that a name and the limits are checked once.
     pub(super) machinery: Mutex<Machinery>,
+    pub(super) tracker: Mutex<Weak<crate::tracker::Tracker>>,
     sessions: Mutex<BTreeMap<String, Entry>>,
     names_made: AtomicU64,
     is_closing: AtomicBool,
@@ -64,6 +65,7 @@ impl Registry {
             host,
             bpf,
             machinery,
+            tracker: Mutex::default(),
             sessions,
             names_made,
             is_closing,
@@ -93,6 +95,11 @@ impl Registry {
         let own_events =
             published.iter().filter(|it| it.is_running() && it.session.attach() == Attach::Cgroup);
         Load { cgroup_sessions: own_events.count(), locked_bytes: by_source.values().sum() }
+    }
+
+    pub fn symbol_bytes(&self) -> usize {
+        let tracker = self.tracker.lock().upgrade();
+        tracker.map_or(0, |tracker| tracker.symbolizer.cached_bytes())
     }
 
     pub fn locked_bytes(&self) -> u64 {

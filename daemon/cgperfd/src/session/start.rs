@@ -46,7 +46,7 @@ pub struct Started {
 #[derive(Default)]
 pub struct Machinery {
     collectors: Option<Arc<Collectors>>,
-    tracker: Weak<Tracker>,
+
     sources: HashMap<Layout, Weak<Source>>,
 }
 
@@ -62,8 +62,9 @@ impl Machinery {
             None => self.collectors.insert(Arc::new(Collectors::start(host.cpus.len())?)).clone(),
         };
         let start = || Tracker::start(host, &cgroup.hierarchy, &registry.config, &collectors);
-        let tracker = self.tracker.upgrade().map_or_else(start, Ok)?;
-        self.tracker = Arc::downgrade(&tracker);
+        let running = registry.tracker.lock().upgrade();
+        let tracker = running.map_or_else(start, Ok)?;
+        *registry.tracker.lock() = Arc::downgrade(&tracker);
         Ok((tracker, collectors))
     }
 

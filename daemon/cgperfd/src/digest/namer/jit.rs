@@ -12,6 +12,8 @@ use super::{ImageId, Namer};
 
 const MAX_UNNAMED: usize = 1 << 16;
 
+type FramesAt = HashMap<Address, Arc<Frame>>;
+
 #[derive(Default)]
 pub struct ImageJit {
     pub code: HashMap<Address, Arc<Code>>,
@@ -25,7 +27,7 @@ pub struct ImageJit {
 /// Frames that a map may yet name, as a JVM's does when it is written at the exit.
 #[derive(Default)]
 pub struct Unnamed {
-    by_source: HashMap<usize, (Arc<JitCode>, u64, HashMap<Address, Arc<Frame>>)>,
+    by_source: HashMap<usize, (Arc<JitCode>, u64, FramesAt)>,
     count: usize,
 }
 
