@@ -1,6 +1,7 @@
 /* Built optimised and without frame pointers. -DNAME tells one build from another. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
+#include <linux/bpf.h>
 #include <linux/sched.h>
 #include <pthread.h>
 #include <sched.h>
@@ -176,6 +177,22 @@ static void run_generated(const char *name)
 	fault_in((void (*)(volatile char *))code);
 }
 
+/* Runs a BPF program that is attached to nothing, and leaves it loaded. */
+static void run_bpf(void)
+{
+	static struct bpf_insn code[2000] = { { .code = BPF_ALU64 | BPF_MOV | BPF_K, .imm = 1 } };
+	static char packet[64];
+
+	for (int index = 1; index < 2000; index++)
+		code[index] = (struct bpf_insn){ .code = index < 1999 ? BPF_ALU64 | BPF_MUL | BPF_X : BPF_JMP | BPF_EXIT };
+	static union bpf_attr program = { .prog_type = BPF_PROG_TYPE_SOCKET_FILTER, .insn_cnt = 2000 }, run;
+	program.insns = (uintptr_t)code, program.license = (uintptr_t)"MIT";
+	strcpy(program.prog_name, "spinner");
+	run.test.prog_fd = syscall(SYS_bpf, BPF_PROG_LOAD, &program, sizeof(program));
+	run.test.data_in = (uintptr_t)packet, run.test.data_size_in = sizeof(packet), run.test.repeat = 200000;
+	CHECK(syscall(SYS_bpf, BPF_PROG_TEST_RUN, &run, sizeof(run)) == 0);
+}
+
 /* Slowly enough that only a reader which is stopped loses their records. */
 static void map_much_code(void)
 {
@@ -207,6 +224,7 @@ int main(int count, char **steps)
 		else if (IS("exec-from-thread")) in_thread(become, text), pause();
 		else if (IS("reuse-pid")) reuse_pid(text);
 		else if (IS("generated")) run_generated(text);
+		else if (IS("bpf")) run_bpf();
 		else if (IS("map-much-code")) map_much_code();
 		else return 98;
 	}

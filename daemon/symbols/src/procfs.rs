@@ -10,12 +10,15 @@ use crate::{Layer, Region};
 /// `None` once the process is gone. This can block for as long as the process holds its own
 /// memory map locked.
 pub fn regions(pid: Pid, tid: Tid, layer: Layer) -> Option<Vec<Region>> {
-    // A main thread that has exited shows no mappings, so ask through the sampled thread too.
+    // A main thread that has exited shows no mappings, so ask through the others too.
     let read = |tid| {
         std::fs::read(format!("/proc/{pid}/task/{tid}/maps")).ok().filter(|maps| !maps.is_empty())
     };
-    let (tid, maps) =
-        [Tid::leader_of(pid), tid].into_iter().find_map(|tid| Some((tid, read(tid)?)))?;
+    let others = std::iter::once_with(|| threads(pid)).flatten().take(4);
+    let (tid, maps) = [Tid::leader_of(pid), tid]
+        .into_iter()
+        .chain(others)
+        .find_map(|tid| Some((tid, read(tid)?)))?;
     let mappings =
         maps.split(|&byte| byte == b'\n').filter_map(|line| parse_maps_line(line, pid, tid));
     let wanted = mappings.filter(|mapping| mapping.executable == (layer == Layer::Code));

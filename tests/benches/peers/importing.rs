@@ -7,7 +7,7 @@ use cgperf_record::spe::Decoder;
 use cgperf_record::{RecordKind, Sample};
 use cgperf_tests::{Rig, captures};
 
-use crate::{compare, cpu_of_children, median, quietly};
+use crate::{cpu_of_children, median, race};
 
 /// A recording with its samples `times` over, each repetition later than the last.
 fn repeated(file: &[u8], times: u64) -> Vec<u8> {
@@ -35,34 +35,27 @@ fn repeated(file: &[u8], times: u64) -> Vec<u8> {
     [before, data, after].concat()
 }
 
-fn measure(what: &str, file: &[u8], keys: &str, (program, report): (&str, &str)) {
-    let (mut theirs, mut resident) = (Vec::new(), 0);
-    let ours = median(|| {
+fn measure(what: &str, file: &[u8], keys: &str, report: &str) {
+    let (holder, mut resident) = (Rig::start().unwrap(), 0);
+    std::fs::write(holder.file("perf.data"), file).unwrap();
+    let ours = || {
         let rig = Rig::start().unwrap();
-        std::fs::write(rig.file("perf.data"), file).unwrap();
-        let mut peer = std::process::Command::new(program);
-        theirs.push(
-            cpu_of_children(|| {
-                quietly(
-                    peer.args(report.split(' '))
-                        .current_dir(rig.file(""))
-                        .env("PERF_BUILDID_DIR", rig.file("ids")),
-                )
-            })
-            .as_secs_f64(),
-        );
-        let before = rig.cpu_time();
+        let (before, import) =
+            (rig.cpu_time(), format!("import {} --name s", holder.file("perf.data").display()));
         let client = cpu_of_children(|| {
-            drop(
-                ["import perf.data --name s", &format!("report s --by {keys}")]
-                    .map(|line| rig.run(line)),
-            )
+            drop([import, format!("report s --by {keys}")].map(|line| rig.run(&line)))
         });
         resident = rig.peak_resident_bytes();
         (rig.cpu_time() - before + client).as_secs_f64()
+    };
+    race(&format!("import and report of {what}"), "s", ours, |perf| {
+        perf.cpu_for(&holder, report).map(|time| time.as_secs_f64())
     });
-    let what = format!("{what}, daemon and client, peak {:.0} MB", resident as f64 / 1e6);
-    compare(&what, "s", ours, (&format!("perf {report}"), median(|| theirs.pop().unwrap())));
+    println!(
+        "  the file has {:.0} MB, and the daemon's peak was {:.0} MB",
+        file.len() as f64 / 1e6,
+        resident as f64 / 1e6
+    );
 }
 
 pub fn branches() {
@@ -70,7 +63,7 @@ pub fn branches() {
     for name in ["lbr-westmere", "lbr-skylake-server"] {
         let original = std::fs::read(directory.join(format!("{name}.data"))).unwrap();
         for (times, file) in [(1, original.clone()), (10, repeated(&original, 10))] {
-            measure(&format!("{name} x{times}"), &file, "branch", ("perf", "report -b --stdio"));
+            measure(&format!("{name} x{times}"), &file, "branch", "report -b --stdio");
         }
     }
 }
@@ -115,14 +108,12 @@ fn with_traces_repeated(file: &[u8], times: usize) -> (Vec<u8>, Vec<u8>) {
 pub fn spe() {
     let Some(directory) = captures() else { return };
     let original = std::fs::read(directory.join("testpmu-spe-context.data")).unwrap();
-    // perf 6.1 cannot read the file.
-    let newer = std::env::var("NEWER_PERF").unwrap_or("perf".into());
     for times in [1, 10, 100] {
         measure(
             &format!("SPE x{times}"),
             &with_traces_repeated(&original, times).0,
             "spe_event",
-            (&newer, "report --stdio"),
+            "report --stdio",
         );
     }
     let trace = with_traces_repeated(&original, 1).1.repeat(100);

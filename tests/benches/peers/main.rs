@@ -3,6 +3,7 @@
 mod attaching;
 mod importing;
 mod sampling;
+mod unwinding;
 
 use std::process::{Command, Stdio};
 use std::time::Duration;
@@ -30,25 +31,94 @@ fn cpu_of_children(action: impl FnOnce()) -> Duration {
     Duration::from_micros((so_far() - before) as u64)
 }
 
-fn quietly(command: &mut Command) {
-    assert!(
-        command
-            .stdin(Stdio::null())
-            .stdout(Stdio::null())
-            .stderr(Stdio::null())
-            .status()
-            .unwrap()
-            .success(),
-        "{command:?}"
-    );
+fn quietly(command: &mut Command) -> bool {
+    command
+        .stdin(Stdio::null())
+        .stdout(Stdio::null())
+        .stderr(Stdio::null())
+        .status()
+        .unwrap()
+        .success()
 }
 
-fn perf(rig: &cgperf_tests::Rig, line: &str) -> Command {
-    let mut perf = Command::new("perf");
-    perf.args(cgperf_tests::words(line))
-        .current_dir(rig.file(""))
-        .env("PERF_BUILDID_DIR", rig.file("ids"));
-    perf
+/// The system's perf, and the one in `NEWER_PERF`.
+#[derive(Clone)]
+struct Perf(String);
+
+impl Perf {
+    fn all() -> Vec<Self> {
+        ["perf".to_owned()].into_iter().chain(std::env::var("NEWER_PERF")).map(Self).collect()
+    }
+
+    fn name(&self) -> String {
+        cgperf_tests::output_of(Command::new(&self.0).arg("--version"))
+            .trim()
+            .replace(" version", "")
+    }
+
+    fn command(&self, rig: &cgperf_tests::Rig, line: &str) -> Command {
+        let mut perf = Command::new(&self.0);
+        perf.args(cgperf_tests::words(line))
+            .current_dir(rig.file(""))
+            .env("PERF_BUILDID_DIR", rig.file("ids"))
+            .env("DEBUGINFOD_URLS", "");
+        perf
+    }
+
+    /// `None` if it fails, as an older perf does on a newer file.
+    fn cpu_for(&self, rig: &cgperf_tests::Rig, line: &str) -> Option<Duration> {
+        let mut succeeded = false;
+        let time = cpu_of_children(|| succeeded = quietly(&mut self.command(rig, line)));
+        succeeded.then_some(time)
+    }
+
+    /// Records a cgroup during `action`, which is not perf's child, and returns perf's own CPU.
+    fn record(
+        &self,
+        rig: &cgperf_tests::Rig,
+        cgroup: &cgperf_tests::Scratch,
+        options: &str,
+        action: impl FnOnce(),
+    ) -> Duration {
+        let _ = ["ready", "perf.data"].map(|name| std::fs::remove_file(rig.file(name)));
+        let line = format!(
+            "record -q -o perf.data -a {options} -G {} -- sh -c 'touch ready; cat'",
+            &cgroup.path[1..]
+        );
+        let mut recorder =
+            cgperf_tests::Owned::spawn(self.command(rig, &line).stdin(Stdio::piped()));
+        cgperf_tests::eventually("perf to record", || rig.file("ready").exists().then_some(()));
+        action();
+        drop(recorder.0.stdin.take());
+        cpu_of_children(|| drop(recorder.finish()))
+    }
+}
+
+/// Runs ours and each perf in turn, and prints the medians, the ranges and the ratio to the lower peer.
+fn race(
+    what: &str,
+    unit: &str,
+    mut ours: impl FnMut() -> f64,
+    mut theirs: impl FnMut(&Perf) -> Option<f64>,
+) {
+    let perfs = Perf::all();
+    let mut runs = vec![Vec::new(); 1 + perfs.len()];
+    for _ in 0..RUNS {
+        runs[0].push(ours());
+        perfs.iter().zip(&mut runs[1..]).for_each(|(perf, runs)| runs.extend(theirs(perf)));
+    }
+    let names = ["cgperf".to_owned()].into_iter().chain(perfs.iter().map(Perf::name));
+    print!("{what}, {unit}:");
+    for (name, runs) in names.zip(&mut runs).filter(|(_, runs)| runs.len() == RUNS) {
+        runs.sort_by(f64::total_cmp);
+        print!(" {name} {:.3} ({:.3}-{:.3});", runs[RUNS / 2], runs[0], runs[RUNS - 1]);
+    }
+    let best = runs[1..]
+        .iter()
+        .filter(|runs| runs.len() == RUNS)
+        .map(|runs| runs[RUNS / 2])
+        .fold(f64::NAN, f64::min);
+    println!(" ratio {:.3}", runs[0][RUNS / 2] / best);
 }
 
 fn compare(what: &str, unit: &str, ours: f64, (peer, theirs): (&str, f64)) {
@@ -56,7 +126,9 @@ fn compare(what: &str, unit: &str, ours: f64, (peer, theirs): (&str, f64)) {
 }
 
 fn main() {
-    let parts: [(&str, fn()); 8] = [
+    let parts: &[(&str, fn())] = &[
+        ("dwarf", unwinding::cost),
+        ("runtimes", unwinding::runtimes),
         ("spe", importing::spe),
         ("idle", sampling::idle),
         ("storm", sampling::storm),

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use cgperf_tests::{Owned, Rig, Scratch, Workload, eventually, number};
 
-use crate::{compare, cpu_of_children, median, perf, quietly};
+use crate::{Perf, compare, cpu_of_children, median, race};
 
 const FAULTS: u64 = 2_000_000;
 
@@ -25,8 +25,8 @@ pub fn idle() {
     );
 }
 
-/// A new daemon's CPU, from before the start to after the report.
-fn ours(options: &str, streams: bool) -> f64 {
+/// A new daemon's CPU from before the start to after the report, and that of a stream's reader.
+fn ours(options: &str, streams: bool) -> (f64, f64) {
     let (rig, cgroup) = (Rig::start().unwrap(), Scratch::create());
     let workload = Workload::start(&cgroup, &format!("pause storm={FAULTS}")).paused();
     let before = rig.cpu_time();
@@ -39,46 +39,45 @@ fn ours(options: &str, streams: bool) -> f64 {
     });
     workload.resume().finish();
     let accounting = rig.json("stop s")["accounting"].take();
-    reader.map_or_else(|| drop(rig.run("report s")), |reader| drop(reader.finish()));
+    let client = cpu_of_children(|| {
+        reader.map_or_else(|| drop(rig.run("report s")), |reader| drop(reader.finish()))
+    });
     let [samples, filtered, lost, dropped] =
         ["samples", "filtered", "lost", "stream_dropped"].map(|key| number(&accounting[key]));
     assert!(samples + filtered >= FAULTS && lost + dropped == 0, "{accounting}");
     assert!(filtered == 0 || (98..=99).contains(&(100 * filtered / FAULTS)), "{accounting}");
-    per_sample(rig.cpu_time() - before)
-}
-
-/// perf's own CPU. The workload is not its child, and its rings are as large as ours.
-fn perf_record(rig: &Rig) -> f64 {
-    let cgroup = Scratch::create();
-    let workload = Workload::start(&cgroup, &format!("pause storm={FAULTS}")).paused();
-    let _ = std::fs::remove_file(rig.file("ready"));
-    let line = format!(
-        "record -q -o perf.data -a -g -m 8M -e page-faults -c 1 -G {} -- sh -c 'touch ready; cat'",
-        &cgroup.path[1..]
-    );
-    let mut recorder = Owned::spawn(perf(rig, &line).stdin(Stdio::piped()));
-    eventually("perf to record", || rig.file("ready").exists().then_some(()));
-    workload.resume().finish();
-    drop(recorder.0.stdin.take());
-    per_sample(cpu_of_children(|| drop(recorder.finish())))
+    (per_sample(rig.cpu_time() - before), per_sample(client))
 }
 
 pub fn storm() {
     let rig = Rig::start().unwrap();
-    let record = median(|| perf_record(&rig));
-    let then =
-        |line| record + median(|| per_sample(cpu_of_children(|| quietly(&mut perf(&rig, line)))));
-    compare(
-        "aggregates",
+    // Its rings are as large as ours.
+    let theirs = |perf: &Perf, then| {
+        let cgroup = Scratch::create();
+        let workload = Workload::start(&cgroup, &format!("pause storm={FAULTS}")).paused();
+        let record = perf.record(&rig, &cgroup, "-g -m 8M -e page-faults -c 1", || {
+            drop(workload.resume().finish())
+        });
+        Some(per_sample(record + perf.cpu_for(&rig, then)?))
+    };
+    let mut with_client = Vec::new();
+    race(
+        "aggregates, against record + report",
         "µs a sample",
-        median(|| ours("-e page-faults", false)),
-        ("perf record + report", then("report --stdio")),
+        || ours("-e page-faults", false).0,
+        |perf| theirs(perf, "report --stdio"),
     );
-    compare(
-        "named stream",
-        "µs a sample",
-        median(|| ours("-e page-faults", true)),
-        ("perf record + script", then("script")),
+    let stream = || {
+        let (daemon, client) = ours("-e page-faults", true);
+        with_client.push(daemon + client);
+        daemon
+    };
+    race("a named stream, against record + script", "µs a sample", stream, |perf| {
+        theirs(perf, "script")
+    });
+    println!(
+        "the same stream with `perfctl --json`, µs a sample: {:.3}",
+        median(|| with_client.pop().unwrap())
     );
 }
 
@@ -91,6 +90,7 @@ pub fn filter() {
                 &format!("-e minor-faults --filter '{}' --filter-in {place}", rare.join(",")),
                 false,
             )
+            .0
         })
     };
     let in_kernel = filtered("kernel");
@@ -98,7 +98,7 @@ pub fn filter() {
         "kernel filter",
         "µs an event",
         in_kernel,
-        ("the same fields, unfiltered", median(|| ours("-e minor-faults -d", false))),
+        ("the same fields, unfiltered", median(|| ours("-e minor-faults -d", false).0)),
     );
     compare(
         "kernel filter",

@@ -81,7 +81,8 @@ fn stat_agrees_with_perf_stat() {
             lines_of(&ours.finish().0).remove(0),
             std::fs::read_to_string(rig.file("perf.csv")).unwrap(),
         );
-        for (event, unit) in [("page-faults", 1.0), ("task-clock", 1e6)] {
+        // At each switch, one tool's clock starts a little before the other's.
+        for (event, unit, percent) in [("page-faults", 1.0, 1.0), ("task-clock", 1e6, 3.0)] {
             let count: f64 = theirs
                 .lines()
                 .find(|line| line.contains(event))
@@ -91,7 +92,7 @@ fn stat_agrees_with_perf_stat() {
                 .unwrap()
                 .parse()
                 .unwrap();
-            assert_within(1.0, number(&ours["values"][event]), (count * unit) as u64);
+            assert_within(percent, number(&ours["values"][event]), (count * unit) as u64);
         }
     }
 }

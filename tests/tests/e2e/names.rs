@@ -232,16 +232,12 @@ fn containers_overlays_and_chroots_each_have_their_own_program_at_one_path() {
 fn a_bpf_program_is_named() {
     let Some(rig) = Rig::start() else { return };
     let cgroup = Scratch::create();
-    if !cgperf_tests::kernel_is_at_least(6, 3) {
-        return drop(cgperf_tests::skip::<()>("it needs kernel filters"));
-    }
-    rig.run(&format!("start {cgroup} -e page-faults -c 1 --filter 'ip == 1' --filter-in kernel"));
-    rig.run(&format!("start {cgroup} --name s -e cpu-clock -F 10000"));
-    let folded = eventually("a sample in the filter", || {
-        Workload::run(&cgroup, "faults=200000");
-        Some(rig.run("report s --by dso,function")).filter(|report| report.contains("[bpf]"))
-    });
-    assert_mentions(&folded, &["bpf_prog_"]);
+    rig.run(&format!("start {cgroup} --name s -e cpu-clock"));
+    let _program = start_in(&rig, &cgroup, "exec $STACKS bpf pause").paused();
+    assert_mentions(
+        &rig.run("report s --by dso,function --limit 1"),
+        &["[bpf]", "bpf_prog_", "_spinner"],
+    );
 }
 
 #[test]

@@ -3,7 +3,7 @@ use std::time::Instant;
 
 #[inline(never)]
 fn fill(count: u64) -> BTreeMap<String, u64> {
-    (0..count).map(|number| ((number * 7919 % 10007).to_string(), number)).collect()
+    std::hint::black_box((0..count).map(|number| ((number * 7919 % 10007).to_string(), number)).collect())
 }
 
 fn main() {
