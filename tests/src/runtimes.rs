@@ -70,7 +70,7 @@ pub const RUNTIMES: [Runtime; 8] = [
     },
 ];
 
-const ENTRY_POINTS: [&str; 7] = [
+const ENTRY_POINTS: [&str; 9] = [
     "__libc_start_main",
     "start_thread",
     "clone3",
@@ -78,6 +78,9 @@ const ENTRY_POINTS: [&str; 7] = [
     "runtime.goexit",
     "runtime.mstart",
     "runtime.rt0_go",
+    // The scheduler's own stack starts afresh at these.
+    "runtime.morestack",
+    "runtime.mcall",
 ];
 
 /// In per cent of the samples.

@@ -26,8 +26,13 @@ const UNUSED_TABLE_TIME: Duration = Duration::from_secs(300);
 const JVM_MAP_INTERVAL: Duration = Duration::from_secs(30);
 /// `rt_sigreturn` on x86-64 and on arm64.
 const SIGNAL_RETURNS: [&[u8]; 2] = [b"\x48\xc7\xc0\x0f\0\0\0\x0f", b"\x68\x11\x80\xd2\x01\0\0\xd4"];
-const GO_ENTRIES: [&[u8]; 4] =
-    [b"runtime.goexit", b"runtime.mstart", b"runtime.rt0_go", b"runtime.clone"];
+const GO_ENTRIES: [&[u8]; 5] = [
+    b"runtime.goexit",
+    b"runtime.mstart",
+    b"runtime.rt0_go",
+    b"runtime.clone",
+    b"runtime.morestack",
+];
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct CodeName {
