@@ -1,13 +1,75 @@
-# Every value here is the default. Check a change with `cgperfd --check --config FILE`.
+# This profiles every cgroup of the host, all the time. Apart from `sessions`, every value here is
+# the default. Check a change with `cgperfd --check --config FILE`, and apply it with SIGHUP.
+
+# They run whenever their cgroup exists. The keys are those of SessionSpec.
+sessions:
+  always-on:
+    cgroup: /
+    # A clock means the same on every host, and `I` leaves idle CPUs alone.
+    events: ['cpu-clock:I']
+    frequency: 99
+    symbols_only: true
+    history: true
+  counters:
+    cgroup: /
+    events: [cycles, instructions]
+    counting: true
+    history: true
+    # A host without a PMU goes without it.
+    optional: true
 
 listeners:
-  # Whoever can open the socket can profile every process on the host. Its mode is 0660.
   socket: /run/cgperf/cgperf.sock
+  # Its members are operators.
   # socket_group: perf
-  # /metrics, /healthz and /readyz; or `off`.
+  # An address such as 0.0.0.0:7470, which needs `tls`.
+  grpc: off
+  # /metrics, the health routes, the page and Grafana's queries; or `off`.
   http: 127.0.0.1:7471
+  # Unset, HTTP has TLS if there is a certificate and its address is not loopback.
+  # http_tls: false
+  # Whether HTTP shows profiles to callers without a token.
+  open_profiles: false
 
-# Holds kept samples and uploads while their sessions exist.
+# The files are read again when they change.
+# tls:
+#   certificate: /etc/cgperf/host.pem
+#   key: /etc/cgperf/host.key
+#   client_ca: /etc/cgperf/ca.pem
+
+# Root is an admin. For anyone else, the first grant that fits holds.
+# access:
+#   - {certificate: ops, role: admin}
+#   - {token_file: /etc/cgperf/grafana.token, role: viewer}
+#   - {group: db-team, role: operator, cgroups: [/system.slice/postgresql.service]}
+
+discovery:
+  # Has the kubelet's `pods` and `containers`, whose entries give names.
+  log_dir: /var/log
+  # A runtime adds images and pods' labels. Its socket is as powerful as root.
+  # cri_socket: /run/containerd/containerd.sock
+  # docker_socket: /var/run/docker.sock
+  # For every cgroup, such as {region: eu-west}.
+  labels: {}
+  # Labels of pods to take over, such as [app.kubernetes.io/name].
+  pod_labels: []
+  # Paths and labels that the sessions on / above leave out, such as [/user.slice, namespace=dev].
+  exclude: []
+
+history:
+  max_age: 14d
+  max_size: 2 GiB
+  # Older windows last a minute instead of ten seconds.
+  coarsen_after: 1d
+
+# push:
+#   fleet:
+#     protocol: pyroscope  # or otlp
+#     url: https://pyroscope.example.org:4040
+#     tenant: prod
+#     token_file: /etc/cgperf/push.token
+
+# Holds the history, the sessions to restore, kept samples, uploads and http-token.
 state_dir: /var/lib/cgperf
 
 # A directory of this CPU's event tables, in the JSON format of perf's pmu-events.
@@ -47,6 +109,23 @@ limits:
   upload: 4 GiB
   # Debug files fetched from debuginfod. Beyond this, the oldest go.
   debuginfod_cache: 2 GiB
+  # For all sessions together: open streams, samples a second with every CPU busy, rings,
+  # descriptors of events, and sums.
+  streams: 256
+  sample_rate: 1000000
+  locked_memory: 1 GiB
+  descriptors: 65536
+  aggregate_memory: 1 GiB
+  # One request.
+  message_size: 4 MiB
+  # Requests a second, for each identity.
+  request_rate: 500
+  # On /metrics.
+  metric_series: 500
+  # For a session that is started over TCP without a duration.
+  remote_duration: 1h
+  # CPUs that the daemon may keep busy before it lowers rates. `auto` is a fiftieth, and at least one.
+  cpu: auto
 
 # presets:
 #   lock-waits:
@@ -54,9 +133,3 @@ limits:
 
 # ratios:
 #   faults_per_switch: {numerator: page-faults, denominator: context-switches}
-
-# Sessions that run whenever their cgroup exists. The keys are those of SessionSpec.
-# sessions:
-#   services:
-#     cgroup: /system.slice
-#     frequency: 19

@@ -5,7 +5,7 @@ use prost::Message;
 
 /// Messages whose JSON and YAML forms are just their fields.
 const PLAIN: &str = "SessionSpec Plan PlannedGroup PlannedEvent ImpliedField Cost Session Accounting \
-    StreamAccounting Starvation GetHostInfoResponse Capability KnownEvent KnownCgroup";
+    StreamAccounting Starvation GetHostInfoResponse Capability KnownEvent KnownCgroup Gap StoredHistory";
 
 /// Fields that are left out when unset.
 const OPTIONAL: [(&str, &str); 4] = [
@@ -25,7 +25,9 @@ fn main() -> Result<(), Box<dyn Error>> {
         .boxed(".cgperf.v1.Sample.detail")
         .boxed(".cgperf.v1.SampleDetail.spe")
         .btree_map(".")
-        .type_attribute(".cgperf.v1.SessionSpec", "#[derive(serde::Deserialize)]");
+        .type_attribute(".cgperf.v1.SessionSpec", "#[derive(serde::Deserialize)]")
+        .type_attribute(".cgperf.v1.Accounting", "#[derive(serde::Deserialize)]")
+        .type_attribute(".cgperf.v1.StreamAccounting", "#[derive(serde::Deserialize)]");
     for message in PLAIN.split_whitespace() {
         builder =
             builder.type_attribute(format!(".cgperf.v1.{message}"), "#[derive(serde::Serialize)]");

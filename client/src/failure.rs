@@ -10,7 +10,7 @@ use tonic_types::StatusExt;
 
 use crate::render::tell;
 
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 pub enum Failure {
     /// Whoever read our output has had enough, which is no error.
     ClosedPipe,
@@ -19,6 +19,7 @@ pub enum Failure {
         code: Code,
         message: String,
         field: Option<String>,
+        host: Option<String>,
     },
 }
 
@@ -28,18 +29,33 @@ impl Failure {
     }
 
     pub fn new(code: Code, message: impl ToString) -> Self {
-        Self::Failed { code, message: message.to_string(), field: None }
+        Self::Failed { code, message: message.to_string(), field: None, host: None }
+    }
+
+    pub fn has_code(&self, wanted: Code) -> bool {
+        matches!(self, Self::Failed { code, .. } if *code == wanted)
+    }
+
+    pub fn on_host(mut self, name: &str) -> Self {
+        if let Self::Failed { host, message, .. } = &mut self {
+            (*host, *message) = (Some(name.to_owned()), format!("{name}: {message}"));
+        }
+        self
     }
 
     pub fn report(self, json: bool) -> ExitCode {
-        let (status, code, message, field) = match self {
+        let (status, code, message, details) = match self {
             Self::ClosedPipe => return ExitCode::SUCCESS,
-            Self::Usage(message) => (2, "Usage".to_owned(), message, None),
-            Self::Failed { code, message, field } => (1, format!("{code:?}"), message, field),
+            Self::Usage(message) => (2, "Usage".to_owned(), message, [None, None]),
+            Self::Failed { code, message, field, host } => {
+                (1, format!("{code:?}"), message, [field, host])
+            }
         };
         if json {
             let mut error = json!({"code": code, "message": message});
-            field.into_iter().for_each(|field| error["field"] = field.into());
+            ["field", "host"].into_iter().zip(details).for_each(|(key, value)| {
+                value.into_iter().for_each(|value| error[key] = value.into())
+            });
             tell(json!({"error": error}));
         } else {
             tell(format!(
@@ -51,19 +67,31 @@ impl Failure {
     }
 }
 
+pub fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
+    std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error).to_string()
+}
+
 impl From<Status> for Failure {
     fn from(status: Status) -> Self {
         if std::error::Error::source(&status).is_some() {
-            let message = format!(
-                "lost the connection to the daemon ({}); check that cgperfd is still running",
-                status.message()
-            );
+            let cause = root_cause(&status);
+            let remedy = if cause.contains("alert") {
+                "check that your certificate is current, and from the daemon's client_ca"
+            } else {
+                "check that cgperfd is still running"
+            };
+            let message = format!("lost the connection to the daemon ({cause}); {remedy}");
             return Self::new(Code::Unavailable, message);
         }
         let field = status
             .get_details_bad_request()
             .and_then(|details| Some(details.field_violations.into_iter().next()?.field));
-        Self::Failed { code: status.code(), message: status.message().to_owned(), field }
+        Self::Failed {
+            code: status.code(),
+            message: status.message().to_owned(),
+            field,
+            host: None,
+        }
     }
 }
 

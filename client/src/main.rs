@@ -2,8 +2,8 @@
 
 mod arguments;
 mod commands;
-mod daemon;
 mod failure;
+mod fleet;
 mod render;
 mod wire;
 

@@ -2,17 +2,19 @@
 
 mod report;
 mod session;
+mod subject;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use cgperf_proto::text::{Named, duration};
-use cgperf_proto::{Attach, DEFAULT_SOCKET};
+use cgperf_proto::{Attach, DEFAULT_SOCKET, QueryRequest};
 use clap::{Args, Parser, Subcommand};
 
 pub use report::{Format, Grouping, ReportOptions};
 pub use session::{SessionOptions, Target};
+pub use subject::{is_labels, subject};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -22,8 +24,11 @@ Examples:
   perfctl stat /system.slice -I 1s                 counts for each cgroup
   perfctl start /db --name db --preset ipc         a session that runs until it is stopped
   perfctl report db --by comm,function
+  perfctl report unit=nginx.service --since 10m    what the always-on session saw
+  perfctl diff unit=nginx.service@2h..1h @1h       what has changed since the hour before
+  perfctl --addr @prod top pod=shop/checkout-7d9   wherever in a fleet that pod is
 
-Exit status: 0 success, 1 failure, 2 usage.";
+Exit status: 0 success, 1 failure, 2 usage, 3 some hosts failed.";
 
 const START_EXAMPLES: &str = "\
 Examples:
@@ -35,6 +40,9 @@ Examples:
 const REPORT_EXAMPLES: &str = "\
 Examples:
   perfctl report db --by dso,function
+  perfctl report / --by service_name --since 03:10 --until 03:15
+  perfctl report counters:unit=db.service --by time --since 'yesterday 09:00'
+  perfctl report namespace=prod --since 1h -o prod.html
   perfctl report db -o db.svg --weight-by cache-misses
   perfctl report db --format bolt --dso server -o server.preagg";
 
@@ -42,9 +50,8 @@ Examples:
 #[derive(Parser)]
 #[command(name = "perfctl", version, after_help = EXAMPLES)]
 pub struct Arguments {
-    /// The daemon's socket, as unix:PATH
-    #[arg(long, global = true, env = "PERFCTL_ADDR", default_value = DEFAULT_SOCKET, value_parser = socket, help_heading = "Common")]
-    pub addr: PathBuf,
+    #[command(flatten)]
+    pub connection: Connection,
     /// Print JSON, for errors too
     #[arg(long, global = true, help_heading = "Common")]
     pub json: bool,
@@ -52,16 +59,86 @@ pub struct Arguments {
     pub command: Command,
 }
 
-fn socket(typed: &str) -> Result<PathBuf, String> {
-    let typed = typed.trim();
-    match typed.split_once(':') {
-        Some((scheme, path)) if scheme.eq_ignore_ascii_case("unix") => {
-            Ok(path.strip_prefix("//").unwrap_or(path).into())
-        }
-        Some(_) if !typed.starts_with(['/', '.']) => {
-            Err("the daemon serves gRPC only on its Unix socket; write unix:PATH".into())
-        }
-        _ => Ok(typed.into()),
+#[derive(Args)]
+pub struct Connection {
+    /// A daemon, as unix:PATH or HOST:PORT, or an @GROUP of the config. Repeat it for several
+    #[arg(long, global = true, env = "PERFCTL_ADDR", default_value = DEFAULT_SOCKET, value_delimiter = ',', help_heading = "Common")]
+    pub addr: Vec<String>,
+    /// Credentials and groups of hosts [default: ~/.config/cgperf/client.yaml]
+    #[arg(
+        long,
+        global = true,
+        env = "PERFCTL_CONFIG",
+        value_name = "FILE",
+        help_heading = "Common"
+    )]
+    pub config: Option<PathBuf>,
+    /// The authority that signed the hosts' certificates [default: the system's]
+    #[arg(long, global = true, env = "PERFCTL_CA", value_name = "FILE", help_heading = "Common")]
+    pub ca: Option<PathBuf>,
+    /// Your certificate
+    #[arg(long, global = true, env = "PERFCTL_CERT", value_name = "FILE", help_heading = "Common")]
+    pub cert: Option<PathBuf>,
+    /// Its key
+    #[arg(long, global = true, env = "PERFCTL_KEY", value_name = "FILE", help_heading = "Common")]
+    pub key: Option<PathBuf>,
+    /// A file with a bearer token, instead of a certificate
+    #[arg(
+        long,
+        global = true,
+        env = "PERFCTL_TOKEN_FILE",
+        value_name = "FILE",
+        help_heading = "Common"
+    )]
+    pub token_file: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct Certs {
+    /// Where they go. An authority that is there already signs the new ones
+    pub directory: PathBuf,
+    /// A daemon's DNS name or address, with any others that it is called by
+    #[arg(long, value_name = "NAME,...", required_unless_present = "user")]
+    pub host: Vec<String>,
+    /// A caller, as the daemons' configs are to name it
+    #[arg(long, value_name = "NAME")]
+    pub user: Vec<String>,
+    /// How long they are valid
+    #[arg(long, value_parser = duration::parse, default_value = "365d", value_name = "TIME")]
+    pub valid: Duration,
+}
+
+#[derive(Args)]
+pub struct Diff {
+    /// A session or a target, optionally with @SINCE or @SINCE..UNTIL
+    #[arg(value_name = "A[@RANGE]", value_parser = subject::subject_in_range)]
+    pub before: QueryRequest,
+    /// Likewise. A range alone is another range of A
+    #[arg(value_name = "B[@RANGE]", value_parser = subject::subject_in_range)]
+    pub after: QueryRequest,
+    #[command(flatten)]
+    pub grouping: Grouping,
+    /// table or svg [default: from the name given to -o, or else table]
+    #[arg(long, ignore_case = true, hide_possible_values = true)]
+    pub format: Option<Format>,
+    /// Write to this file instead of standard output
+    #[arg(short, long, value_name = "FILE")]
+    pub output: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct Subject {
+    /// A session; a cgroup's path or labels, in the always-on session; or NAME:TARGET
+    #[arg(value_name = "NAME|TARGET", required_unless_present = "pid")]
+    subject: Option<String>,
+    /// The cgroup that this process is in
+    #[arg(short, long)]
+    pid: Option<u32>,
+}
+
+impl Subject {
+    pub fn request(&self) -> QueryRequest {
+        QueryRequest { pid: self.pid, ..subject(self.subject.as_deref().unwrap_or_default()) }
     }
 }
 
@@ -74,9 +151,9 @@ pub enum Command {
         /// Only names that contain this
         pattern: Option<String>,
     },
-    /// The cgroups that can be profiled
+    /// The cgroups that can be profiled, with their labels
     Cgroups {
-        /// Only this cgroup and its descendants
+        /// Only this cgroup and its descendants, or those with these labels
         cgroup: Option<String>,
     },
     /// Start a session, and print its name
@@ -141,10 +218,27 @@ pub enum Command {
     /// Sum up a session, as a table or in another tool's format
     #[command(after_help = REPORT_EXAMPLES)]
     Report {
-        name: String,
+        #[command(flatten)]
+        subject: Subject,
+        /// Read the history from this time: 10m, 03:12, '2026-01-31 03:12' or RFC 3339
+        #[arg(long, value_parser = subject::moment, allow_hyphen_values = true, value_name = "TIME")]
+        since: Option<u64>,
+        /// Up to this time
+        #[arg(long, value_parser = subject::moment, allow_hyphen_values = true, value_name = "TIME")]
+        until: Option<u64>,
         #[command(flatten)]
         report: ReportOptions,
     },
+    /// Compare two sessions, ranges of time or sets of labels, each as shares of its own total
+    #[command(
+        after_help = "Examples:\n  perfctl diff before after\n  perfctl diff unit=db.service@2h..1h @1h -o change.svg\n  perfctl diff pod=shop/web-1 pod=shop/web-2"
+    )]
+    Diff(Diff),
+    /// Make an authority, and certificates for hosts and users
+    #[command(
+        after_help = "Example:\n  perfctl certs pki --host web1.example.org --host web2.example.org,10.0.0.2 --user ops"
+    )]
+    Certs(Certs),
     /// Turn a perf.data file into a stopped session
     #[command(after_help = "Example:\n  perf record -b -o - ./app | perfctl import - --name app")]
     Import {
@@ -201,12 +295,8 @@ fn interval(typed: &str) -> Result<Duration, String> {
 
 #[derive(Args)]
 pub struct Top {
-    /// A session, or the path of a cgroup to profile while this runs
-    #[arg(value_name = "NAME|CGROUP", required_unless_present = "pid", conflicts_with = "pid")]
-    pub subject: Option<String>,
-    /// The cgroup that this process is in
-    #[arg(short, long)]
-    pub pid: Option<u32>,
+    #[command(flatten)]
+    pub subject: Subject,
     /// How often to redraw
     #[arg(short = 'I', long, value_parser = interval, default_value = "1s", value_name = "TIME")]
     pub interval: Duration,

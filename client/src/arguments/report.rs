@@ -16,6 +16,8 @@ pub enum Format {
     Pprof,
     /// An interactive flame graph
     Svg,
+    /// The web page, as one file
+    Html,
     /// Needs kept samples
     #[value(name = "perf.data")]
     PerfData,
@@ -85,7 +87,14 @@ pub struct ReportOptions {
 
 impl ReportOptions {
     pub fn format(&self) -> Format {
-        const ENDINGS: [(&str, Format); 6] = [
+        Format::choose(self.format, self.output.as_deref())
+    }
+}
+
+impl Format {
+    pub fn choose(asked: Option<Self>, output: Option<&std::path::Path>) -> Self {
+        const ENDINGS: [(&str, Format); 7] = [
+            (".html", Format::Html),
             (".svg", Format::Svg),
             (".folded", Format::Folded),
             (".pprof", Format::Pprof),
@@ -93,12 +102,8 @@ impl ReportOptions {
             (".pgo", Format::Pprof),
             (".data", Format::PerfData),
         ];
-        let name = self
-            .output
-            .as_ref()
-            .map(|path| path.to_string_lossy().to_lowercase())
-            .unwrap_or_default();
+        let name = output.map(|path| path.to_string_lossy().to_lowercase()).unwrap_or_default();
         let implied = ENDINGS.into_iter().find(|(ending, _)| name.ends_with(ending));
-        self.format.or(implied.map(|(_, format)| format)).unwrap_or(Format::Table)
+        asked.or(implied.map(|(_, format)| format)).unwrap_or(Format::Table)
     }
 }

@@ -10,7 +10,8 @@ use clap::Args;
 #[derive(Args, Default)]
 #[group(required = true, multiple = false)]
 pub struct Target {
-    /// A cgroup's path, from the hierarchy's root or in the mounted file system
+    /// A cgroup's path, or labels such as unit=nginx.service or pod=prod/checkout-7d9
+    #[arg(value_name = "TARGET")]
     pub cgroup: Option<String>,
     /// The cgroup that this process is in
     #[arg(short, long)]
@@ -72,6 +73,9 @@ pub struct SessionOptions {
     /// Spool the samples, for a replay or --format perf.data
     #[arg(long)]
     keep_samples: bool,
+    /// Write the sums to disk every ten seconds, for --since and Grafana
+    #[arg(long)]
+    history: bool,
     /// The size of each CPU's ring, such as 4MiB [default: the plan's choice]
     #[arg(long, value_name = "SIZE")]
     ring_size: Option<ByteSize>,
@@ -151,6 +155,7 @@ impl SessionOptions {
             attach: self.attach.unwrap_or_default().into(),
             duration_ns: self.duration.map(|time| time.as_nanos() as u64),
             counting: self.counting,
+            history: self.history,
             filter: self.filter.clone().unwrap_or_default(),
             filter_in: self.filter_in.unwrap_or_default().into(),
             keep_samples: self.keep_samples,

@@ -11,8 +11,8 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::Code;
 
 use super::owned::Progress;
-use crate::daemon::Daemon;
 use crate::failure::Failure;
+use crate::fleet::Daemon;
 use crate::render::session::footnotes;
 use crate::render::{print, print_json, tell};
 

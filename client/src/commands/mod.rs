@@ -1,7 +1,10 @@
 //! One function for each command.
 
+mod certs;
+mod diff;
 mod import;
 pub mod launch;
+mod listings;
 mod optimizer;
 mod output;
 mod owned;
@@ -22,108 +25,115 @@ use serde_json::json;
 use tonic::Code;
 
 use crate::arguments::{Arguments, Command};
-use crate::daemon::Daemon;
 use crate::failure::Failure;
+use crate::fleet::{Absence, Fleet, merge_sessions, socket_in};
 use crate::render::{self, print, print_json, tell};
 
-pub async fn dispatch(Arguments { addr, json, command }: Arguments) -> Result<ExitCode, Failure> {
+const SOME_HOSTS_FAILED: u8 = 3;
+
+pub async fn dispatch(
+    Arguments { connection, json, command }: Arguments,
+) -> Result<ExitCode, Failure> {
     match command {
         Command::Run { session, report, command } => {
-            return run::run(&addr, &session, &report, &command, json).await;
+            let socket =
+                if let [only] = &connection.addr[..] { socket_in(only.trim()) } else { None };
+            let socket = socket.ok_or_else(|| {
+                Failure::usage("`run` starts a program on this host; give --addr as unix:PATH")
+            })?;
+            return run::run(&socket, &session, &report, &command, json).await;
         }
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "perfctl", &mut script);
             std::io::stdout().write_all(&script)?;
         }
-        command => with_daemon(&Daemon::connect(&addr).await?, command, json).await?,
+        Command::Certs(options) => certs::make(&options, json)?,
+        command => {
+            let fleet = Fleet::connect(&connection, json).await?;
+            with_fleet(&fleet, command, json).await?;
+            return Ok(ExitCode::from(if fleet.has_failures() { SOME_HOSTS_FAILED } else { 0 }));
+        }
     }
     Ok(ExitCode::SUCCESS)
 }
 
-async fn with_daemon(daemon: &Daemon, command: Command, json: bool) -> Result<(), Failure> {
+/// What is asked of a session as a whole.
+fn whole(name: &str) -> api::QueryRequest {
+    api::QueryRequest { name: name.into(), ..api::QueryRequest::default() }
+}
+
+async fn print_plans(fleet: &Fleet, spec: &api::SessionSpec, json: bool) -> Result<(), Failure> {
+    let plans =
+        fleet.each(Absence::of(spec), |daemon| async move { daemon.plan(spec).await }).await?;
+    listings::print_each(fleet, &plans, json, render::plan::print)
+}
+
+async fn with_fleet(fleet: &Fleet, command: Command, json: bool) -> Result<(), Failure> {
     match command {
-        Command::Info => {
-            let host = daemon.rpc().get_host_info(api::GetHostInfoRequest {}).await?.into_inner();
-            if json { print_json(&host) } else { render::host::info(&host) }?;
-        }
+        Command::Info => listings::info(fleet, json).await?,
         Command::Events { pattern } => {
-            let events = daemon
-                .rpc()
-                .list_events(api::ListEventsRequest { pattern: pattern.unwrap_or_default() })
-                .await?
-                .into_inner()
-                .events;
-            if json {
-                print_json(&json!({"events": events}))
-            } else {
-                render::host::events(&events)
-            }?;
+            listings::events(fleet, &pattern.unwrap_or_default(), json).await?
         }
         Command::Cgroups { cgroup } => {
-            let cgroups = daemon
-                .rpc()
-                .list_cgroups(api::ListCgroupsRequest { cgroup: cgroup.unwrap_or_default() })
-                .await?
-                .into_inner()
-                .cgroups;
-            if json {
-                print_json(&json!({"cgroups": cgroups}))
-            } else {
-                render::host::cgroups(&cgroups)
-            }?;
+            listings::cgroups(fleet, &cgroup.unwrap_or_default(), json).await?
         }
-        Command::List => {
-            let sessions = daemon
-                .rpc()
-                .list_sessions(api::ListSessionsRequest {})
-                .await?
-                .into_inner()
-                .sessions;
-            if json {
-                print_json(&json!({"sessions": sessions}))
-            } else {
-                render::session::list(&sessions)
-            }?;
-        }
+        Command::List => listings::sessions(fleet, json).await?,
         Command::Show { name } => {
-            let session = daemon.get(&name).await?;
-            if json { print_json(&session) } else { render::session::show(&session) }?;
+            let all = fleet.get_each(&name).await?;
+            let mut merged = json!(merge_sessions(&all));
+            if fleet.is_many {
+                merged["hosts"] = all
+                    .iter()
+                    .map(|(host, session)| listings::with_host(fleet, host, session))
+                    .collect();
+            }
+            if json {
+                print_json(&merged)?
+            } else {
+                listings::print_each(fleet, &all, false, render::session::show)?
+            }
         }
-        Command::Stop { name } => tell_of_end(&daemon.stop(&name).await?, json)?,
+        Command::Stop { name } => tell_of_end(&fleet.stop(&name).await?, json)?,
         Command::Wait { name } => {
-            let _progress = owned::Progress::of(&daemon.get(&name).await?, "waiting for");
-            let session = daemon.wait(&name, false).await?;
+            let _progress = owned::Progress::of(&fleet.get(&name).await?, "waiting for");
+            let session = fleet.wait(&name, false).await?;
             tell_of_end(&session, json)?;
             check_not_failed(&session)?;
         }
         Command::Rm { name } => {
-            daemon.remove(&name).await?;
+            fleet.remove(&name).await?;
             json.then(|| print_json(&json!({"removed": name}))).transpose()?;
         }
         Command::Start { target, session, .. } | Command::Record { target, session, .. }
             if session.dry_run =>
         {
-            render::plan::print(&daemon.plan(session.spec(&target)).await?, json)?;
+            print_plans(fleet, &session.spec(&target), json).await?
         }
         Command::Start { target, session, stream: true } => {
-            stream::start_and_stream(daemon, &session.name, session.spec(&target), json).await?
+            stream::start_and_stream(fleet, &session.name, session.spec(&target), json).await?
         }
         Command::Start { target, session, .. } => {
-            tell_of_start(&daemon.start(&session.name, session.spec(&target)).await?, json)?
+            tell_of_start(&fleet.start(&session.name, session.spec(&target)).await?, json)?
         }
         Command::Record { target, session, report } => {
-            record::record(daemon, &session.name, session.spec(&target), &report, json).await?
+            record::record(fleet, &session.name, session.spec(&target), &report, json).await?
         }
-        Command::Report { name, report } => {
-            report::Report::prepare(&report, json)?.write(daemon, &name).await.map(drop)?
+        Command::Report { subject, since, until, report } => {
+            let subject = api::QueryRequest {
+                since_unix_ns: since,
+                until_unix_ns: until,
+                ..subject.request()
+            };
+            report::Report::prepare(&report, json)?.write(fleet, &subject).await.map(drop)?
         }
-        Command::Stat(options) => stat::stat(daemon, &options, json).await?,
-        Command::Top(options) => top::top(daemon, &options, json).await?,
-        Command::Stream(options) => stream::stream(daemon, &options, json).await?,
+        Command::Diff(options) => diff::diff(fleet, &options, json).await?,
+        Command::Stat(options) => stat::stat(fleet, &options, json).await?,
+        Command::Top(options) => top::top(fleet, &options, json).await?,
+        Command::Stream(options) => stream::stream(fleet, &options, json).await?,
         Command::Import { file, name, filter } => {
             import::import(
-                daemon,
+                &fleet.single("an import")?,
                 &file,
                 name.unwrap_or_default(),
                 filter.unwrap_or_default(),
@@ -131,7 +141,10 @@ async fn with_daemon(daemon: &Daemon, command: Command, json: bool) -> Result<()
             )
             .await?
         }
-        Command::Run { .. } | Command::Completions { .. } | Command::Exec(_) => {}
+        Command::Run { .. }
+        | Command::Completions { .. }
+        | Command::Certs(_)
+        | Command::Exec(_) => {}
     }
     Ok(())
 }

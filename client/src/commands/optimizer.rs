@@ -9,8 +9,8 @@ use tonic::Code;
 
 use super::output::Output;
 use crate::arguments::{Format, ReportOptions};
-use crate::daemon::Daemon;
 use crate::failure::Failure;
+use crate::fleet::Fleet;
 use crate::render::tell;
 
 fn choose(sampled: &[Dso], options: &ReportOptions) -> Result<Dso, Failure> {
@@ -58,14 +58,14 @@ fn choose(sampled: &[Dso], options: &ReportOptions) -> Result<Dso, Failure> {
 }
 
 pub async fn export(
-    daemon: &Daemon,
-    name: &str,
+    fleet: &Fleet,
+    subject: &cgperf_proto::QueryRequest,
     options: &ReportOptions,
     output: &mut Output,
 ) -> Result<api::Session, Failure> {
-    let keys = daemon.get(name).await?.keys;
+    let keys = fleet.query(subject, &[Key::EVENT.to_string()], false).await?.1.keys;
     let has = |key: Key| keys.contains(&key.to_string());
-    let by = async |key: Key| daemon.query(name, &[key.to_string()], false).await;
+    let by = async |key: Key| fleet.query(subject, &[key.to_string()], false).await;
     let (table, session) = by(if has(Key::BRANCH) { Key::BRANCH } else { Key::STACK }).await?;
     let dso = choose(&files(&table), options)?;
     let execution = match (has(Key::BRANCH), has(Key::BLOCK)) {

@@ -8,8 +8,8 @@ use indicatif::{ProgressBar, ProgressStyle};
 use rustix::process::Signal;
 use tokio::signal::unix::{self, SignalKind};
 
-use crate::daemon::Daemon;
 use crate::failure::Failure;
+use crate::fleet::Fleet;
 
 /// While this exists, the signals that would end the process are ours to act on.
 pub struct Interrupts([unix::Signal; 2]);
@@ -28,11 +28,11 @@ impl Interrupts {
     }
 
     /// The first stops the session, so that its readers end by themselves. The second gives up.
-    pub fn stop(mut self, daemon: &Daemon, name: &str) {
-        let (daemon, name) = (daemon.clone(), name.to_owned());
+    pub fn stop(mut self, fleet: &Fleet, name: &str) {
+        let (fleet, name) = (fleet.clone(), name.to_owned());
         tokio::spawn(async move {
             self.next().await;
-            tokio::spawn(async move { daemon.stop(&name).await });
+            tokio::spawn(async move { fleet.stop(&name).await });
             std::process::exit(128 + self.next().await.as_raw());
         });
     }
@@ -74,29 +74,25 @@ impl Drop for Progress {
 }
 
 /// Starts a session that the daemon stops if this process dies.
-pub async fn start(
-    daemon: &Daemon,
-    name: &str,
-    spec: SessionSpec,
-) -> Result<api::Session, Failure> {
-    if !name.is_empty() && daemon.get(name).await.is_ok() {
+pub async fn start(fleet: &Fleet, name: &str, spec: SessionSpec) -> Result<api::Session, Failure> {
+    if !name.is_empty() && fleet.get(name).await.is_ok() {
         let message = format!(
             "there is already a session `{name}`, which this would remove; choose another name"
         );
         return Err(Failure::new(tonic::Code::AlreadyExists, message));
     }
-    let session = daemon.start(name, spec).await?;
-    let (daemon, name) = (daemon.clone(), session.name.clone());
-    tokio::spawn(async move { daemon.wait(&name, true).await });
+    let session = fleet.start(name, spec).await?;
+    let (fleet, name) = (fleet.clone(), session.name.clone());
+    tokio::spawn(async move { fleet.wait(&name, true).await });
     Ok(session)
 }
 
 /// Removes the session whatever the `outcome`, which it passes on.
 pub async fn remove_after<T>(
-    daemon: &Daemon,
+    fleet: &Fleet,
     name: &str,
     outcome: Result<T, Failure>,
 ) -> Result<T, Failure> {
-    let removed = daemon.remove(name).await;
+    let removed = fleet.remove(name).await;
     outcome.and_then(|value| removed.map(|()| value))
 }

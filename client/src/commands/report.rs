@@ -3,15 +3,15 @@
 use std::io::Write;
 use std::time::{Duration, SystemTime};
 
-use cgperf_profile::export::{self, PprofOptions};
-use cgperf_profile::{Key, Table};
+use cgperf_profile::export::{self, FlameOptions, PprofOptions};
+use cgperf_profile::{Key, Table, Value};
 use cgperf_proto as api;
 
 use super::optimizer;
 use super::output::Output;
 use crate::arguments::{Format, ReportOptions};
-use crate::daemon::Daemon;
 use crate::failure::Failure;
+use crate::fleet::Fleet;
 use crate::render::session::{accounting, footnotes};
 use crate::render::{self, rows, tell};
 
@@ -60,29 +60,41 @@ impl<'a> Report<'a> {
         Ok(Self { format, options, output, json })
     }
 
-    async fn query(&self, daemon: &Daemon, name: &str) -> Result<(Table, api::Session), Failure> {
+    async fn query(
+        &self,
+        fleet: &Fleet,
+        subject: &api::QueryRequest,
+    ) -> Result<(Table, api::Session), Failure> {
         let mut by = self.options.grouping.by.clone();
-        if matches!(self.format, Format::Folded | Format::Svg | Format::Pprof) {
+        if matches!(self.format, Format::Folded | Format::Svg | Format::Html | Format::Pprof) {
             by.extend(by.is_empty().then(|| Key::COMM.to_string()));
             by.push(Key::STACK.to_string());
         }
-        daemon
-            .query(name, &by, self.format == Format::Table && (!self.json || self.options.children))
+        fleet
+            .query(
+                subject,
+                &by,
+                self.format == Format::Table && (!self.json || self.options.children),
+            )
             .await
     }
 
-    pub async fn check(&self, daemon: &Daemon, name: &str) -> Result<(), Failure> {
-        self.options.grouping.weight(&self.query(daemon, name).await?.0, None).map(drop)
+    pub async fn check(&self, fleet: &Fleet, subject: &api::QueryRequest) -> Result<(), Failure> {
+        self.options.grouping.weight(&self.query(fleet, subject).await?.0, None).map(drop)
     }
 
-    pub async fn write(mut self, daemon: &Daemon, name: &str) -> Result<api::Session, Failure> {
+    pub async fn write(
+        mut self,
+        fleet: &Fleet,
+        subject: &api::QueryRequest,
+    ) -> Result<api::Session, Failure> {
         let session = match self.format {
-            Format::PerfData => self.write_recording(daemon, name).await?,
+            Format::PerfData => self.write_recording(fleet, subject).await?,
             Format::Autofdo | Format::Bolt => {
-                optimizer::export(daemon, name, self.options, &mut self.output).await?
+                optimizer::export(fleet, subject, self.options, &mut self.output).await?
             }
             _ => {
-                let (table, session) = self.query(daemon, name).await?;
+                let (table, session) = self.query(fleet, subject).await?;
                 // The default for SPE reads better as two histograms than as their product.
                 let mut tables = vec![table];
                 if self.format == Format::Table
@@ -91,7 +103,7 @@ impl<'a> Report<'a> {
                     && tables[0].keys.len() > 1
                 {
                     for key in tables.remove(0).keys {
-                        tables.push(daemon.query(name, &[key.to_string()], false).await?.0);
+                        tables.push(fleet.query(subject, &[key.to_string()], false).await?.0);
                     }
                 }
                 self.write_tables(tables, &session).map(|()| session)?
@@ -119,21 +131,42 @@ impl<'a> Report<'a> {
         let weight = grouping.weight(
             &tables[0],
             rows::default_weight(&tables[0]).filter(|_| {
-                self.format == Format::Table
+                matches!(self.format, Format::Table | Format::Html)
                     || session.events.first().is_some_and(|event| event == "off-cpu")
             }),
         )?;
         tables.iter_mut().for_each(|table| table.sort(weight));
+        if self.format == Format::Table && tables[0].keys.first() == Some(&Key::TIME) {
+            tables[0].rows.sort_by_key(|row| {
+                if let Some(Value::Number(time)) = row.cells.first() { *time } else { 0 }
+            });
+        }
         let (table, mut out) = (&tables[0], self.output.writer()?);
+        let title = format!(
+            "{}: {}",
+            if session.cgroup.is_empty() { &session.name } else { &session.cgroup },
+            session.events.join(", ")
+        );
         match self.format {
             Format::Folded => export::folded(table, weight, &mut out)?,
-            Format::Svg => {
-                let title = format!(
-                    "{}: {}",
-                    if session.cgroup.is_empty() { &session.name } else { &session.cgroup },
-                    session.events.join(", ")
+            Format::Svg => export::flame_graph(
+                table,
+                &FlameOptions {
+                    weight,
+                    title: &title,
+                    subtitle: &accounting(session),
+                    before: None,
+                },
+                &mut out,
+            )?,
+            Format::Html => {
+                let mut view = export::view(table, weight);
+                (view["title"], view["accounting"], view["notes"]) = (
+                    title.into(),
+                    serde_json::json!(session.accounting),
+                    footnotes(session)[1..].into(),
                 );
-                export::flame_graph(table, weight, &title, &accounting(session), &mut out)?;
+                out.write_all(export::page(&view).as_bytes())?;
             }
             Format::Pprof => {
                 let (start, duration) = (
@@ -178,9 +211,13 @@ impl<'a> Report<'a> {
 
     async fn write_recording(
         &mut self,
-        daemon: &Daemon,
-        name: &str,
+        fleet: &Fleet,
+        subject: &api::QueryRequest,
     ) -> Result<api::Session, Failure> {
+        if *subject != super::whole(&subject.name) {
+            return Err(Failure::usage("a recording is of a whole session; give just its name"));
+        }
+        let (daemon, name) = (fleet.single("a recording")?, &subject.name);
         let mut parts = daemon
             .rpc()
             .export_recording(api::ExportRecordingRequest { name: name.into() })

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::process::{ExitCode, ExitStatus, Stdio};
 use std::time::Duration;
 
-use cgperf_proto::{self as api, SessionSpec};
+use cgperf_proto::SessionSpec;
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
 use tempfile::TempDir;
 use tokio::process::{Child, Command};
@@ -17,8 +17,8 @@ use super::owned::Interrupts;
 use super::record;
 use super::report::Report;
 use crate::arguments::{ReportOptions, SessionOptions, Target};
-use crate::daemon::Daemon;
 use crate::failure::Failure;
+use crate::fleet::{Daemon, Fleet};
 use crate::render::{self, tell};
 
 /// A terminal's Ctrl-C reaches the program too, and it should not get a second one from us.
@@ -64,7 +64,7 @@ impl PrivateDaemon {
         let mut private =
             Self { process: command.stderr(std::fs::File::create(&log)?).spawn()?, directory };
         while private.process.try_wait()?.is_none() {
-            if let Ok(daemon) = Daemon::try_connect(&socket).await {
+            if let Ok(daemon) = Daemon::on_socket(&socket).await {
                 return Ok((private, daemon));
             }
             tokio::time::sleep(Duration::from_millis(2)).await;
@@ -76,7 +76,7 @@ impl PrivateDaemon {
 }
 
 async fn find_daemon(socket: &Path) -> Result<(Option<PrivateDaemon>, Daemon), Failure> {
-    match Daemon::try_connect(socket).await {
+    match Daemon::on_socket(socket).await {
         Ok(daemon) => Ok((None, daemon)),
         Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Err(Daemon::unreachable(socket, &error)),
         Err(_) => PrivateDaemon::start().await.map(|(private, daemon)| (Some(private), daemon)).map_err(|error| {
@@ -111,14 +111,14 @@ impl Drop for ScratchCgroup {
 async fn supervise(
     program: &mut Child,
     interrupts: &mut Interrupts,
-    daemon: &Daemon,
+    fleet: &Fleet,
     name: &str,
 ) -> io::Result<ExitStatus> {
     let signal = tokio::select! {
         status = program.wait() => return status,
         signal = interrupts.next() => signal,
     };
-    let _ = daemon.stop(name).await;
+    let _ = fleet.stop(name).await;
     if tokio::time::timeout(SIGNAL_GRACE, program.wait()).await.is_err() {
         pid_of(program).iter().try_for_each(|&pid| kill_process(pid, signal))?;
     }
@@ -143,12 +143,12 @@ pub async fn run(
     let (report, mut interrupts) = (Report::prepare(report, json)?, Interrupts::catch()?);
     let (private, daemon) = find_daemon(socket).await?;
     let plan =
-        daemon.plan(options.spec(&Target { cgroup: None, pid: Some(std::process::id()) })).await?;
+        daemon.plan(&options.spec(&Target { cgroup: None, pid: Some(std::process::id()) })).await?;
     if options.dry_run {
-        return Ok(render::plan::print(&plan, json).map(|()| ExitCode::SUCCESS)?);
+        if json { render::print_json(&plan) } else { render::plan::print(&plan) }?;
+        return Ok(ExitCode::SUCCESS);
     }
-    let mount =
-        daemon.rpc().get_host_info(api::GetHostInfoRequest {}).await?.into_inner().cgroup_mount;
+    let (mount, fleet) = (daemon.info().await?.cgroup_mount, Fleet::of(daemon));
     let path = format!("{}/cgperf-run-{}", plan.cgroup.trim_end_matches('/'), std::process::id());
     let no_cgroup = |error: io::Error| {
         Failure::new(
@@ -174,15 +174,15 @@ pub async fn run(
     std::fs::write(cgroup.0.join("cgroup.procs"), pid.as_raw_nonzero().to_string())
         .map_err(no_cgroup)?;
     let spec = SessionSpec { cgroup: path.clone(), ..options.spec(&Target::default()) };
-    let name = record::begin(&daemon, &options.name, spec, &report).await?.name;
+    let name = record::begin(&fleet, &options.name, spec, &report).await?.name;
     kill_process(pid, Signal::CONT).map_err(|error| Failure::no_process(error.into()))?;
 
-    let status = supervise(&mut program, &mut interrupts, &daemon, &name)
+    let status = supervise(&mut program, &mut interrupts, &fleet, &name)
         .await
         .map_err(Failure::no_process)?;
-    daemon.stop(&name).await?;
+    fleet.stop(&name).await?;
     drop(cgroup);
-    match record::conclude(&daemon, &name, report, private.is_none()).await {
+    match record::conclude(&fleet, &name, report, private.is_none()).await {
         Ok(()) | Err(Failure::ClosedPipe) => Ok(exit_code(status)),
         Err(failure) => Err(failure),
     }

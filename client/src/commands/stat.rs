@@ -7,8 +7,8 @@ use cgperf_proto::{self as api, SessionSpec};
 
 use super::owned::{self, Interrupts, Progress};
 use crate::arguments::Stat;
-use crate::daemon::Daemon;
 use crate::failure::Failure;
+use crate::fleet::{Fleet, Interval};
 use crate::render::session::footnotes;
 use crate::render::{self, Grid, count, rows, seconds};
 
@@ -58,13 +58,13 @@ fn print_counts(table: &Table, session: &api::Session, heading: &str) -> std::io
 }
 
 async fn follow(
-    daemon: &Daemon,
+    fleet: &Fleet,
     started: &api::Session,
     interval: Option<Duration>,
     json: bool,
 ) -> Result<(), Failure> {
     let interval_ns = interval.unwrap_or(LONGEST_INTERVAL).as_nanos() as u64;
-    let mut intervals = daemon
+    let mut intervals = fleet
         .intervals(api::StreamAggregatesRequest {
             name: started.name.clone(),
             interval_ns,
@@ -73,7 +73,7 @@ async fn follow(
         .await?;
     let mut progress = interval.is_none().then(|| Progress::of(started, "Ctrl-C ends"));
     let mut previous_ns = 0;
-    while let Some((table, session)) = intervals.next().await? {
+    while let Some(Interval { table, session, .. }) = intervals.next().await? {
         drop(progress.take());
 
         let table = with_target_row(table, &session);
@@ -92,7 +92,7 @@ async fn follow(
         }
         previous_ns = session.elapsed_ns;
     }
-    let (totals, last) = daemon.query(&started.name, &[], false).await?;
+    let (totals, last) = fleet.query(&super::whole(&started.name), &[], false).await?;
     let totals = with_target_row(totals, &last);
     if !json {
         print_counts(&totals, &last, "cgroup")?;
@@ -105,7 +105,7 @@ async fn follow(
     super::check_not_failed(&last)
 }
 
-pub async fn stat(daemon: &Daemon, options: &Stat, json: bool) -> Result<(), Failure> {
+pub async fn stat(fleet: &Fleet, options: &Stat, json: bool) -> Result<(), Failure> {
     let spec = SessionSpec {
         counting: true,
         events: options.events.clone(),
@@ -115,15 +115,11 @@ pub async fn stat(daemon: &Daemon, options: &Stat, json: bool) -> Result<(), Fai
         ..options.target.spec()
     };
     if options.dry_run {
-        return Ok(render::plan::print(&daemon.plan(spec).await?, json)?);
+        return super::print_plans(fleet, &spec, json).await;
     }
     let interrupts = Interrupts::catch()?;
-    let session = owned::start(daemon, "", spec).await?;
-    interrupts.stop(daemon, &session.name);
-    owned::remove_after(
-        daemon,
-        &session.name,
-        follow(daemon, &session, options.interval, json).await,
-    )
-    .await
+    let session = owned::start(fleet, "", spec).await?;
+    interrupts.stop(fleet, &session.name);
+    owned::remove_after(fleet, &session.name, follow(fleet, &session, options.interval, json).await)
+        .await
 }

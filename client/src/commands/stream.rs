@@ -3,88 +3,122 @@
 use std::io::{self, BufWriter, Write};
 
 use cgperf_proto::{self as api, SessionSpec};
-use tonic::Streaming;
+use serde_json::json;
 
 use super::owned::Interrupts;
 use crate::arguments::Stream;
-use crate::daemon::Daemon;
 use crate::failure::Failure;
+use crate::fleet::{Arrival, Feed, Fleet, Interval};
 use crate::render::sample_json::SampleJson;
 use crate::render::sample_text::SampleText;
 use crate::render::session::{accounting, footnotes};
 use crate::render::{self, rows, tell};
 use crate::wire::Code;
 
-fn write_batch(mut batch: api::SampleBatch, json: bool, out: &mut impl Write) -> io::Result<()> {
+fn write_batch(
+    mut batch: api::SampleBatch,
+    host: Option<&str>,
+    json: bool,
+    out: &mut impl Write,
+) -> io::Result<()> {
     let code = Code::new(batch.code.take().unwrap_or_default());
     if json {
-        let lines = SampleJson::new(&batch, &code)?;
+        let lines = SampleJson::new(&batch, &code, host)?;
         batch.samples.iter().try_for_each(|sample| lines.write(sample, out))
     } else {
-        let lines = SampleText::new(&batch, &code);
-        batch.samples.iter().try_for_each(|sample| lines.write(sample, out))
+        let (lines, prefix) =
+            (SampleText::new(&batch, &code), host.map_or(String::new(), |host| format!("{host} ")));
+        batch.samples.iter().try_for_each(|sample| {
+            out.write_all(prefix.as_bytes()).and_then(|()| lines.write(sample, out))
+        })
+    }
+}
+
+fn write_gap(
+    Arrival { message, follows_break }: &Arrival,
+    host: Option<&str>,
+    json: bool,
+    out: &mut impl Write,
+) -> io::Result<()> {
+    let mut gap = json!({"dropped": message.dropped});
+    host.iter().for_each(|&host| gap["host"] = host.into());
+    follows_break.then(|| gap["reconnected"] = true.into());
+    let from = host.map_or(String::new(), |host| format!(" from {host}"));
+    match (message.dropped, follows_break) {
+        (0, false) => Ok(()),
+        _ if json => writeln!(out, "{gap}"),
+        (0, true) => {
+            writeln!(out, "-- the connection was lost, and samples{from} may be missing --")
+        }
+        (dropped, _) => writeln!(out, "-- {dropped} samples{from} dropped --"),
     }
 }
 
 /// Standard output has only samples and gaps. The accounting goes to standard error.
-fn tell_accounting(session: &api::Session, json: bool) {
+fn tell_accounting(session: &api::Session, host: Option<&str>, json: bool) {
+    let mut line = json!({"name": session.name, "accounting": session.accounting});
+    host.iter().for_each(|&host| line["host"] = host.into());
     match json {
-        true => tell(serde_json::json!({"name": session.name, "accounting": session.accounting})),
-        false => tell(format_args!("{}: {}", session.name, accounting(session))),
+        true => tell(line),
+        false => tell(format_args!(
+            "{}{}: {}",
+            session.name,
+            host.map_or(String::new(), |host| format!(" on {host}")),
+            accounting(session)
+        )),
     }
 }
 
 async fn print_samples(
-    mut messages: Streaming<api::StreamSamplesResponse>,
+    fleet: &Fleet,
+    mut feed: Feed<Arrival>,
     mut left: u64,
     json: bool,
 ) -> Result<(), Failure> {
     // Standard output's own buffer is flushed at every line.
     let stdout = std::fs::File::from(std::os::fd::AsFd::as_fd(&io::stdout()).try_clone_to_owned()?);
-    let (mut out, mut last) = (BufWriter::with_capacity(64 << 10, stdout), api::Session::default());
+    let (mut out, mut outcome) = (BufWriter::with_capacity(64 << 10, stdout), Ok(()));
     while left > 0
-        && let Some(message) = messages.message().await?
+        && let Some((host, arrival)) = feed.next().await?
     {
-        match (message.dropped, json) {
-            (0, _) => {}
-            (dropped, true) => writeln!(out, "{{\"dropped\":{dropped}}}")?,
-            (dropped, false) => writeln!(out, "-- {dropped} samples dropped --")?,
-        }
-        if let Some(mut batch) = message.batch {
+        let host = fleet.is_many.then_some(&*host);
+        write_gap(&arrival, host, json, &mut out)?;
+        if let Some(mut batch) = arrival.message.batch {
             batch.samples.truncate(left.try_into().unwrap_or(usize::MAX));
             left -= batch.samples.len() as u64;
-            write_batch(batch, json, &mut out)?;
+            write_batch(batch, host, json, &mut out)?;
         }
         out.flush()?;
-        if let Some(session) = message.session {
-            tell_accounting(&session, json);
-            last = session;
+        if let Some(session) = arrival.message.session {
+            tell_accounting(&session, host, json);
+            outcome = outcome.and(super::check_not_failed(&session));
         }
     }
-    super::check_not_failed(&last)
+    outcome
 }
 
 pub async fn start_and_stream(
-    daemon: &Daemon,
+    fleet: &Fleet,
     name: &str,
     spec: SessionSpec,
     json: bool,
 ) -> Result<(), Failure> {
     let interrupts = Interrupts::catch()?;
-    let request =
-        api::StreamSamplesRequest { name: name.into(), filter: String::new(), start: Some(spec) };
-    let mut messages = daemon.rpc().stream_samples(request).await?.into_inner();
-    let first = messages.message().await?.unwrap_or_default();
-    let session = first.session.unwrap_or_default();
-    tell_accounting(&session, json);
-    interrupts.stop(daemon, &session.name);
-    let printed = print_samples(messages, u64::MAX, json).await;
+    let (feed, name) = fleet
+        .samples(&api::StreamSamplesRequest {
+            name: fleet.name_for(name),
+            filter: String::new(),
+            start: Some(spec),
+        })
+        .await?;
+    interrupts.stop(fleet, &name);
+    let printed = print_samples(fleet, feed, u64::MAX, json).await;
     // The daemon would stop it too, but only once it noticed that we had gone.
-    let _ = daemon.stop(&session.name).await;
+    let _ = fleet.stop(&name).await;
     printed
 }
 
-pub async fn stream(daemon: &Daemon, options: &Stream, json: bool) -> Result<(), Failure> {
+pub async fn stream(fleet: &Fleet, options: &Stream, json: bool) -> Result<(), Failure> {
     let (name, limit) = (options.name.clone(), options.limit.unwrap_or(u64::MAX));
     if !options.aggregates {
         let request = api::StreamSamplesRequest {
@@ -92,24 +126,21 @@ pub async fn stream(daemon: &Daemon, options: &Stream, json: bool) -> Result<(),
             filter: options.filter.clone().unwrap_or_default(),
             start: None,
         };
-        return print_samples(
-            daemon.rpc().stream_samples(request).await?.into_inner(),
-            limit,
-            json,
-        )
-        .await;
+        return print_samples(fleet, fleet.samples(&request).await?.0, limit, json).await;
     }
+    let subject = crate::arguments::subject(&name);
     let interval_ns = options.interval.map_or(0, |time| time.as_nanos() as u64);
-    let mut intervals = daemon
+    let mut intervals = fleet
         .intervals(api::StreamAggregatesRequest {
-            name,
+            name: subject.name,
+            target: subject.target,
             by: options.by.clone(),
             interval_ns,
-            callers: false,
+            ..Default::default()
         })
         .await?;
     for _ in 0..limit {
-        let Some((table, session)) = intervals.next().await? else { break };
+        let Some(Interval { table, session, .. }) = intervals.next().await? else { break };
         if json {
             render::print_json(&rows::report_json(&table, &session))?;
         } else {

@@ -11,8 +11,8 @@ use tokio::sync::mpsc;
 
 use super::owned::{self, Interrupts};
 use crate::arguments::{Target, Top};
-use crate::daemon::Daemon;
 use crate::failure::Failure;
+use crate::fleet::{Fleet, Interval, Intervals};
 use crate::render::session::footnotes;
 use crate::render::{self, rows, seconds};
 
@@ -72,7 +72,7 @@ impl Drop for Screen {
     }
 }
 
-/// The latest intervals, each with the session's age at its start.
+/// The latest intervals, each with its length.
 struct View {
     recent: VecDeque<(Table, u64)>,
     session: api::Session,
@@ -82,8 +82,7 @@ impl View {
     fn lines(&self, options: &Top, height: Option<usize>) -> Result<Vec<String>, Failure> {
         let (mut table, session) = (Table::default(), &self.session);
         self.recent.iter().for_each(|(interval, _)| table.merge(interval.clone()));
-        let span = session.elapsed_ns
-            - self.recent.front().map_or(session.elapsed_ns, |(_, start)| *start);
+        let span = self.recent.iter().map(|(_, length)| length).sum();
         let title = format!(
             "{} {} {}, the last {}{}",
             session.name,
@@ -107,30 +106,21 @@ impl View {
 }
 
 async fn watch(
-    daemon: &Daemon,
+    mut intervals: Intervals,
     session: api::Session,
     options: &Top,
     mut interrupts: Interrupts,
     json: bool,
 ) -> Result<(), Failure> {
-    let (by, interval_ns) = (options.grouping.by.clone(), options.interval.as_nanos() as u64);
-    let mut intervals = daemon
-        .intervals(api::StreamAggregatesRequest {
-            name: session.name.clone(),
-            by,
-            interval_ns,
-            callers: !json,
-        })
-        .await?;
     let is_live = !json && io::stdout().is_terminal() && session.state() == api::State::Running;
     let (mut screen, mut view) =
         (is_live.then(Screen::take).transpose()?, View { recent: VecDeque::new(), session });
-    let (mut left, mut start) = (options.iterations.unwrap_or(u64::MAX), 0);
+    let mut left = options.iterations.unwrap_or(u64::MAX);
     while left > 0 {
         if screen.is_some() {
             Screen::draw(&view.lines(options, Some(terminal::size()?.1.into()))?)?;
         }
-        let (table, session) = tokio::select! {
+        let Interval { table, session, length_ns } = tokio::select! {
             interval = intervals.next() => match interval? { Some(interval) => interval, None => break },
             Some(leaves) = async { screen.as_mut()?.keys.recv().await } => if leaves { return Ok(()) } else { continue },
             _ = interrupts.next() => return Ok(()),
@@ -141,17 +131,16 @@ async fn watch(
             continue;
         }
         // The first interval goes back to the session's start, which may be long ago.
-        let outdated = if screen.is_none()
-            || view.recent.front().is_some_and(|(_, first)| {
-                start - first > 2 * interval_ns * view.recent.len() as u64
-            }) {
-            1
-        } else {
-            INTERVALS_ON_SCREEN
+        view.recent.retain(|(_, length)| {
+            screen.is_some() && u128::from(*length) < 2 * options.interval.as_nanos()
+        });
+        view.recent.push_back((table, length_ns));
+        view.recent.drain(..view.recent.len().saturating_sub(INTERVALS_ON_SCREEN));
+        let target = options.subject.request().target;
+        view.session = api::Session {
+            cgroup: if target.is_empty() { session.cgroup.clone() } else { target },
+            ..session
         };
-        view.recent.push_back((table, std::mem::replace(&mut start, session.elapsed_ns)));
-        view.recent.drain(..view.recent.len().saturating_sub(outdated));
-        view.session = session;
         if screen.is_none() {
             render::print(view.lines(options, None)?.join("\n") + "\n")?;
         }
@@ -162,18 +151,44 @@ async fn watch(
     Ok(())
 }
 
-pub async fn top(daemon: &Daemon, options: &Top, json: bool) -> Result<(), Failure> {
-    let interrupts = Interrupts::catch()?;
-    if let Some(name) = options.subject.as_ref().filter(|subject| !subject.contains('/')) {
-        return watch(daemon, daemon.get(name).await?, options, interrupts, json).await;
+pub async fn top(fleet: &Fleet, options: &Top, json: bool) -> Result<(), Failure> {
+    let (interrupts, api::QueryRequest { name, target, pid, .. }) =
+        (Interrupts::catch()?, options.subject.request());
+    let (by, interval_ns) = (options.grouping.by.clone(), options.interval.as_nanos() as u64);
+    let request = api::StreamAggregatesRequest {
+        name: name.clone(),
+        by,
+        interval_ns,
+        callers: !json,
+        target: target.clone(),
+        pid,
+    };
+    match fleet.intervals(request.clone()).await {
+        // Without an always-on session, it has one of its own.
+        Err(failure) if name.is_empty() && failure.has_code(tonic::Code::FailedPrecondition) => {}
+        intervals => {
+            let running = api::Session {
+                name: name.clone(),
+                cgroup: target.clone(),
+                state: api::State::Running.into(),
+                ..api::Session::default()
+            };
+            let (intervals, session) = (
+                intervals?,
+                if name.is_empty() { running } else { fleet.get(&name).await.unwrap_or(running) },
+            );
+            return watch(intervals, session, options, interrupts, json).await;
+        }
     }
-    let session = owned::start(
-        daemon,
-        "",
-        Target { cgroup: options.subject.clone(), pid: options.pid }.spec(),
-    )
-    .await?;
+    let session = owned::start(fleet, "", Target { cgroup: Some(target), pid }.spec()).await?;
     let name = session.name.clone();
-    owned::remove_after(daemon, &name, watch(daemon, session, options, interrupts, json).await)
-        .await
+    let request = api::StreamAggregatesRequest {
+        name: name.clone(),
+        target: String::new(),
+        pid: None,
+        ..request
+    };
+    let watched =
+        async { watch(fleet.intervals(request).await?, session, options, interrupts, json).await };
+    owned::remove_after(fleet, &name, watched.await).await
 }

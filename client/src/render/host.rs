@@ -41,6 +41,11 @@ pub fn events(events: &[api::KnownEvent]) -> io::Result<()> {
 }
 
 pub fn cgroups(cgroups: &[api::KnownCgroup]) -> io::Result<()> {
-    let rows = cgroups.iter().map(|cgroup| [count(cgroup.processes), cgroup.path.clone()]);
-    Grid { right_aligned: 1, ..Grid::new(&["PROCESSES", "CGROUP"], rows) }.print()
+    let labels = |cgroup: &api::KnownCgroup| {
+        let shown = cgroup.labels.iter().filter(|(name, _)| *name != "container_id");
+        shown.map(|(name, value)| format!("{name}={value}")).collect::<Vec<_>>().join(",")
+    };
+    let rows =
+        cgroups.iter().map(|cgroup| [count(cgroup.processes), cgroup.path.clone(), labels(cgroup)]);
+    Grid { right_aligned: 1, ..Grid::new(&["PROCESSES", "CGROUP", "LABELS"], rows) }.print()
 }

@@ -1,5 +1,6 @@
 //! Text and JSON. Names that came from profiled programs are escaped on the way out.
 
+pub mod changes;
 pub mod host;
 pub mod plan;
 pub mod rows;
@@ -38,6 +39,12 @@ pub fn count(number: u64) -> String {
 
 pub fn seconds(ns: u64) -> String {
     format!("{:.3?}", Duration::from_nanos(ns)).replace("0.000ns", "0s")
+}
+
+/// In the local zone, as --since takes it.
+pub fn time(unix_ns: u64) -> String {
+    let time = jiff::Timestamp::from_nanosecond(unix_ns.into()).unwrap_or_default();
+    time.to_zoned_datetime(jiff::tz::TimeZone::system()).strftime("%F %T").to_string()
 }
 
 /// Rows in columns. The first `right_aligned` columns hold numbers.

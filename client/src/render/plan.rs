@@ -42,10 +42,7 @@ fn member_lines(member: &api::PlannedEvent) -> Vec<(&'static str, String)> {
     ]
 }
 
-pub fn print(plan: &api::Plan, json: bool) -> io::Result<()> {
-    if json {
-        return super::print_json(plan);
-    }
+pub fn print(plan: &api::Plan) -> io::Result<()> {
     let mut lines = vec![
         ("cgroup", plan.cgroup.clone()),
         ("attach", plan.attach().name().into()),

@@ -21,13 +21,14 @@ pub fn default_weight(table: &Table) -> Option<usize> {
         .or((!is_of_branches(table)).then_some(0))
 }
 
-fn cell_text(key: &Key, value: &Value) -> String {
+pub fn cell_text(key: &Key, value: &Value) -> String {
     let ends = |stack: &cgperf_profile::Stack| {
         stack.frames().iter().map(|frame| frame.place()).collect::<Vec<_>>()
     };
     match value {
         Value::Stack(stack) if *key == Key::BRANCH => ends(stack).join(" -> "),
         Value::Stack(stack) if *key == Key::BLOCK => ends(stack).join(" .. "),
+        Value::Number(ms) if *key == Key::TIME => super::time(ms.saturating_mul(1_000_000)),
         other => other.to_string(),
     }
 }
@@ -162,5 +163,6 @@ pub fn rows_json(table: &Table) -> Json {
 pub fn report_json(table: &Table, session: &api::Session) -> Json {
     let mut json = json!({"rows": rows_json(table), "accounting": session.accounting, "elapsed_ns": session.elapsed_ns, "notes": session.notes});
     session.cpu.iter().for_each(|cpu| json["cpu"] = json!(cpu));
+    (json["start_unix_ns"], json["gaps"]) = (session.start_unix_ns.into(), json!(session.gaps));
     json
 }

@@ -42,10 +42,15 @@ pub struct SampleJson<'a> {
 }
 
 impl<'a> SampleJson<'a> {
-    pub fn new(batch: &'a api::SampleBatch, code: &'a Code) -> io::Result<Self> {
+    pub fn new(
+        batch: &'a api::SampleBatch,
+        code: &'a Code,
+        host: Option<&str>,
+    ) -> io::Result<Self> {
         let task = |task: &api::Task| {
             let mut text = Vec::new();
             let mut members = Members(&mut text);
+            members.value("host", host)?;
             members.number("pid", task.pid)?;
             members.number("tid", task.tid)?;
             members.value("comm", Some(&task.comm))?;

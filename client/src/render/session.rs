@@ -8,6 +8,8 @@ use cgperf_proto::{self as api, Attach};
 
 use super::{Grid, count, seconds};
 
+const GAPS_SHOWN: usize = 5;
+
 fn is_counting(session: &api::Session) -> bool {
     session.spec.as_ref().is_some_and(|spec| spec.counting)
 }
@@ -36,6 +38,7 @@ pub fn accounting(session: &api::Session) -> String {
         (it.readings_lost, "counter readings lost", !samples),
         (it.late_threads, "threads covered late", false),
         (it.spool_dropped, "no longer on disk", false),
+        (it.history_dropped, "not written to the history", false),
     ];
     let shown = parts.iter().filter(|(number, _, always)| *always || *number > 0);
     shown
@@ -90,6 +93,17 @@ pub fn footnotes(session: &api::Session) -> Vec<String> {
         (session.state() == api::State::Failed)
             .then(|| format!("The session failed: {}.", session.reason)),
     );
+    let gap = |gap: &api::Gap| {
+        format!(
+            "No samples for {} from {}: {}.",
+            seconds(gap.end_unix_ns.saturating_sub(gap.start_unix_ns)),
+            super::time(gap.start_unix_ns),
+            gap.reason
+        )
+    };
+    let earlier = session.gaps.len().saturating_sub(GAPS_SHOWN);
+    lines.extend((earlier > 0).then(|| format!("{earlier} earlier gaps are in --json.")));
+    lines.extend(session.gaps[earlier..].iter().map(gap));
     lines.extend(session.notes.iter().cloned());
     lines.iter().map(|line| printable(line).into_owned()).collect()
 }
@@ -102,6 +116,7 @@ pub fn show(session: &api::Session) -> io::Result<()> {
         ("state", session.state().name().into()),
         ("reason", session.reason.clone()),
         ("cgroup", session.cgroup.clone()),
+        ("owner", session.owner.clone()),
         ("events", session.events.join(", ")),
         ("attach", session.attach().name().into()),
         ("filter in", session.filter_in().name().into()),
@@ -130,23 +145,57 @@ pub fn show(session: &api::Session) -> io::Result<()> {
     super::print(format_args!("\n{}", footnotes(session).join("\n")))
 }
 
-pub fn list(sessions: &[api::Session]) -> io::Result<()> {
-    let row = |session: &api::Session| {
-        let it = session.accounting.clone().unwrap_or_default();
-        let (state, attach) = (session.state().name().into(), session.attach().name().into());
-        [
-            session.name.clone(),
-            state,
-            attach,
-            count(it.samples),
-            count(it.lost.saturating_add(it.source_lost)),
-            session.cgroup.clone(),
-            session.events.join(","),
-        ]
-    };
+pub fn list(hosts: &[(String, api::ListSessionsResponse)], names_hosts: bool) -> io::Result<()> {
+    let mut rows = Vec::new();
+    for (host, listed) in hosts {
+        let history = |name: &str| {
+            listed
+                .histories
+                .iter()
+                .find(|it| it.name == name)
+                .map_or(String::new(), |it| format!("from {}", super::time(it.start_unix_ns)))
+        };
+        for session in &listed.sessions {
+            let it = session.accounting.clone().unwrap_or_default();
+            let target = session
+                .spec
+                .as_ref()
+                .map(|spec| &spec.cgroup)
+                .filter(|target| !target.is_empty())
+                .unwrap_or(&session.cgroup);
+            let (state, attach, lost) = (
+                session.state().name().into(),
+                session.attach().name().into(),
+                count(it.lost.saturating_add(it.source_lost)),
+            );
+            rows.push([
+                host.clone(),
+                session.name.clone(),
+                state,
+                attach,
+                count(it.samples),
+                lost,
+                target.clone(),
+                session.events.join(","),
+                history(&session.name),
+            ]);
+        }
+        for stored in listed
+            .histories
+            .iter()
+            .filter(|it| listed.sessions.iter().all(|session| session.name != it.name))
+        {
+            rows.push(
+                [host, &stored.name, "gone", "", "", "", "", "", &history(&stored.name)]
+                    .map(String::from),
+            );
+        }
+    }
+    let first = usize::from(!names_hosts);
     Grid::new(
-        &["NAME", "STATE", "ATTACH", "SAMPLES", "LOST", "CGROUP", "EVENTS"],
-        sessions.iter().map(row),
+        &["HOST", "NAME", "STATE", "ATTACH", "SAMPLES", "LOST", "TARGET", "EVENTS", "HISTORY"]
+            [first..],
+        rows.iter().map(|row| &row[first..]),
     )
     .print()
 }

@@ -1,9 +1,14 @@
 //! Why a request was not carried out.
 
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
 use cgperf_kernel::cgroup::CgroupError;
 use cgperf_kernel::event::EventError;
 use tonic::{Code, Status};
 use tonic_types::{ErrorDetails, StatusExt};
+
+pub const INTERNAL_ERROR: &str =
+    "the daemon met an internal error; please report it with the daemon's log";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cause {
@@ -14,6 +19,8 @@ pub enum Cause {
     /// Beyond this host, or beyond the session in its present state.
     Unavailable,
     Privilege,
+    /// The caller has no identity.
+    Anonymous,
     Limit,
     ShuttingDown,
     Internal,
@@ -54,6 +61,37 @@ impl Refusal {
     }
 }
 
+impl Cause {
+    /// The Connect protocol's name for it, and its HTTP status.
+    pub fn over_http(self) -> (&'static str, StatusCode) {
+        match self {
+            Self::Invalid => ("invalid_argument", StatusCode::BAD_REQUEST),
+            Self::NotFound => ("not_found", StatusCode::NOT_FOUND),
+            Self::Exists => ("already_exists", StatusCode::CONFLICT),
+            Self::Unavailable => ("failed_precondition", StatusCode::BAD_REQUEST),
+            Self::Privilege => ("permission_denied", StatusCode::FORBIDDEN),
+            Self::Anonymous => ("unauthenticated", StatusCode::UNAUTHORIZED),
+            Self::Limit => ("resource_exhausted", StatusCode::TOO_MANY_REQUESTS),
+            Self::ShuttingDown => ("unavailable", StatusCode::SERVICE_UNAVAILABLE),
+            Self::Internal => ("internal", StatusCode::INTERNAL_SERVER_ERROR),
+        }
+    }
+}
+
+/// As plain text, which `go tool pprof` shows only with its own header.
+impl IntoResponse for Refusal {
+    fn into_response(self) -> Response {
+        (self.cause.over_http().1, [("x-go-pprof", "1")], format!("{self}\n")).into_response()
+    }
+}
+
+/// Sessions take locks, read files and wait for the kernel, none of which a runtime thread may.
+pub async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, Refusal> + Send + 'static,
+) -> Result<T, Refusal> {
+    tokio::task::spawn_blocking(work).await.map_err(|_| Cause::Internal.at("", INTERNAL_ERROR))?
+}
+
 impl From<EventError> for Refusal {
     fn from(error: EventError) -> Self {
         match error {
@@ -77,6 +115,7 @@ impl From<Refusal> for Status {
             Cause::Exists => Code::AlreadyExists,
             Cause::Unavailable => Code::FailedPrecondition,
             Cause::Privilege => Code::PermissionDenied,
+            Cause::Anonymous => Code::Unauthenticated,
             Cause::Limit => Code::ResourceExhausted,
             Cause::ShuttingDown => Code::Unavailable,
             Cause::Internal => Code::Internal,

@@ -22,7 +22,9 @@ fn the_shipped_file_holds_the_defaults_however_it_was_saved() {
     for text in
         [SHIPPED.to_owned(), format!("\u{feff}{}", SHIPPED.replace('\n', "\r\n")), String::new()]
     {
-        assert_eq!(ConfigFile::new(Path::new("shipped"), &text).parse(), Ok(Config::default()));
+        let config = ConfigFile::new(Path::new("shipped"), &text).parse().unwrap();
+        assert_eq!(config.sessions.contains_key("always-on"), !text.is_empty());
+        assert_eq!(Config { sessions: Default::default(), ..config }, Config::default());
         assert!(check(&text).0);
     }
 }

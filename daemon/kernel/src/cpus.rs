@@ -71,3 +71,13 @@ impl fmt::Display for CpuList {
 pub fn online_cpus() -> CpuList {
     crate::read_value("/sys/devices/system/cpu/online").unwrap_or_default()
 }
+
+/// Each online CPU, with a number that changes when it has been offline in between.
+pub fn cpu_incarnations() -> BTreeSet<(CpuId, u64)> {
+    // The kernel removes this directory with the CPU, and makes a new one.
+    let inode = |cpu: CpuId| {
+        rustix::fs::stat(format!("/sys/devices/system/cpu/cpu{}/topology", cpu.0))
+            .map_or(0, |stat| stat.st_ino)
+    };
+    online_cpus().iter().map(|cpu| (cpu, inode(cpu))).collect()
+}

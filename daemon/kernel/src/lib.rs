@@ -17,7 +17,7 @@ mod topology;
 mod tracefs;
 
 pub use aux_ring::AuxRing;
-pub use cpus::{CpuList, online_cpus};
+pub use cpus::{CpuList, cpu_incarnations, online_cpus};
 pub use host::{BranchUnit, Features, Host, Privileges};
 pub use perf_event::{CLOCK, PerfEvent, Scope, now};
 pub use pmu::Pmu;

@@ -57,7 +57,7 @@ pub(crate) struct Accesses {
     pub sums: Vec<u64>,
     pub budget: usize,
     names: IndexSet<Text, Hasher>,
-    bytes: usize,
+    pub bytes: usize,
 }
 
 impl Accesses {

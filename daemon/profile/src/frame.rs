@@ -41,7 +41,7 @@ impl Frame {
     pub fn new(dso: Dso, offset: u64, function: Option<Text>, kernel: bool) -> Self {
         let name = function.unwrap_or_else(|| format!("{}+{offset:#x}", dso.file_name()).into());
         Self {
-            hash: FixedState::default().hash_one((&dso, offset)),
+            hash: FixedState::default().hash_one((&dso, offset, &name)),
             dso,
             offset,
             name,
@@ -65,12 +65,26 @@ impl Frame {
         )
     }
 
+    fn is_named(&self) -> bool {
+        !self.name.ends_with(&format!("+{:#x}", self.offset))
+    }
+
+    /// The same for every address in its function, where that is known.
+    pub fn whole_function(&self) -> Self {
+        let offset = if self.is_named() { 0 } else { self.offset };
+        Self::new(
+            Dso { layout: None, ..self.dso.clone() },
+            offset,
+            Some(self.name.clone()),
+            self.kernel,
+        )
+    }
+
     /// `function (dso+0xoffset)`.
     pub fn place(&self) -> String {
-        let offset = format!("+{:#x}", self.offset);
-        match self.name.ends_with(&offset) || *self.name == *self.dso.path {
-            true => self.name.to_string(),
-            false => format!("{} ({}{offset})", self.name, self.dso.file_name()),
+        match self.is_named() && *self.name != *self.dso.path {
+            true => format!("{} ({}+{:#x})", self.name, self.dso.file_name(), self.offset),
+            false => self.name.to_string(),
         }
     }
 

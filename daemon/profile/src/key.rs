@@ -23,6 +23,10 @@ impl Key {
     pub const CPU: Key = Key::fixed("cpu");
     pub const CGROUP: Key = Key::fixed("cgroup");
     pub const EVENT: Key = Key::fixed("event");
+    /// The start of a window of history, in milliseconds since 1970.
+    pub const TIME: Key = Key::fixed("time");
+    pub const SERVICE: Key = Key::fixed("service_name");
+    pub const HOST: Key = Key::fixed("host");
     pub const ADDRESS: Key = Key::fixed("addr");
     pub const PHYSICAL_ADDRESS: Key = Key::fixed("phys_addr");
     pub const DATA_DSO: Key = Key::fixed("data_dso");
@@ -115,6 +119,14 @@ pub struct Labels {
 impl Labels {
     pub fn get(&self, key: &Key) -> Option<&Value> {
         self.pairs.iter().find(|(known, _)| known == key).map(|(_, value)| value)
+    }
+
+    /// Empty where the key has no text.
+    pub fn text(&self, key: &str) -> &str {
+        match self.pairs.iter().find(|(known, _)| known.as_ref() == key) {
+            Some((_, Value::Text(text))) => text,
+            _ => "",
+        }
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &(Key, Value)> {

@@ -4,6 +4,7 @@
 //! which is all that clients and exports see.
 
 mod access;
+mod comparison;
 mod derived;
 #[cfg(feature = "export")]
 pub mod export;
@@ -16,6 +17,7 @@ mod text;
 
 pub use access::Access;
 pub use cgperf_record::{LinkLayout, SourceLine};
+pub use comparison::{Change, Comparison};
 pub use frame::{Dso, Frame, Stack};
 pub use key::{Key, Labels, Value};
 pub use profile::{Profile, RowId, RowKey, Snapshot, Tally};

@@ -103,6 +103,32 @@ impl Profile {
         self
     }
 
+    /// Adds a column to a profile without accesses, and returns its index.
+    pub fn add_event(&mut self, event: Event) -> usize {
+        self.sums = self
+            .sums
+            .chunks(self.stride())
+            .flat_map(|sums| sums.iter().copied().chain([0]))
+            .collect();
+        self.events.push(event);
+        self.events.len() - 1
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes + self.accesses.bytes
+    }
+
+    /// A little more, and rows will begin to fold.
+    pub fn is_half_full(&self) -> bool {
+        self.bytes > self.budget / 2
+    }
+
+    /// From now on, only cgroups and events can be new in a row.
+    pub fn stop_growing(&mut self) {
+        self.budget = self.budget.min(self.bytes + (16 << 10));
+        self.accesses.budget = 0;
+    }
+
     pub(crate) fn stride(&self) -> usize {
         1 + self.events.len()
     }

@@ -20,6 +20,11 @@ impl Event {
         Self { name: name.into(), is_time: false, is_secondary: false }
     }
 
+    /// Its name, in the letters that every store of profiles takes.
+    pub fn identifier(&self) -> String {
+        self.name.replace(|c: char| !c.is_ascii_alphanumeric(), "_")
+    }
+
     pub fn secondary(name: &str) -> Self {
         Self { is_secondary: true, ..Self::counting(name) }
     }
@@ -98,12 +103,7 @@ impl Table {
     pub fn retain_events(&mut self, keep: impl Fn(usize) -> bool) {
         let kept: Vec<usize> = (0..self.events.len()).filter(|&event| keep(event)).collect();
         self.events = kept.iter().map(|&event| self.events[event].clone()).collect();
-        for counts in self
-            .rows
-            .iter_mut()
-            .flat_map(|row| row.total.iter_mut().chain([&mut row.own]))
-            .chain(&mut self.whole)
-        {
+        for counts in self.all_counts() {
             counts.values = kept.iter().map(|&event| counts.weight(Some(event))).collect();
         }
         let moved = |ratio: &Ratio| {
@@ -124,22 +124,66 @@ impl Table {
         sum
     }
 
-    /// Adds a table that has the same keys and events.
-    pub fn merge(&mut self, other: Table) {
-        let mut merged: IndexMap<Vec<Value>, Row, Hasher> = IndexMap::default();
-        for row in std::mem::take(&mut self.rows).into_iter().chain(other.rows) {
-            let empty = || Row { cells: row.cells.clone(), own: Counts::default(), total: None };
-            let sum = merged.entry(row.cells.clone()).or_insert_with(empty);
-            sum.own.add(row.own.samples, &row.own.values);
-            if let Some(total) = row.total {
-                sum.total.get_or_insert_default().add(total.samples, &total.values);
+    /// Gives each row the cells that `cells_of` returns, or drops it, and sums rows that then agree.
+    /// Totals stay true as long as no sample is in two rows that merge.
+    pub fn regroup(
+        &mut self,
+        keys: Vec<Key>,
+        mut cells_of: impl FnMut(Vec<Value>) -> Option<Vec<Value>>,
+    ) {
+        let mut merged: IndexMap<Vec<Value>, (Counts, Option<Counts>), Hasher> =
+            IndexMap::default();
+        for Row { cells, own, total } in std::mem::take(&mut self.rows) {
+            let Some(cells) = cells_of(cells) else { continue };
+            let sums = merged.entry(cells).or_default();
+            sums.0.add(own.samples, &own.values);
+            total.inspect(|total| sums.1.get_or_insert_default().add(total.samples, &total.values));
+        }
+        self.rows =
+            merged.into_iter().map(|(cells, (own, total))| Row { cells, own, total }).collect();
+        self.keys = keys;
+    }
+
+    fn all_counts(&mut self) -> impl Iterator<Item = &mut Counts> {
+        self.rows
+            .iter_mut()
+            .flat_map(|row| row.total.iter_mut().chain([&mut row.own]))
+            .chain(&mut self.whole)
+    }
+
+    /// Gives both tables the columns and ratios that either has, matched by name.
+    pub fn align_with(&mut self, other: &mut Table) {
+        let place_of = |event: &Event| {
+            self.events.iter().position(|known| known.name == event.name).unwrap_or_else(|| {
+                self.events.push(event.clone());
+                self.events.len() - 1
+            })
+        };
+        let places: Vec<_> = other.events.iter().map(place_of).collect();
+        for ratio in &other.ratios {
+            let is_new = self.ratios.iter().all(|known| known.name != ratio.name);
+            if let (true, Some(&numerator), Some(&denominator)) =
+                (is_new, places.get(ratio.numerator), places.get(ratio.denominator))
+            {
+                self.ratios.push(Ratio { numerator, denominator, ..ratio.clone() });
             }
         }
-        let mut whole = self.whole.take();
-        other
-            .whole
-            .iter()
-            .for_each(|counts| whole.get_or_insert_default().add(counts.samples, &counts.values));
-        *self = Table { rows: merged.into_values().collect(), whole, ..other };
+        let width = self.events.len();
+        self.all_counts().for_each(|counts| counts.values.resize(width, 0));
+        for counts in other.all_counts() {
+            let before = std::mem::replace(&mut counts.values, vec![0; width]);
+            places.iter().zip(before).for_each(|(&place, value)| counts.values[place] = value);
+        }
+        (other.events, other.ratios) = (self.events.clone(), self.ratios.clone());
+    }
+
+    /// Adds a table that has the same keys.
+    pub fn merge(&mut self, mut other: Table) {
+        self.align_with(&mut other);
+        other.whole.inspect(|counts| {
+            self.whole.get_or_insert_default().add(counts.samples, &counts.values)
+        });
+        self.rows.append(&mut other.rows);
+        self.regroup(other.keys, Some);
     }
 }

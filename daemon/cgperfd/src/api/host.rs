@@ -5,6 +5,7 @@ use cgperf_kernel::event::catalogue;
 use cgperf_kernel::{Host, Pmu};
 use cgperf_proto as api;
 
+use crate::access::Caller;
 use crate::refusal::Refusal;
 use crate::session::Registry;
 
@@ -149,6 +150,7 @@ pub fn info(registry: &Registry) -> api::GetHostInfoResponse {
     };
     api::GetHostInfoResponse {
         version: env!("CARGO_PKG_VERSION").into(),
+        instance: registry.instance.clone(),
         cpus: host.cpus.to_string(),
         cgroup_layout: hierarchy.as_ref().map_or("", layout).into(),
         cgroup_mount: hierarchy
@@ -156,7 +158,7 @@ pub fn info(registry: &Registry) -> api::GetHostInfoResponse {
             .map_or(String::new(), |hierarchy| hierarchy.mount().directory.display().to_string()),
         pmus: host.pmus.iter().map(|pmu| pmu.name.clone()).collect(),
         max_sample_rate: host.max_sample_rate,
-        presets: registry.config.presets.keys().cloned().collect(),
+        presets: registry.config().presets.keys().cloned().collect(),
         capabilities: capabilities(&host, hierarchy.as_ref().err(), registry.bpf.obstacle()),
         host: host.name,
         kernel: host.kernel,
@@ -182,14 +184,25 @@ pub fn events(host: &Host, pattern: &str) -> Vec<api::KnownEvent> {
     named.chain(tracepoints).filter(|event| event.name.to_lowercase().contains(&pattern)).collect()
 }
 
-pub fn cgroups(top: &str) -> Result<Vec<api::KnownCgroup>, Refusal> {
-    let top = Hierarchy::find()
-        .and_then(|all| all.open(&all.parse_path(top)?))
-        .map_err(|error| Refusal::of_cgroup("cgroup", &error))?;
+pub fn cgroups(
+    registry: &Registry,
+    caller: &Caller,
+    target: &str,
+) -> Result<Vec<api::KnownCgroup>, Refusal> {
+    let paths = registry.cgroups_matching(&registry.selector_for(caller, target, None)?)?;
+    if paths.is_empty() && !target.trim().is_empty() {
+        registry.check_exists(caller, target)?;
+    }
+    let hierarchy = Hierarchy::find().map_err(|error| Refusal::of_cgroup("cgroup", &error))?;
     let describe = |path| {
         let (id, processes) =
-            (top.hierarchy.id_of(&path)?.0, top.hierarchy.processes_in(&path).len() as u64);
-        Some(api::KnownCgroup { path: path.to_string(), id, processes })
+            (hierarchy.id_of(&path)?.0, hierarchy.processes_in(&path).len() as u64);
+        let labels = registry.catalog.labels_of(&path.to_string());
+        let labels = labels
+            .iter()
+            .filter(|(key, _)| *key != cgperf_profile::Key::CGROUP)
+            .map(|(key, value)| (key.to_string(), value.to_string()));
+        Some(api::KnownCgroup { path: path.to_string(), id, processes, labels: labels.collect() })
     };
-    Ok(top.hierarchy.subtree(&top.path).into_iter().filter_map(describe).collect())
+    Ok(paths.into_iter().filter_map(describe).collect())
 }

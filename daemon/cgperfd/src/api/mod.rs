@@ -9,12 +9,14 @@ use std::sync::Arc;
 
 use cgperf_proto::profiler_service_server::ProfilerService;
 use cgperf_proto::{self as api};
-use tokio_stream::wrappers::ReceiverStream;
+
 use tokio_stream::{Stream, StreamExt};
 use tonic::{Request, Response, Status, Streaming};
 
-use crate::digest::parse_keys;
-use crate::refusal::{Cause, Refusal};
+use crate::access::Caller;
+use crate::config::Role;
+use crate::query;
+use crate::refusal::{Cause, INTERNAL_ERROR, Refusal, blocking};
 use crate::session::{Registry, SampleStream, Session, StartRequest};
 use crate::stream::table_parts;
 
@@ -22,16 +24,7 @@ type Reply<T> = Result<Response<T>, Status>;
 
 pub struct Profiler(pub Arc<Registry>);
 
-/// Sessions take locks, read files and wait for the kernel, none of which a runtime thread may.
-async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T, Refusal> + Send + 'static,
-) -> Result<T, Status> {
-    let failed = |_| {
-        Cause::Internal
-            .at("", "the daemon met an internal error; please report it with the daemon's log")
-    };
-    Ok(tokio::task::spawn_blocking(work).await.map_err(failed)??)
-}
+type Parts<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;
 
 /// Stops a session when the call that owns it is dropped.
 struct Tether(Arc<Session>);
@@ -43,13 +36,39 @@ impl Drop for Tether {
     }
 }
 
+fn open<T>(request: Request<T>) -> Result<(Caller, T), Refusal> {
+    let (_, mut extensions, message) = request.into_parts();
+    Ok((extensions.remove().ok_or_else(|| Cause::Internal.at("", INTERNAL_ERROR))?, message))
+}
+
+/// Keeps `held` for as long as the stream lasts.
+fn holding<T>(
+    held: impl Send + 'static,
+    stream: impl Stream<Item = Result<T, Status>> + Send + 'static,
+) -> Parts<T> {
+    Box::pin(stream.map(move |message| (&held, message).1))
+}
+
+fn to_control(
+    registry: &Registry,
+    caller: &Caller,
+    name: &str,
+    verb: &str,
+) -> Result<Arc<Session>, Refusal> {
+    let session = registry.get(caller, name)?;
+    caller.check_control(&session.published().session)?;
+    tracing::info!(session = session.name, by = caller.name, "asked to {verb}");
+    Ok(session)
+}
+
 impl Profiler {
-    async fn reply<T: Send + 'static>(
+    async fn reply<In: Send + 'static, Out: Send + 'static>(
         &self,
-        work: impl FnOnce(&Arc<Registry>) -> Result<T, Refusal> + Send + 'static,
-    ) -> Reply<T> {
-        let registry = self.0.clone();
-        blocking(move || work(&registry)).await.map(Response::new)
+        request: Request<In>,
+        work: impl FnOnce(&Arc<Registry>, &Caller, In) -> Result<Out, Refusal> + Send + 'static,
+    ) -> Reply<Out> {
+        let (registry, (caller, message)) = (self.0.clone(), open(request)?);
+        Ok(Response::new(blocking(move || work(&registry, &caller, message)).await?))
     }
 }
 
@@ -57,19 +76,18 @@ impl Profiler {
 impl ProfilerService for Profiler {
     async fn get_host_info(
         &self,
-        _: Request<api::GetHostInfoRequest>,
+        request: Request<api::GetHostInfoRequest>,
     ) -> Reply<api::GetHostInfoResponse> {
-        self.reply(|registry| Ok(host::info(registry))).await
+        self.reply(request, |registry, _, _| Ok(host::info(registry))).await
     }
 
     async fn list_events(
         &self,
         request: Request<api::ListEventsRequest>,
     ) -> Reply<api::ListEventsResponse> {
-        let pattern = request.into_inner().pattern;
-        self.reply(move |registry| {
+        self.reply(request, |registry, _, asked| {
             Ok(api::ListEventsResponse {
-                events: host::events(&registry.host.refreshed(), &pattern),
+                events: host::events(&registry.host.refreshed(), &asked.pattern),
             })
         })
         .await
@@ -79,17 +97,22 @@ impl ProfilerService for Profiler {
         &self,
         request: Request<api::ListCgroupsRequest>,
     ) -> Reply<api::ListCgroupsResponse> {
-        let top = request.into_inner().cgroup;
-        self.reply(move |_| Ok(api::ListCgroupsResponse { cgroups: host::cgroups(&top)? })).await
+        self.reply(request, |registry, caller, asked| {
+            Ok(api::ListCgroupsResponse {
+                cgroups: host::cgroups(registry, caller, &asked.cgroup)?,
+            })
+        })
+        .await
     }
 
     async fn plan_session(
         &self,
         request: Request<api::PlanSessionRequest>,
     ) -> Reply<api::PlanSessionResponse> {
-        let spec = request.into_inner().spec.unwrap_or_default();
-        self.reply(move |registry| {
-            Ok(api::PlanSessionResponse { plan: Some(registry.plan(&spec)?.describe()) })
+        self.reply(request, |registry, caller, asked| {
+            Ok(api::PlanSessionResponse {
+                plan: Some(registry.plan(caller, &asked.spec.unwrap_or_default())?.describe()),
+            })
         })
         .await
     }
@@ -98,12 +121,13 @@ impl ProfilerService for Profiler {
         &self,
         request: Request<api::StartSessionRequest>,
     ) -> Reply<api::StartSessionResponse> {
-        let api::StartSessionRequest { name, spec } = request.into_inner();
-        let request =
-            StartRequest { name, spec: spec.unwrap_or_default(), ..StartRequest::default() };
-        self.reply(|registry| {
+        self.reply(request, |registry, caller, api::StartSessionRequest { name, spec }| {
+            let started = registry.start(
+                caller,
+                StartRequest { name, spec: spec.unwrap_or_default(), ..StartRequest::default() },
+            )?;
             Ok(api::StartSessionResponse {
-                session: Some(registry.start(request)?.session.published().session.clone()),
+                session: Some(started.session.published().session.clone()),
             })
         })
         .await
@@ -113,9 +137,11 @@ impl ProfilerService for Profiler {
         &self,
         request: Request<api::StopSessionRequest>,
     ) -> Reply<api::StopSessionResponse> {
-        let session = self.0.get(&request.get_ref().name)?;
-        self.reply(move |_| {
-            Ok(api::StopSessionResponse { session: Some(session.stop("it was stopped")) })
+        self.reply(request, |registry, caller, asked| {
+            let session =
+                Some(to_control(registry, caller, &asked.name, "stop")?.stop("it was stopped"));
+            registry.save_roster();
+            Ok(api::StopSessionResponse { session })
         })
         .await
     }
@@ -124,35 +150,58 @@ impl ProfilerService for Profiler {
         &self,
         request: Request<api::GetSessionRequest>,
     ) -> Reply<api::GetSessionResponse> {
-        let session = self.0.get(&request.get_ref().name)?;
-        self.reply(move |_| Ok(api::GetSessionResponse { session: Some(session.refresh()) })).await
+        self.reply(request, |registry, caller, asked| {
+            Ok(api::GetSessionResponse {
+                session: Some(registry.get(caller, &asked.name)?.refresh()),
+            })
+        })
+        .await
     }
 
     async fn wait_session(
         &self,
         request: Request<api::WaitSessionRequest>,
     ) -> Reply<api::WaitSessionResponse> {
-        let session = self.0.get(&request.get_ref().name)?;
-        let _tether = request.get_ref().stop_on_hangup.then(|| Tether(session.clone()));
+        let (caller, asked) = open(request)?;
+        let (session, _slot) = (self.0.get(&caller, &asked.name)?, self.0.admit_stream()?);
+        let tether = || {
+            to_control(&self.0, &caller, &asked.name, "stop with its client")
+                .inspect(|session| self.0.tether(session))
+                .map(Tether)
+        };
+        let _tether = asked.stop_on_hangup.then(tether).transpose()?;
         Ok(Response::new(api::WaitSessionResponse { session: Some(session.ended().await) }))
     }
 
     async fn list_sessions(
         &self,
-        _: Request<api::ListSessionsRequest>,
+        request: Request<api::ListSessionsRequest>,
     ) -> Reply<api::ListSessionsResponse> {
-        let sessions =
-            self.0.all().iter().map(|session| session.published().session.clone()).collect();
-        Ok(Response::new(api::ListSessionsResponse { sessions }))
+        self.reply(request, |registry, caller, _| {
+            let sessions = registry
+                .visible_to(caller)
+                .iter()
+                .map(|session| session.published().session.clone())
+                .collect();
+            let stored = registry.history.contents().into_iter().filter(|_| !caller.is_confined());
+            let histories = stored
+                .map(|(name, (start, bytes))| api::StoredHistory {
+                    name,
+                    start_unix_ns: start.nanoseconds(),
+                    bytes,
+                })
+                .collect();
+            Ok(api::ListSessionsResponse { sessions, histories })
+        })
+        .await
     }
 
     async fn delete_session(
         &self,
         request: Request<api::DeleteSessionRequest>,
     ) -> Reply<api::DeleteSessionResponse> {
-        let session = self.0.get(&request.get_ref().name)?;
-        self.reply(|registry| {
-            registry.remove(session);
+        self.reply(request, |registry, caller, asked| {
+            registry.remove(to_control(registry, caller, &asked.name, "remove")?);
             Ok(api::DeleteSessionResponse {})
         })
         .await
@@ -164,63 +213,88 @@ impl ProfilerService for Profiler {
         &self,
         request: Request<api::StreamSamplesRequest>,
     ) -> Reply<SampleStream> {
-        let api::StreamSamplesRequest { name, filter, start } = request.into_inner();
-        self.reply(move |registry| {
-            let Some(spec) = start else { return registry.stream(&name, &filter) };
-            let started = registry.start(StartRequest {
-                name,
-                spec,
-                declared: false,
-                stream: Some(filter),
-            })?;
-            let tether = started.is_new.then(|| Tether(started.session));
-            let stream = started.stream.unwrap_or_else(|| Box::pin(tokio_stream::empty()));
-            Ok(Box::pin(stream.map(move |message| {
-                let _held_until_dropped = &tether;
-                message
-            })) as SampleStream)
-        })
+        self.reply(
+            request,
+            |registry, caller, api::StreamSamplesRequest { name, filter, start }| {
+                let slot = registry.admit_stream()?;
+                let (stream, tether) = match start {
+                    Some(spec) => {
+                        let started = registry.start(
+                            caller,
+                            StartRequest { name, spec, stream: Some(filter), resumed: None },
+                        )?;
+                        (
+                            started.stream.unwrap_or_else(|| Box::pin(tokio_stream::empty())),
+                            started.is_new.then(|| Tether(started.session)),
+                        )
+                    }
+                    None => {
+                        if !registry.get(caller, &name)?.published().is_running() {
+                            caller.require(
+                                Role::Admin,
+                                "name",
+                                "replaying a session that has ended",
+                            )?;
+                        }
+                        (registry.stream(caller, &name, &filter)?, None)
+                    }
+                };
+                let caller = caller.clone();
+                let mask = move |mut message: Result<_, Status>| {
+                    message.iter_mut().for_each(|message| caller.mask_samples(message));
+                    message
+                };
+                Ok(holding((slot, tether), stream.map(mask)))
+            },
+        )
         .await
     }
 
-    type StreamAggregatesStream = aggregates::Intervals;
+    type StreamAggregatesStream = Parts<api::StreamAggregatesResponse>;
 
     async fn stream_aggregates(
         &self,
         request: Request<api::StreamAggregatesRequest>,
-    ) -> Reply<aggregates::Intervals> {
-        Ok(Response::new(aggregates::follow(
-            self.0.get(&request.get_ref().name)?,
-            request.get_ref(),
-        )?))
+    ) -> Reply<Self::StreamAggregatesStream> {
+        self.reply(request, |registry, caller, asked| {
+            Ok(holding(registry.admit_stream()?, aggregates::follow(registry, caller, &asked)?))
+        })
+        .await
     }
 
-    type QueryStream = Pin<Box<dyn Stream<Item = Result<api::QueryResponse, Status>> + Send>>;
+    type QueryStream = Parts<api::QueryResponse>;
 
     async fn query(&self, request: Request<api::QueryRequest>) -> Reply<Self::QueryStream> {
-        let api::QueryRequest { name, by, callers } = request.into_inner();
-        let session = self.0.get(&name)?;
-        let keys = parse_keys(&by, &session.published().session.keys)?;
-        let (table, status) = blocking(move || Ok(session.query(&keys, None, callers))).await?;
+        let ((caller, asked), slot) = (open(request)?, self.0.admit_stream()?);
+        let (table, status) =
+            query::run(&self.0, move |registry| query::answer(registry, &caller, asked)).await?;
         let parts = table_parts(table, status)
             .map(|(table, session)| Ok(api::QueryResponse { table: Some(table), session }));
-        Ok(Response::new(Box::pin(tokio_stream::iter(parts))))
+        Ok(Response::new(holding(slot, tokio_stream::iter(parts))))
     }
 
     async fn import_recording(
         &self,
         request: Request<Streaming<api::ImportRecordingRequest>>,
     ) -> Reply<api::ImportRecordingResponse> {
-        let session = transfer::import(self.0.clone(), request.into_inner()).await?;
-        Ok(Response::new(api::ImportRecordingResponse { session: Some(session) }))
+        let ((caller, parts), _slot) = (open(request)?, self.0.admit_stream()?);
+        // A recording has the daemon read whichever of the host's files it names.
+        caller.check_cgroup(&cgperf_kernel::cgroup::CgroupPath::root(), "")?;
+        Ok(Response::new(api::ImportRecordingResponse {
+            session: Some(transfer::import(self.0.clone(), caller, parts).await?),
+        }))
     }
 
-    type ExportRecordingStream = ReceiverStream<Result<api::ExportRecordingResponse, Status>>;
+    type ExportRecordingStream = Parts<api::ExportRecordingResponse>;
 
     async fn export_recording(
         &self,
         request: Request<api::ExportRecordingRequest>,
     ) -> Reply<Self::ExportRecordingStream> {
-        transfer::export(&self.0, &request.get_ref().name).await.map(Response::new)
+        let (caller, asked) = open(request)?;
+        Ok(Response::new(holding(
+            self.0.admit_stream()?,
+            transfer::export(self.0.get(&caller, &asked.name)?).await?,
+        )))
     }
 }

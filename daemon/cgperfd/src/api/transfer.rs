@@ -8,21 +8,22 @@ use tokio::sync::{mpsc, oneshot};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Status, Streaming};
 
-use super::blocking;
+use crate::access::Caller;
 use crate::plan::parse_filter;
 use crate::recording::{outcome, unreadable_spool};
-use crate::refusal::{Cause, Refusal};
-use crate::session::Registry;
+use crate::refusal::{Cause, Refusal, blocking};
+use crate::session::{Registry, Session};
 
 const PART_BYTES: usize = 1 << 20;
 
 pub async fn import(
     registry: Arc<Registry>,
+    caller: Caller,
     mut parts: Streaming<api::ImportRecordingRequest>,
 ) -> Result<api::Session, Status> {
     let api::ImportRecordingRequest { name, filter, size, data } =
         parts.message().await?.unwrap_or_default();
-    let limit: ByteSize = registry.config.limits.upload;
+    let limit: ByteSize = registry.config().limits.upload;
     let check_size = |bytes: u64| {
         let message = || {
             format!(
@@ -44,15 +45,14 @@ pub async fn import(
         outcome(done).map_err(|error| registry.disk.refusal(&error))?;
         next = part?.map(|part| part.data);
     }
-    let (caller, _waiting) = oneshot::channel::<()>();
-    blocking(move || registry.import(&name, &filter, &file, || caller.is_closed())).await
+    let (client, _waiting) = oneshot::channel::<()>();
+    Ok(blocking(move || registry.import(&caller, &name, &filter, &file, || client.is_closed()))
+        .await?)
 }
 
 pub async fn export(
-    registry: &Registry,
-    name: &str,
+    session: Arc<Session>,
 ) -> Result<ReceiverStream<Result<api::ExportRecordingResponse, Status>>, Status> {
-    let session = registry.get(name)?;
     let reading =
         session.readers.clone().try_acquire_owned().map_err(|_| session.too_many_streams())?;
     let (kept, status) = blocking(move || session.kept()).await?;

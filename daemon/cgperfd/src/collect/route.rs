@@ -9,6 +9,7 @@ use cgperf_record::{CallChain, CgroupId, Pid, Privilege, RawRecord, Sample, Tid,
 use parking_lot::Mutex;
 
 use super::batch::{Batch, BatchTask, Point, PointKind, RowKey, Turn};
+use crate::discovery::Membership;
 use crate::shape::Writer;
 use crate::tracker::World;
 
@@ -40,6 +41,8 @@ pub enum Claim {
 /// What a session tells the collectors.
 pub struct Inlet {
     pub claim: Claim,
+    /// Narrows the claim.
+    pub membership: Option<Membership>,
     pub filter: Option<BoundFilter>,
     /// Someone wants to see each sample.
     pub wants_points: AtomicBool,

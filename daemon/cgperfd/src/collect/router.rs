@@ -51,6 +51,7 @@ pub struct Router {
     routes: Vec<Route>,
     destinations: HashMap<CgroupId, Destination>,
     has_unknown_cgroups: bool,
+    membership_version: Option<u64>,
     pub deltas: Deltas,
     chain: Vec<u8>,
 }
@@ -58,7 +59,16 @@ pub struct Router {
 impl Router {
     pub fn new(shape: Arc<Shape>, world: Arc<Mutex<World>>) -> Self {
         let (routes, destinations, deltas, chain) = Default::default();
-        Self { shape, world, routes, destinations, has_unknown_cgroups: false, deltas, chain }
+        Self {
+            shape,
+            world,
+            routes,
+            destinations,
+            has_unknown_cgroups: false,
+            membership_version: None,
+            deltas,
+            chain,
+        }
     }
 
     pub fn join(&mut self, inlet: Arc<Inlet>) {
@@ -78,7 +88,10 @@ impl Router {
 
     /// The world must be up to date for every record until [`Self::end_drain`].
     pub fn begin_drain(&mut self) {
+        let version =
+            self.routes.iter().find_map(|route| Some(route.inlet.membership.as_ref()?.version()));
         if std::mem::take(&mut self.has_unknown_cgroups)
+            | (std::mem::replace(&mut self.membership_version, version) != version)
             || self.destinations.len() > MAX_CACHED_CGROUPS
         {
             self.destinations.clear();
@@ -213,17 +226,25 @@ impl Router {
 
 impl Destination {
     fn of(id: CgroupId, path: Option<CgroupPath>, routes: &[Route]) -> Self {
-        let verdict = |Inlet { claim, filter, .. }: &Inlet| {
-            let claimed =
-                Verdict::Claimed(filter.as_ref().map_or(0, |it| it.within(path.as_ref())));
-            let (Claim::Share(top, top_id) | Claim::UnlessForeign(top, top_id)) = claim else {
-                return Some(claimed);
-            };
-            match &path {
-                None => Some(Verdict::Undecided),
+        let verdict = |Inlet { claim, membership, filter, .. }: &Inlet| {
+            let is_inside = match (claim, &path) {
+                (Claim::All, _) => Some(true),
                 // Another cgroup may have taken the path of one that was removed.
-                Some(path) if id == *top_id || top != path && top.contains(path) => Some(claimed),
-                Some(_) => matches!(claim, Claim::UnlessForeign(..)).then_some(Verdict::Foreign),
+                (Claim::Share(top, top_id) | Claim::UnlessForeign(top, top_id), Some(path)) => {
+                    Some(id == *top_id || top != path && top.contains(path))
+                }
+                (_, None) => None,
+            };
+            let is_wanted = match (is_inside, membership, &path) {
+                (Some(true), Some(membership), Some(path)) => membership.includes(path),
+                _ => is_inside,
+            };
+            match is_wanted {
+                Some(true) => {
+                    Some(Verdict::Claimed(filter.as_ref().map_or(0, |it| it.within(path.as_ref()))))
+                }
+                Some(false) => (!matches!(claim, Claim::Share(..))).then_some(Verdict::Foreign),
+                None => Some(Verdict::Undecided),
             }
         };
         let routes = routes

@@ -1,5 +1,6 @@
 //! What can be wrong with a config that parses.
 
+use cgperf_history::Selector;
 use cgperf_kernel::Host;
 use cgperf_kernel::cgroup::CgroupPath;
 use cgperf_kernel::event::VendorEvents;
@@ -46,6 +47,12 @@ fn check_session(
     {
         return Err(Cause::Invalid.at("spec.cgroup", "a declared session needs a `cgroup`, without `..`, and no `pid`; give one such as /system.slice"));
     }
+    if Selector::is_meant_by(&full.cgroup) {
+        config
+            .discovery
+            .selector(&full.cgroup)
+            .map_err(|why| Cause::Invalid.at("spec.cgroup", why))?;
+    }
     check_spec(spec, config, host)
 }
 
@@ -66,8 +73,18 @@ impl ConfigFile {
             tables.map_err(|why| self.error_at(&["event_tables"], &why))?.unwrap_or_default(),
         );
         let group =
-            config.listeners.socket_group.as_deref().map(crate::serve::group_id).transpose();
+            config.listeners.socket_group.as_deref().map(crate::access::group_id).transpose();
         group.map_err(|why| self.error_at(&["listeners", "socket_group"], &why))?;
+        config.discovery.check().map_err(|(key, why)| self.error_at(&["discovery", key], &why))?;
+        crate::access::check(&config).map_err(|why| self.error_at(&["access"], &why))?;
+        config
+            .tls
+            .iter()
+            .try_for_each(|tls| crate::serve::tls_config(tls).map(drop))
+            .map_err(|why| self.error_at(&["tls"], &why))?;
+        for (name, push) in &config.push {
+            crate::push::check(name, push).map_err(|why| self.error_at(&["push", name], &why))?;
+        }
         let presets = config
             .presets
             .iter()

@@ -2,6 +2,8 @@
 
 mod check;
 mod diagnose;
+mod limits;
+mod network;
 mod values;
 
 use std::collections::BTreeMap;
@@ -9,11 +11,13 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use bytesize::ByteSize;
-use cgperf_proto::{DEFAULT_SOCKET, SessionSpec};
+use cgperf_proto::SessionSpec;
 use serde::Deserialize;
 
 pub use diagnose::ConfigFile;
-pub use values::HttpListener;
+pub use limits::Limits;
+pub use network::{Grant, Listeners, Protocol, Push, Role, Tls};
+pub use values::Listener;
 
 const BUILT_IN: &str = include_str!("../../../../config/presets.yaml");
 
@@ -21,6 +25,11 @@ const BUILT_IN: &str = include_str!("../../../../config/presets.yaml");
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     pub listeners: Listeners,
+    pub tls: Option<Tls>,
+    pub access: Vec<Grant>,
+    pub discovery: Discovery,
+    pub history: History,
+    pub push: BTreeMap<String, Push>,
     pub state_dir: PathBuf,
     pub event_tables: Option<PathBuf>,
     pub symbol_roots: Vec<PathBuf>,
@@ -36,6 +45,11 @@ impl Default for Config {
     fn default() -> Self {
         Self {
             listeners: Listeners::default(),
+            tls: None,
+            access: Vec::new(),
+            discovery: Discovery::default(),
+            history: History::default(),
+            push: BTreeMap::new(),
             state_dir: "/var/lib/cgperf".into(),
             event_tables: None,
             symbol_roots: vec!["/".into()],
@@ -51,67 +65,58 @@ impl Default for Config {
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Listeners {
-    pub socket: PathBuf,
-    pub socket_group: Option<String>,
-    pub http: HttpListener,
+pub struct Discovery {
+    /// The directory that holds the kubelet's `pods` and `containers`.
+    pub log_dir: PathBuf,
+    pub cri_socket: Option<PathBuf>,
+    pub docker_socket: Option<PathBuf>,
+    pub labels: BTreeMap<String, String>,
+    pub pod_labels: Vec<String>,
+    /// Paths and selectors.
+    pub exclude: Vec<String>,
 }
 
-impl Default for Listeners {
+impl Default for Discovery {
     fn default() -> Self {
-        let http = HttpListener(Some(([127, 0, 0, 1], 7471).into()));
-        Self { socket: DEFAULT_SOCKET.into(), socket_group: None, http }
+        let (labels, pod_labels, exclude) = Default::default();
+        Self {
+            log_dir: "/var/log".into(),
+            cri_socket: None,
+            docker_socket: None,
+            labels,
+            pod_labels,
+            exclude,
+        }
     }
 }
 
-/// `config/cgperfd.yaml` says what each one bounds.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Limits {
-    #[serde(deserialize_with = "values::count")]
-    pub sessions: usize,
+pub struct History {
     #[serde(deserialize_with = "values::time")]
-    pub expiry: Duration,
+    max_age: Duration,
     #[serde(deserialize_with = "values::size")]
-    pub session_memory: ByteSize,
-    #[serde(deserialize_with = "values::size")]
-    pub ring_memory: ByteSize,
-    #[serde(deserialize_with = "values::size")]
-    pub symbol_memory: ByteSize,
-    #[serde(deserialize_with = "values::size")]
-    pub stream_buffer: ByteSize,
-    #[serde(deserialize_with = "values::count")]
-    pub streams_per_session: usize,
-    #[serde(deserialize_with = "values::count")]
-    pub metric_cgroups: usize,
-    #[serde(deserialize_with = "values::count")]
-    pub tasks_descriptors: usize,
+    max_size: ByteSize,
     #[serde(deserialize_with = "values::time")]
-    pub tasks_fork_time: Duration,
-    #[serde(deserialize_with = "values::size")]
-    pub spool: ByteSize,
-    #[serde(deserialize_with = "values::size")]
-    pub upload: ByteSize,
-    #[serde(deserialize_with = "values::size")]
-    pub debuginfod_cache: ByteSize,
+    coarsen_after: Duration,
 }
 
-impl Default for Limits {
+impl Default for History {
     fn default() -> Self {
         Self {
-            sessions: 1024,
-            expiry: Duration::from_secs(3600),
-            session_memory: ByteSize::mib(64),
-            ring_memory: ByteSize::mib(64),
-            symbol_memory: ByteSize::mib(256),
-            stream_buffer: ByteSize::mib(64),
-            streams_per_session: 32,
-            metric_cgroups: 200,
-            tasks_descriptors: 8192,
-            tasks_fork_time: Duration::from_millis(1),
-            spool: ByteSize::gib(1),
-            upload: ByteSize::gib(4),
-            debuginfod_cache: ByteSize::gib(2),
+            max_age: Duration::from_hours(14 * 24),
+            max_size: ByteSize::gib(2),
+            coarsen_after: Duration::from_hours(24),
+        }
+    }
+}
+
+impl History {
+    pub fn retention(&self) -> cgperf_history::Retention {
+        cgperf_history::Retention {
+            max_age: self.max_age,
+            max_bytes: self.max_size.0,
+            coarsen_after: self.coarsen_after,
         }
     }
 }
@@ -127,6 +132,11 @@ pub struct RatioRule {
 }
 
 impl Config {
+    /// If so, the grants decide who may use the socket, and not its mode.
+    pub fn grants_local_users(&self) -> bool {
+        self.access.iter().any(|grant| grant.user.is_some() || grant.group.is_some())
+    }
+
     /// Adds the presets and ratios that the config does not define for itself.
     pub fn with_built_ins(mut self) -> Result<Self, String> {
         let built_in = ConfigFile::new(Path::new("presets.yaml"), BUILT_IN).parse()?;

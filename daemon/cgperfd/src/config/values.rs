@@ -10,25 +10,45 @@ use serde::{Deserialize, Deserializer};
 
 /// `None` when it is off.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct HttpListener(pub Option<SocketAddr>);
+pub struct Listener<const DEFAULT_PORT: u16>(pub Option<SocketAddr>);
 
-impl FromStr for HttpListener {
+impl<const DEFAULT_PORT: u16> FromStr for Listener<DEFAULT_PORT> {
     type Err = String;
 
     fn from_str(typed: &str) -> Result<Self, String> {
-        match typed.trim().to_lowercase().replace("localhost:", "127.0.0.1:").as_str() {
-            "off" => Ok(Self(None)),
-            address => address.parse().map(|address| Self(Some(address))).map_err(|_| {
-                format!("`{typed}` is not an address; write one like 127.0.0.1:7471, or `off`")
-            }),
+        let address = typed.trim().to_lowercase().replace("localhost", "127.0.0.1");
+        let without_port = || address.parse().map(|ip| SocketAddr::new(ip, DEFAULT_PORT));
+        match address.parse().or_else(|_| without_port()) {
+            Ok(address) => Ok(Self(Some(address))),
+            Err(_) if address == "off" => Ok(Self(None)),
+            Err(_) => Err(format!(
+                "`{typed}` is not an address; write one like 127.0.0.1:{DEFAULT_PORT}, or `off`"
+            )),
         }
     }
 }
 
-impl<'de> Deserialize<'de> for HttpListener {
+impl<'de, const DEFAULT_PORT: u16> Deserialize<'de> for Listener<DEFAULT_PORT> {
     fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
         parsed(from, Self::from_str)
     }
+}
+
+/// `None` for `auto`.
+pub fn cpus<'de, D: Deserializer<'de>>(from: D) -> Result<Option<f64>, D::Error> {
+    parsed(from, |typed| match typed.trim().parse::<f64>() {
+        Ok(cpus) if cpus.is_normal() && cpus > 0.0 => Ok(Some(cpus)),
+        _ if typed.trim().eq_ignore_ascii_case("auto") => Ok(None),
+        _ => Err(format!("`{typed}` is not a number of CPUs; write one like 0.5, or `auto`")),
+    })
+}
+
+pub fn one_hour() -> Duration {
+    Duration::from_hours(1)
+}
+
+pub fn whole_hierarchy() -> Vec<String> {
+    vec!["/".into()]
 }
 
 pub fn count<'de, D: Deserializer<'de>>(from: D) -> Result<usize, D::Error> {

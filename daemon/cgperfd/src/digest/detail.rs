@@ -9,7 +9,7 @@ use crate::shape::{Shape, Writer};
 const CODE_PAGE_SIZE: Key = Key::fixed("code_page_size");
 const TRANSACTION: Key = Key::fixed("txn");
 /// Names that a tracepoint's field cannot have for itself.
-const RESERVED: &str = "function line instruction dso stack pid tid comm cpu cgroup event branch block samples values total ratios";
+const RESERVED: &str = "function line instruction dso stack pid tid comm cpu cgroup event branch block time host samples values total ratios";
 
 /// The keys of one writer's samples, in the order of [`Self::labels`].
 pub struct DetailKeys {
@@ -21,6 +21,10 @@ pub struct DetailKeys {
     fields: Vec<Key>,
     /// For samples that were summed without a look at their fields.
     pub unseen: Labels,
+}
+
+pub fn is_reserved(name: &str) -> bool {
+    RESERVED.split(' ').any(|reserved| reserved == name)
 }
 
 /// The flag without which a session lacks the key.
@@ -106,8 +110,7 @@ impl DetailKeys {
                 .map(|(key, _)| key)
                 .chain(&of_accesses)
                 .flat_map(|key| [vec![key.clone()], key.derived()].concat());
-            RESERVED.split(' ').any(|reserved| reserved == name)
-                || sampled.any(|key| key.as_ref() == name)
+            is_reserved(name) || sampled.any(|key| key.as_ref() == name)
         };
         let format = writer
             .event

@@ -22,7 +22,7 @@ use cgperf_record::{RawRecord, Sample, Timestamp};
 use branches::BranchSums;
 use carries::{Carries, Carry, UNATTRIBUTED};
 use detail::DetailKeys;
-pub use detail::field_value;
+pub use detail::{field_value, is_reserved};
 pub use intake::Intake;
 use ledger::Ledger;
 pub use ledger::{CgroupSums, CgroupTotals, LATENCY_BUCKETS};
@@ -74,13 +74,17 @@ pub struct Digest {
     pub foreign_counts: Vec<u64>,
     /// Samples whose fields or branches there was no room to look at.
     unseen: u64,
+    budget: usize,
 }
 
 impl Digest {
     pub fn new(shape: &Arc<Shape>, cgroup: Option<CgroupPath>, limits: &Limits) -> Self {
         let has_branches = shape.samplers().any(Writer::records_branches);
         let budget = limits.session_memory.0 as usize / if has_branches { 3 } else { 1 };
-        let mut ledger = Ledger::new(shape, budget, limits.metric_cgroups);
+        // One session may have two fifths of the host's series.
+        let slots =
+            limits.metric_cgroups.min(limits.metric_series * 2 / 5 / (1 + shape.events.len()));
+        let mut ledger = Ledger::new(shape, budget, slots);
         // So that its series exist before anything happens.
         if let Some(path) = &cgroup {
             ledger.cgroup_slot(path);
@@ -94,9 +98,27 @@ impl Digest {
             truncated_stacks: 0,
             foreign_counts: vec![0; shape.events.len()],
             unseen: 0,
+            budget,
             shape: shape.clone(),
             cgroup,
         }
+    }
+
+    /// Forgets every row, and keeps the totals. Snapshots mean nothing afterwards.
+    pub fn forget_rows(&mut self) {
+        self.unseen += self.ledger.profile.folded_samples();
+        let empty = Ledger::new(&self.shape, self.budget, 0);
+        (self.ledger.profile, self.ledger.latencies) = (empty.profile, empty.latencies);
+        self.branches = self.branches.take().map(|_| BranchSums::new(&self.shape, self.budget));
+    }
+
+    pub fn profile(&mut self) -> &mut cgperf_profile::Profile {
+        &mut self.ledger.profile
+    }
+
+    /// For the same events at another rate, or on other CPUs.
+    pub fn reshape(&mut self, shape: &Shape) {
+        self.shape = Arc::new(shape.clone());
     }
 
     pub fn samples(&self) -> u64 {

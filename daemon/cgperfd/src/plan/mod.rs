@@ -19,7 +19,7 @@ use std::time::Duration;
 use cgperf_kernel::cgroup::CgroupPath;
 use cgperf_kernel::{CpuList, Host};
 use cgperf_proto::{Attach, Cost, FilterPlace, ImpliedField, SessionSpec};
-use cgperf_record::{Attr, BranchCounters, BranchFilter, SampleFields};
+use cgperf_record::{Attr, BranchCounters, BranchFilter, Rate, SampleFields};
 
 pub use filter::check_recorded_fields;
 pub use spe::TURN_TIMER;
@@ -214,6 +214,55 @@ impl Group {
             }
         };
         self.members.iter().filter(|member| member.role.writes()).map(writer).collect()
+    }
+}
+
+impl Plan {
+    /// Samples a second with every CPU busy, as far as that is known beforehand.
+    pub fn sample_rate(&self) -> u64 {
+        let of_group = |group: &Group| {
+            let samplers =
+                group.members.iter().filter(|member| matches!(member.role, Role::Samples(_)));
+            samplers.filter_map(Member::frequency).sum::<u64>() * group.cpus.len() as u64
+        };
+        self.layout.groups.iter().map(of_group).sum()
+    }
+
+    /// Fewer samples, each of which then stands for more. Where a sample's weight is not its
+    /// period, or a recording's header has the period already, the sums would go wrong.
+    pub fn can_slow_down(&self, keeps_samples: bool) -> bool {
+        let can = |writer: &Writer| {
+            let carries_period = matches!(writer.attr.rate, Rate::Frequency(_));
+            !writer.is_spe()
+                && writer.absences.is_none()
+                && (carries_period || !keeps_samples)
+                && writer.attr.rate != Rate::Frequency(1)
+        };
+        !self.shape.counting && self.shape.samplers().all(can)
+    }
+
+    pub fn slow_down(&mut self, factor: u64) {
+        let members = self.layout.groups.iter_mut().flat_map(|group| &mut group.members);
+        let planned = members
+            .filter(|member| matches!(member.role, Role::Samples(_)))
+            .map(|member| &mut member.attr);
+        let decoded = self
+            .shape
+            .writers
+            .iter_mut()
+            .filter(|writer| writer.event.is_some())
+            .map(|writer| &mut writer.attr);
+        for attr in planned.chain(decoded).filter(|_| factor > 1) {
+            match &mut attr.rate {
+                Rate::Frequency(hertz) => *hertz = hertz.div_ceil(factor),
+                Rate::Period(period) => {
+                    *period = period.saturating_mul(factor);
+                    // With this field, the kernel samples every occurrence of a tracepoint.
+                    attr.fields.remove(SampleFields::PERIOD);
+                }
+                Rate::Never => {}
+            }
+        }
     }
 }
 

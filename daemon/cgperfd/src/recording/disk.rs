@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, FileExt};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -69,15 +69,24 @@ impl Disk {
 
     /// A file without a name, which therefore cannot outlive the daemon.
     pub fn create(&self) -> Result<Arc<File>, Refusal> {
-        let create = || {
-            std::fs::DirBuilder::new().recursive(true).mode(0o700).create(&self.directory)?;
-            let mut queue = self.queue.lock();
-            if queue.is_none() {
-                *queue = Some(self.start()?);
-            }
-            tempfile::tempfile_in(&self.directory).map(Arc::new)
-        };
-        create().map_err(|error| self.refusal(&error))
+        self.prepare()
+            .and_then(|()| tempfile::tempfile_in(&self.directory))
+            .map(Arc::new)
+            .map_err(|error| self.refusal(&error))
+    }
+
+    fn prepare(&self) -> io::Result<()> {
+        crate::state::create_directory(&self.directory)?;
+        let mut queue = self.queue.lock();
+        if queue.is_none() {
+            *queue = Some(self.start()?);
+        }
+        Ok(())
+    }
+
+    pub fn write_and_wait(&self, file: &Arc<File>, offset: u64, bytes: Vec<u8>) -> io::Result<()> {
+        self.prepare()?;
+        outcome(self.write(file, offset, bytes).blocking_recv()).map(drop)
     }
 
     pub fn refusal(&self, error: &io::Error) -> Refusal {

@@ -102,6 +102,7 @@ impl Playback {
         }));
         // A window bounds the batch, so it needs no limit of its own, and drops nothing.
         let inlet = Arc::new(Inlet {
+            membership: None,
             claim: Claim::All,
             filter,
             wants_points: AtomicBool::new(true),

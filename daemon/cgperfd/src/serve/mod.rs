@@ -1,130 +1,132 @@
-//! The daemon's listeners, from binding them to shutting down.
+//! The daemon's life, from binding its listeners to shutting down.
 
-mod access;
-mod metrics;
+mod connections;
+mod reload;
+mod routes;
 mod socket;
+mod tls;
 
 use std::error::Error;
+use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-use axum::extract::State;
-use axum::http::{StatusCode, header};
-use axum::response::{IntoResponse, Response};
-use axum::routing::get;
 use cgperf_kernel::Host;
 use cgperf_proto::profiler_service_server::ProfilerServiceServer;
+use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::oneshot;
+use tokio::sync::watch;
 use tokio::task::spawn_blocking;
-use tokio_stream::StreamExt;
-use tokio_stream::wrappers::UnixListenerStream;
 
-use access::Authorize;
-pub use socket::group_id;
+use connections::Server;
+pub use reload::Loader;
+pub use tls::tls_config;
 
+use crate::access::Gate;
 use crate::api::Profiler;
 use crate::config::Config;
-use crate::session::Registry;
+use crate::push::Pushers;
+use crate::session::{Registry, Upkeep};
 
-/// A part of an upload fits in one HTTP/2 frame.
-const MAX_FRAME_BYTES: u32 = 128 << 10;
 /// How long readers get to take their last messages.
 const FAREWELL_TIME: Duration = Duration::from_secs(3);
-/// Out of descriptors, `accept` fails at once and for as long as a client waits.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
-async fn show_metrics(State(registry): State<Arc<Registry>>) -> Response {
-    match spawn_blocking(move || metrics::render(&registry)).await {
-        Ok(Ok(text)) => ([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text).into_response(),
-        _ => StatusCode::INTERNAL_SERVER_ERROR.into_response(),
-    }
+pub(crate) struct Daemon {
+    pub registry: Arc<Registry>,
+    pub gate: Arc<Gate>,
+    pub pushers: Pushers,
+    /// The last reload worked.
+    pub is_config_current: AtomicBool,
+    credentials: tls::Credentials,
+    loader: Loader,
 }
 
-async fn show_readiness(State(registry): State<Arc<Registry>>) -> (StatusCode, &'static str) {
-    if registry.is_closing() {
-        (StatusCode::SERVICE_UNAVAILABLE, "shutting down\n")
-    } else {
-        (StatusCode::OK, "ready\n")
-    }
+struct Listeners {
+    socket: std::os::unix::net::UnixListener,
+    grpc: Option<TcpListener>,
+    http: Option<TcpListener>,
 }
 
-async fn serve(
-    registry: Arc<Registry>,
-    grpc: std::os::unix::net::UnixListener,
-    http: Option<std::net::TcpListener>,
-) -> Result<(), Box<dyn Error>> {
+async fn serve(daemon: Arc<Daemon>, listeners: Listeners) -> Result<(), Box<dyn Error>> {
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    registry.run_declared().await;
-    if let Some(listener) = http {
-        let routes = axum::Router::new()
-            .route("/metrics", get(show_metrics))
-            .route("/healthz", get("ok\n"))
-            .route("/readyz", get(show_readiness));
-        tracing::info!("serving http://{}", listener.local_addr()?);
-        let routes = routes.layer(Authorize).with_state(registry.clone());
-        tokio::spawn(
-            axum::serve(tokio::net::TcpListener::from_std(listener)?, routes).into_future(),
-        );
+    let (hangups, registry, config) =
+        (signal(SignalKind::hangup())?, daemon.registry.clone(), daemon.registry.config());
+    config.tls.iter().for_each(|tls| daemon.credentials.reread(tls));
+    let upkeep = spawn_blocking(move || Upkeep::begin(&registry)).await?;
+    let ((grpc, health), farewell) = (routes::grpc(&daemon).await?, watch::Sender::new(()));
+    let server = |routes| Server { daemon: daemon.clone(), routes, farewell: farewell.subscribe() };
+    if let Some(listener) = listeners.grpc {
+        tracing::info!("serving gRPC over TLS on {}", listener.local_addr()?);
+        tokio::spawn(server(grpc.clone()).on_network(listener.try_into()?, true));
     }
-    let (health, health_service) = tonic_health::server::health_reporter();
-    health.set_serving::<ProfilerServiceServer<Profiler>>().await;
-    let reflection = || {
-        let builder = tonic_reflection::server::Builder::configure()
-            .register_encoded_file_descriptor_set(cgperf_proto::DESCRIPTORS);
-        builder
-            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
-            .register_encoded_file_descriptor_set(tonic_types::pb::FILE_DESCRIPTOR_SET)
-    };
-    let connections =
-        UnixListenerStream::new(tokio::net::UnixListener::from_std(grpc)?).then(async |accepted| {
-            if accepted.is_err() {
-                tokio::time::sleep(ACCEPT_PAUSE).await;
-            }
-            accepted
-        });
-    let (farewell, closing) = oneshot::channel::<()>();
-    let server = tonic::transport::Server::builder()
-        .max_frame_size(MAX_FRAME_BYTES)
-        .layer(Authorize)
-        .add_service(health_service)
-        .add_service(reflection().build_v1()?)
-        .add_service(reflection().build_v1alpha()?)
-        .add_service(ProfilerServiceServer::new(Profiler(registry.clone())))
-        .serve_with_incoming_shutdown(connections.filter(Result::is_ok), async {
-            drop(closing.await)
-        });
-    let mut server = tokio::spawn(server);
-    tracing::info!("serving unix:{}", registry.config.listeners.socket.display());
+    if let Some(listener) = listeners.http {
+        let address = listener.local_addr()?;
+        let has_tls = config
+            .listeners
+            .http_tls
+            .unwrap_or(config.tls.is_some() && !address.ip().is_loopback());
+        tracing::info!("serving {}://{address}", if has_tls { "https" } else { "http" });
+        if !has_tls && !address.ip().is_loopback() {
+            tracing::warn!(
+                "HTTP has no TLS, so tokens and profiles cross the network in the clear"
+            );
+        }
+        tokio::spawn(server(routes::http(&daemon)).on_network(listener.try_into()?, has_tls));
+    }
+    tokio::spawn(server(grpc).on_socket(listeners.socket.try_into()?));
+    tracing::info!("serving unix:{}", config.listeners.socket.display());
+    daemon.pushers.configure(&daemon.registry);
+    tokio::spawn(daemon.registry.catalog.clone().follow_runtimes());
+    tokio::spawn(daemon.clone().keep_up(upkeep, hangups));
+    let _ = sd_notify::notify(&[NotifyState::Ready]);
+
     tokio::select! {
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
-        ended = &mut server => return Ok(ended??),
     }
+    let _ = sd_notify::notify(&[NotifyState::Stopping]);
     health.set_not_serving::<ProfilerServiceServer<Profiler>>().await;
-    spawn_blocking(move || registry.close()).await?;
-    drop(farewell);
-    let _ = tokio::time::timeout(FAREWELL_TIME, server).await;
+    spawn_blocking(move || daemon.registry.close()).await?;
+    farewell.send_replace(());
+    let _ = tokio::time::timeout(FAREWELL_TIME, farewell.closed()).await;
     Ok(())
 }
 
-/// Serves until SIGTERM or SIGINT. Call it before any other thread is started.
-pub fn run(config: Config, host: Host) -> Result<(), Box<dyn Error>> {
-    let listeners = &config.listeners;
-    let (grpc, _socket_file) = socket::bind(&listeners.socket, listeners.socket_group.as_deref())?;
-    let bind_http = |address| {
-        let listener = std::net::TcpListener::bind(address)
+fn bind(
+    address: Option<SocketAddr>,
+    what: &str,
+    flag: &str,
+) -> Result<Option<TcpListener>, String> {
+    let bind = |address| {
+        let listener = TcpListener::bind(address)
             .and_then(|listener| listener.set_nonblocking(true).map(|()| listener));
-        listener.map_err(|error| format!("cannot serve HTTP on {address}: {error}; choose another address with --http, or `--http off`"))
+        listener.map_err(|error| format!("cannot serve {what} on {address}: {error}; choose another address with {flag}, or `{flag} off`"))
     };
-    let http = listeners.http.0.map(bind_http).transpose()?;
+    address.map(bind).transpose()
+}
+
+/// Serves until SIGTERM or SIGINT. Call it before any other thread is started.
+pub fn run(config: Config, host: Host, loader: Loader) -> Result<(), Box<dyn Error>> {
+    let (listener, _file) = socket::bind(&config)?;
+    let listeners = Listeners {
+        socket: listener,
+        grpc: bind(config.listeners.grpc.0, "gRPC", "--listen")?,
+        http: bind(config.listeners.http.0, "HTTP", "--http")?,
+    };
+    let _claim = crate::state::claim(&config.state_dir)?;
+    let registry = Registry::new(config, host);
+    let (gate, pushers, credentials) =
+        (Arc::new(Gate::new(registry.config())), Pushers::default(), tls::Credentials::default());
+    let daemon =
+        Daemon { registry, gate, pushers, is_config_current: true.into(), credentials, loader };
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(2)
         .thread_name("cgperf-work")
         .enable_all()
         .build()?;
-    let outcome = runtime.block_on(serve(Registry::new(config, host), grpc, http));
+    let outcome = runtime.block_on(serve(Arc::new(daemon), listeners));
     runtime.shutdown_background();
     outcome
 }

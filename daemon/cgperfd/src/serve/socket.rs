@@ -7,6 +7,9 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::Mode;
 
+use crate::access::group_id;
+use crate::config::Config;
+
 /// Removes the socket when dropped.
 pub struct SocketFile(PathBuf);
 
@@ -16,11 +19,20 @@ impl Drop for SocketFile {
     }
 }
 
-pub fn group_id(name: &str) -> Result<u32, String> {
-    let named = || Some(nix::unistd::Group::from_name(name.trim()).ok()??.gid.as_raw());
-    named()
-        .or(name.trim().parse().ok())
-        .ok_or_else(|| format!("there is no group `{name}`; create it, or name another"))
+/// Sets who may open it.
+pub fn admit(config: &Config) -> io::Result<()> {
+    let group = config
+        .listeners
+        .socket_group
+        .as_deref()
+        .map(group_id)
+        .transpose()
+        .map_err(io::Error::other)?;
+    std::os::unix::fs::chown(&config.listeners.socket, None, group)?;
+    std::fs::set_permissions(
+        &config.listeners.socket,
+        PermissionsExt::from_mode(if config.grants_local_users() { 0o666 } else { 0o660 }),
+    )
 }
 
 /// Clears away a socket that a killed daemon left, and nothing else.
@@ -45,8 +57,8 @@ fn make_way(path: &Path) -> Result<(), String> {
 }
 
 /// This changes the umask for a moment, so no other thread may be making files.
-pub fn bind(path: &Path, group: Option<&str>) -> Result<(UnixListener, SocketFile), String> {
-    let group = group.map(group_id).transpose()?;
+pub fn bind(config: &Config) -> Result<(UnixListener, SocketFile), String> {
+    let path = &config.listeners.socket;
     make_way(path)?;
     let bind = || {
         path.parent().map_or(Ok(()), std::fs::create_dir_all)?;
@@ -54,8 +66,7 @@ pub fn bind(path: &Path, group: Option<&str>) -> Result<(UnixListener, SocketFil
         let listener = UnixListener::bind(path);
         rustix::process::umask(umask);
         let (listener, file) = (listener?, SocketFile(path.to_owned()));
-        std::os::unix::fs::chown(path, None, group)?;
-        std::fs::set_permissions(path, PermissionsExt::from_mode(0o660))?;
+        admit(config)?;
         listener.set_nonblocking(true).map(|()| (listener, file))
     };
     bind().map_err(|error: io::Error| {

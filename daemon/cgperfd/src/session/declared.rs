@@ -1,42 +1,55 @@
 //! The sessions that the config declares, which run whenever their cgroups exist.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use cgperf_proto::{SessionSpec, State};
 use hashbrown::HashMap;
 
 use super::{CGROUP_REMOVED, Registry, StartRequest};
-use crate::refusal::Refusal;
-
-const RETRY_INTERVAL: Duration = Duration::from_secs(5);
+use crate::access::Caller;
+use crate::config::Config;
+use crate::plan::with_preset;
+use crate::refusal::{Cause, Refusal};
 
 impl Registry {
     /// One that was stopped on purpose, or ran its time, stays as it is until it is removed.
     fn revive(self: &Arc<Self>, name: &str, spec: &SessionSpec) -> Result<(), Refusal> {
-        if let Ok(session) = self.get(name) {
+        if let Some(session) = self.find(name) {
             let status = &session.published().session;
+            if !session.owner.is_config() {
+                return Err(Cause::Exists.at(
+                    "name",
+                    format!("{} has a session of that name; remove it", session.owner),
+                ));
+            }
             if status.state() != State::Failed && status.reason != CGROUP_REMOVED {
                 return Ok(());
             }
             // Its data stays for as long as there is nothing to replace it with.
-            self.plan(spec)?;
+            self.plan(&Caller::config(), spec)?;
             self.remove(session);
         }
-        self.start(StartRequest {
-            name: name.to_owned(),
-            spec: spec.clone(),
-            declared: true,
-            stream: None,
-        })
+        self.start(
+            &Caller::config(),
+            StartRequest { name: name.to_owned(), spec: spec.clone(), ..StartRequest::default() },
+        )
         .map(drop)
     }
 
     /// `complaints` keeps the same trouble from being logged again.
-    fn revive_all(self: &Arc<Self>, complaints: &mut HashMap<String, String>) {
-        for (name, spec) in self.config.sessions.iter().filter(|_| !self.is_closing()) {
+    pub(super) fn revive_all(self: &Arc<Self>, complaints: &mut HashMap<String, String>) {
+        for (name, spec) in self
+            .config()
+            .sessions
+            .iter()
+            .filter(|(name, _)| !self.is_closing() && !self.forgone.lock().contains(name))
+        {
             match self.revive(name, spec) {
                 Ok(()) => drop(complaints.remove(name)),
+                Err(Refusal { cause: Cause::Unavailable, message, .. }) if spec.optional => {
+                    tracing::info!(session = name, "this host goes without it: {message}");
+                    self.forgone.lock().push(name.clone());
+                }
                 Err(Refusal { message, .. }) if complaints.get(name) != Some(&message) => {
                     tracing::warn!(session = name, "cannot start, and will keep trying: {message}");
                     complaints.insert(name.clone(), message);
@@ -46,24 +59,23 @@ impl Registry {
         }
     }
 
-    /// Returns after the first attempt, and goes on trying in the background.
-    pub async fn run_declared(self: &Arc<Self>) {
-        let registry = self.clone();
-        let attempt = move |mut complaints| {
-            let registry = registry.clone();
-            tokio::task::spawn_blocking(move || {
-                registry.revive_all(&mut complaints);
-                complaints
-            })
+    /// Sessions that the new config declares as the old one did go on.
+    pub(super) fn reconfigure(&self, config: Config) {
+        let new = Arc::new(config);
+        let old = std::mem::replace(&mut *self.config.write(), new.clone());
+        self.catalog.configure(&new.discovery);
+        *self.history.retention.lock() = new.history.retention();
+        self.forgone.lock().clear();
+        let declared = |config: &Config, name: &str| {
+            with_preset(config.sessions.get(name)?, &config.presets).ok()
         };
-        if !self.config.sessions.is_empty() {
-            let mut complaints = attempt(HashMap::new()).await;
-            tokio::spawn(async move {
-                loop {
-                    tokio::time::sleep(RETRY_INTERVAL).await;
-                    complaints = attempt(complaints.unwrap_or_default()).await;
-                }
-            });
+        for session in self.all() {
+            if session.owner.is_config()
+                && declared(&old, &session.name) != declared(&new, &session.name)
+            {
+                session.stop("the config changed");
+                self.remove(session);
+            }
         }
     }
 }

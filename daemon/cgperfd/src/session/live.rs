@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
+use cgperf_history::Selector;
 use cgperf_kernel::cgroup::Cgroup;
 use cgperf_kernel::{CpuList, now, online_cpus};
 use cgperf_proto::{self as api, Attach, State};
@@ -32,9 +33,31 @@ pub enum Freshness {
     Final,
 }
 
-pub struct Live {
-    pub plan: Plan,
+/// All that it takes to open a session's events, at its start or again.
+#[derive(Clone)]
+pub struct Recipe {
+    pub spec: api::SessionSpec,
     pub cgroup: Arc<Cgroup>,
+    /// Narrows the cgroup's descendants.
+    pub selector: Option<Selector>,
+    pub is_declared: bool,
+    /// By how much the CPU budget has divided the rate.
+    pub slowdown: u64,
+}
+
+/// What events that have been closed pass on to those that replace them.
+pub struct Past {
+    pub elapsed: Duration,
+    totals: Totals,
+    starvation: StarvationMeter,
+    sideband_lost: u64,
+    late_threads: u64,
+}
+
+pub struct Live {
+    pub recipe: Recipe,
+    past: Past,
+    pub plan: Plan,
     pub follower: Option<Follower>,
     pub started: Instant,
     pub source: Arc<Source>,
@@ -46,12 +69,18 @@ pub struct Live {
     close_calls: u64,
     sideband_lost_before: u64,
     late_threads: u64,
-    starvation: StarvationMeter,
     reviewed: Instant,
     cpus_at_start: CpuList,
     uncovered_cpus: CpuList,
     has_exact_loss: bool,
     _data: Option<DataLease>,
+}
+
+impl Recipe {
+    pub fn slowdown_note(&self) -> Option<String> {
+        let factor = self.slowdown;
+        (factor > 1).then(|| format!("To keep within limits.cpu, it samples at 1/{factor} of the rate asked for. Sums of events stay right; counts of samples do not compare."))
+    }
 }
 
 impl Drop for Live {
@@ -63,14 +92,23 @@ impl Drop for Live {
 impl Live {
     /// Joins the source. Events of the session's own are attached after this.
     pub fn new(
-        plan: Plan,
-        cgroup: Arc<Cgroup>,
+        (plan, recipe): (Plan, Recipe),
+        past: Option<Past>,
         (source, inlet): (Arc<Source>, Arc<Inlet>),
         data: Option<DataLease>,
         exact_loss: bool,
     ) -> Self {
         let tracker = &source.tracker;
-        let starvation = StarvationMeter::new(&cgroup);
+        let past = past.unwrap_or_else(|| Past {
+            elapsed: Duration::ZERO,
+            totals: Totals {
+                events: vec![Default::default(); plan.shape.events.len()],
+                ..Totals::default()
+            },
+            starvation: StarvationMeter::new(&recipe.cgroup),
+            sideband_lost: 0,
+            late_threads: 0,
+        });
         source.join(&inlet);
         let baseline = source.totals();
         Self {
@@ -78,11 +116,11 @@ impl Live {
                 Namer::new(tracker.symbolizer.clone(), Some(tracker.clone()), &plan.shape),
                 tracker.world.clone(),
             ),
-            totals: baseline.clone(),
+            totals: past.totals.clone(),
             close_calls: source.close_calls(),
             sideband_lost_before: tracker.lost(),
             late_threads: 0,
-            cpus_at_start: usable_cpus(&plan, &cgroup),
+            cpus_at_start: usable_cpus(&plan, &recipe.cgroup),
             uncovered_cpus: CpuList::default(),
             // Reading an inherited group gives a living clone's count of losses, which is always 0.
             has_exact_loss: exact_loss && plan.attach != Attach::Tasks,
@@ -91,26 +129,46 @@ impl Live {
             reviewed: Instant::now(),
             _data: data,
             plan,
-            cgroup,
+            recipe,
+            past,
             source,
             inlet,
             baseline,
-            starvation,
         }
     }
 
+    pub fn elapsed(&self) -> Duration {
+        self.past.elapsed + self.started.elapsed()
+    }
+
+    /// Call it after a final round.
+    pub fn as_past(&self) -> Past {
+        Past {
+            elapsed: self.elapsed(),
+            totals: self.totals.clone(),
+            starvation: self.past.starvation.clone(),
+            sideband_lost: self.sideband_lost(),
+            late_threads: self.past.late_threads + self.late_threads,
+        }
+    }
+
+    fn sideband_lost(&self) -> u64 {
+        self.past.sideband_lost + self.source.tracker.lost() - self.sideband_lost_before
+    }
+
     pub fn serve(&self, outlets: &Outlets) {
-        self.inlet.wants_points.store(outlets.is_open(), Ordering::Relaxed);
-        let wants_credentials =
-            outlets.subscribers.iter().any(|subscriber| subscriber.needs_credentials());
-        self.inlet.wants_credentials.store(wants_credentials, Ordering::Relaxed);
+        outlets.inform(&self.inlet);
     }
 
     pub fn time_to_next_round(&self, outlets: &Outlets) -> Duration {
+        let is_background = self.recipe.is_declared && self.recipe.spec.history;
         let interval =
-            Duration::from_millis(if outlets.subscribers.is_empty() { 250 } else { 100 });
-        let left =
-            self.plan.duration.map(|duration| duration.saturating_sub(self.started.elapsed()));
+            Duration::from_millis(match (outlets.subscribers.is_empty(), is_background) {
+                (false, _) => 100,
+                (true, false) => 250,
+                (true, true) => 1000,
+            });
+        let left = self.plan.duration.map(|duration| duration.saturating_sub(self.elapsed()));
         interval.min(left.unwrap_or(interval))
     }
 
@@ -119,11 +177,10 @@ impl Live {
             self.follower.as_ref().and_then(|follower| follower.progress.failure.get())
         {
             Some((State::Failed, failure.clone()))
-        } else if self.cgroup.is_removed() {
+        } else if self.recipe.cgroup.is_removed() {
             Some((State::Stopped, super::CGROUP_REMOVED.into()))
         } else {
-            let over =
-                self.plan.duration.is_some_and(|duration| self.started.elapsed() >= duration);
+            let over = self.plan.duration.is_some_and(|duration| self.elapsed() >= duration);
             over.then(|| (State::Stopped, "its duration has passed".into()))
         }
     }
@@ -154,7 +211,8 @@ impl Live {
             || is_review
             || counts_itself
         {
-            let before = std::mem::replace(&mut self.totals, self.source.totals());
+            let totals = self.source.totals().rebased(&self.baseline, &self.past.totals);
+            let before = std::mem::replace(&mut self.totals, totals);
             if counts_itself {
                 let rises = self
                     .totals
@@ -162,7 +220,7 @@ impl Live {
                     .iter()
                     .zip(before.events)
                     .map(|(now, before)| now.count - before.count);
-                digest.add_counts(&self.cgroup.path, rises);
+                digest.add_counts(&self.recipe.cgroup.path, rises);
             }
             if !self.has_exact_loss || shape.counting {
                 self.source.flush_loss_notices();
@@ -187,7 +245,7 @@ impl Live {
         if is_review || freshness != Freshness::Routine {
             self.intake.catch_up(
                 (horizon.min(began), freshness == Freshness::Final),
-                || self.cgroup.threads(),
+                || self.recipe.cgroup.threads(),
                 digest,
                 outlets,
             );
@@ -198,14 +256,15 @@ impl Live {
     /// Looks at what changes slowly and costs a few files to read.
     fn review(&mut self, digest: &mut Digest) {
         self.reviewed = Instant::now();
-        self.starvation.read(&self.cgroup);
-        digest.forget_cgroups(|path| self.cgroup.hierarchy.id_of(path).is_some());
-        if !self.cgroup.is_removed() {
-            let usable = usable_cpus(&self.plan, &self.cgroup);
-            let new = usable.iter().filter(|&cpu| !self.cpus_at_start.contains(cpu));
+        self.past.starvation.read(&self.recipe.cgroup);
+        digest.forget_cgroups(|path| self.recipe.cgroup.hierarchy.id_of(path).is_some());
+        if !self.recipe.cgroup.is_removed() {
+            let usable = usable_cpus(&self.plan, &self.recipe.cgroup);
+            // Only a cpuset that widens matters here. A CPU that comes online has every session reopened.
+            let new = usable.iter().filter(|&cpu| {
+                self.plan.attach == Attach::Tasks && !self.cpus_at_start.contains(cpu)
+            });
             self.uncovered_cpus = new.chain(self.uncovered_cpus.iter()).collect();
-            // A CPU that goes offline takes its events with it, for good.
-            self.cpus_at_start = self.cpus_at_start.intersection(&online_cpus());
         }
     }
 
@@ -224,25 +283,22 @@ impl Live {
 
     /// Returns the samples and the readings that did not fit in a ring.
     fn ring_losses(&self, digest: &Digest) -> (u64, u64) {
-        let (totals, before, told) = (&self.totals, &self.baseline, digest.tally.lost);
-        let read = (
-            totals.samples_lost - before.samples_lost,
-            totals.readings_lost - before.readings_lost,
-        );
+        let (totals, told) = (&self.totals, digest.tally.lost);
+        let read = (totals.samples_lost, totals.readings_lost);
         if self.has_exact_loss || self.plan.shape.samplers().any(Writer::is_spe) {
             return read;
         }
         // LOST records do not say what they stand for, but each reading that is missing is one.
-        let missing_readings =
-            (totals.readings_taken - before.readings_taken).saturating_sub(digest.tally.readings);
+        let missing_readings = totals.readings_taken.saturating_sub(digest.tally.readings);
         let readings = if self.plan.shape.counting { told } else { missing_readings.min(told) };
         (read.0.max(told - readings), read.1.max(readings))
     }
 
     pub fn describe(&self, digest: &Digest, session: &mut api::Session) {
-        session.elapsed_ns = self.started.elapsed().as_nanos() as u64;
-        session.cpu = Some(self.starvation.total.clone());
+        session.elapsed_ns = self.elapsed().as_nanos() as u64;
+        session.cpu = Some(self.past.starvation.total.clone());
         session.notes = self.plan.notes.iter().chain(&self.intake.namer.advice).cloned().collect();
+        session.notes.extend(self.recipe.slowdown_note());
         if !self.uncovered_cpus.is_empty() {
             let cpus = &self.uncovered_cpus;
             session.notes.push(format!("CPUs {cpus} came into use after the start, and what ran there is missing; start the session again."));
@@ -254,15 +310,13 @@ impl Live {
         *lost = (samples_lost + digest.tally.pmu_dropped).max(*lost);
         accounting.readings_lost = readings_lost.max(accounting.readings_lost);
         accounting.filtered += self.totals.filtered;
-        accounting.sideband_lost = self.source.tracker.lost() - self.sideband_lost_before;
-        accounting.late_threads = self.late_threads;
+        accounting.sideband_lost = self.sideband_lost();
+        accounting.late_threads = self.past.late_threads + self.late_threads;
         accounting.not_counted.clear();
         let counted = self.counted(digest);
         for (index, event) in self.plan.shape.events.iter().enumerate() {
-            let (name, now, before) =
-                (event.name.to_string(), self.totals.events[index], self.baseline.events[index]);
-            let (enabled, running) =
-                (now.enabled_ns - before.enabled_ns, now.running_ns - before.running_ns);
+            let (name, now) = (event.name.to_string(), self.totals.events[index]);
+            let (enabled, running) = (now.enabled_ns, now.running_ns);
             if enabled > 0 || now.evicted {
                 accounting
                     .running

@@ -1,48 +1,60 @@
 //! One session, from its start to its removal. Its methods block, and take turns.
 
+mod admission;
+mod budget;
 mod declared;
+mod import;
 mod live;
+mod open;
 mod outlets;
 mod registry;
+mod reopen;
+mod saved;
 mod start;
 mod starvation;
+mod streams;
+mod sums;
+mod target;
+mod upkeep;
 
-use std::pin::Pin;
-use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, SystemTime};
 
-use cgperf_profile::{Key, Ratio, Snapshot, Table};
+use cgperf_history::UnixMs;
+use cgperf_profile::Key;
 use cgperf_proto::{self as api, State};
 use parking_lot::Mutex;
-use tokio::runtime::Handle;
 use tokio::sync::{Notify, Semaphore, watch};
 
+use admission::Footprint;
 use live::{Freshness, Live};
 use outlets::Outlets;
 pub use registry::Registry;
 pub use start::StartRequest;
+pub use streams::SampleStream;
+pub use sums::{Tap, ratios};
+pub use upkeep::Upkeep;
 
-use crate::collect::BoundFilter;
+use crate::access::Caller;
 use crate::config::Config;
-use crate::digest::{CgroupTotals, Digest, Outlet};
-use crate::recording::{self, Kept};
-use crate::refusal::{Cause, Refusal};
+use crate::digest::{CgroupTotals, Digest};
+use crate::journal::{Journal, Services};
+use crate::refusal::INTERNAL_ERROR;
 use crate::shape::Shape;
-use crate::stream::{Subscriber, WhenFull};
 
 const CGROUP_REMOVED: &str = "its cgroup was removed";
-const REPLAY_QUEUE_BYTES: usize = 4 << 20;
-
-pub type SampleStream = Pin<
-    Box<dyn tokio_stream::Stream<Item = Result<api::StreamSamplesResponse, tonic::Status>> + Send>,
->;
 
 /// The session as its last round left it, for readers that must not wait.
 pub struct Published {
     pub session: api::Session,
     pub cgroups: Arc<CgroupTotals>,
-    /// The bytes in its rings, and what tells their source from others.
-    pub rings: Option<(u64, usize)>,
+    /// With history.
+    pub services: Option<Arc<Services>>,
+    /// While it runs.
+    pub footprint: Option<Footprint>,
+    pub slowdown: u64,
+    pub aggregate_bytes: usize,
 }
 
 impl Published {
@@ -55,12 +67,21 @@ struct Work {
     digest: Digest,
     outlets: Outlets,
     live: Option<Live>,
+    journal: Option<Journal>,
+    /// Its digest has only the open window, and the rest is in the history.
+    has_rolled: bool,
+    taps: Vec<Weak<Mutex<Tap>>>,
     status: api::Session,
 }
 
 pub struct Session {
     pub name: String,
     pub shape: Arc<Shape>,
+    pub owner: Caller,
+    /// When it first started, which may be before this daemon did.
+    pub born: UnixMs,
+    /// It ends with some call, and so is not worth restoring.
+    is_tethered: AtomicBool,
     /// Bounds the streams that no subscriber stands for: aggregates, replays and exports.
     pub readers: Arc<Semaphore>,
     config: Arc<Config>,
@@ -70,6 +91,18 @@ pub struct Session {
 }
 
 impl Work {
+    fn new(digest: Digest, outlets: Outlets, status: api::Session) -> Self {
+        Self {
+            digest,
+            outlets,
+            live: None,
+            journal: None,
+            has_rolled: false,
+            taps: Vec::new(),
+            status,
+        }
+    }
+
     fn describe(&mut self) -> Arc<Published> {
         let (digest, accounting) = (&self.digest, self.status.accounting.get_or_insert_default());
         accounting.samples = digest.samples();
@@ -85,16 +118,31 @@ impl Work {
         accounting.aux_collisions = digest.tally.aux_collisions;
         accounting.aux_partial = digest.tally.aux_partial;
         accounting.aux_unknown_packets = digest.tally.aux_unknown_packets;
+        accounting.history_dropped = self.journal.as_ref().map_or(0, |journal| journal.dropped);
         self.outlets.account(accounting);
         self.live.iter().for_each(|live| live.describe(digest, &mut self.status));
         let trouble = self.outlets.spool.as_ref().and_then(|spool| spool.trouble.as_ref());
         self.status
             .notes
             .extend(trouble.map(|why| format!("Some samples were not kept, because {why}.")));
+        let trouble = self.journal.as_ref().and_then(|journal| journal.trouble.as_ref());
+        self.status.notes.extend(trouble.map(|why| {
+            format!("History cannot be written: {why}. Make room in the state directory.")
+        }));
+        self.publication()
+    }
+
+    fn publication(&mut self) -> Arc<Published> {
         let running = self.live.as_ref().filter(|_| self.status.state() == State::Running);
-        let rings =
-            running.map(|live| (live.plan.cost.locked_bytes, Arc::as_ptr(&live.source).addr()));
-        Arc::new(Published { session: self.status.clone(), cgroups: digest.cgroup_totals(), rings })
+        Arc::new(Published {
+            session: self.status.clone(),
+            cgroups: self.digest.cgroup_totals(),
+            services: self.journal.as_ref().map(|journal| journal.services.clone()),
+            footprint: running
+                .map(|live| Footprint::of(&live.plan, Arc::as_ptr(&live.source).addr())),
+            slowdown: running.map_or(1, |live| live.recipe.slowdown),
+            aggregate_bytes: self.digest.profile().bytes(),
+        })
     }
 }
 
@@ -104,9 +152,22 @@ impl Session {
         config: &Arc<Config>,
         mut work: Work,
         wake: Arc<Notify>,
+        (owner, born): (Caller, UnixMs),
     ) -> Arc<Self> {
         work.status.events = shape.events.iter().map(|event| event.name.to_string()).collect();
-        work.status.keys = work.digest.keys().iter().map(Key::to_string).collect();
+        let labels = config.discovery.label_names().into_iter().filter(|_| work.live.is_some());
+        let keys = work
+            .digest
+            .keys()
+            .into_iter()
+            .chain(labels.map(Key::new))
+            .chain(work.journal.as_ref().map(|_| Key::TIME));
+        work.status.keys = keys
+            .map(|key| key.to_string())
+            .collect::<indexmap::IndexSet<_>>()
+            .into_iter()
+            .collect();
+        work.status.owner = owner.name.clone();
         work.status.start_unix_ns =
             SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
         Arc::new(Self {
@@ -115,6 +176,9 @@ impl Session {
             config: config.clone(),
             published: watch::Sender::new(work.describe()),
             work: Mutex::new(work),
+            is_tethered: AtomicBool::new(false),
+            owner,
+            born,
             shape,
             wake,
         })
@@ -153,6 +217,8 @@ impl Session {
         work.digest.settle(&live.counted(&work.digest));
         work.outlets.spool.iter_mut().for_each(|spool| spool.flush());
         (work.status.state, work.status.reason) = (state.into(), reason);
+        work.describe();
+        work.close_window(&self.shape, true);
         let last = work.describe();
         self.finish(work, &last.session);
     }
@@ -161,11 +227,8 @@ impl Session {
         work.live = None;
         work.status = last.clone();
         work.status.accounting.iter_mut().for_each(|accounting| accounting.streams.clear());
-        self.published.send_replace(Arc::new(Published {
-            session: work.status.clone(),
-            cgroups: work.digest.cgroup_totals(),
-            rings: None,
-        }));
+        self.published.send_replace(work.publication());
+        work.journal = None;
         work.outlets.close_streams(last);
         self.wake.notify_one();
         cgperf_kernel::release_free_memory();
@@ -174,14 +237,20 @@ impl Session {
     /// Does a round if one is wanted, and returns when the next is due. `None` once it has ended.
     fn tick(&self) -> Option<Duration> {
         let work = &mut *self.work.lock();
-        self.round(work, Freshness::Routine, None);
-        Some(work.live.as_ref()?.time_to_next_round(&work.outlets))
+        let time_to_close =
+            |work: &Work| work.journal.as_ref().map_or(Duration::MAX, Journal::time_to_close);
+        let is_window_over = time_to_close(work).is_zero();
+        self.round(work, if is_window_over { Freshness::Now } else { Freshness::Routine }, None);
+        if is_window_over && work.live.is_some() {
+            work.close_window(&self.shape, false);
+            self.published.send_replace(work.describe());
+        }
+        Some(work.live.as_ref()?.time_to_next_round(&work.outlets).min(time_to_close(work)))
     }
 
     /// For when a round has panicked, and another might too.
     fn abort(&self) {
-        let reason =
-            "the daemon met an internal error; please report it with the daemon's log".into();
+        let reason = INTERNAL_ERROR.into();
         let last = api::Session {
             state: State::Failed.into(),
             reason,
@@ -201,131 +270,4 @@ impl Session {
         self.round(work, Freshness::Final, Some((State::Stopped, reason.into())));
         work.status.clone()
     }
-
-    /// With `since`, only what was added after the previous call that was given it.
-    pub fn query(
-        &self,
-        keys: &[Key],
-        since: Option<&mut Snapshot>,
-        callers: bool,
-    ) -> (Table, api::Session) {
-        let work = &mut *self.work.lock();
-        self.round(work, Freshness::Now, None);
-        let mut table = match (&work.live, since) {
-            (Some(live), None) => {
-                work.digest.query_as_if_settled(keys, callers, &live.counted(&work.digest))
-            }
-            (_, since) => work.digest.query(keys, since, callers),
-        };
-        if !keys.contains(&Key::BRANCH) && !keys.contains(&Key::BLOCK) {
-            table.ratios.splice(..0, self.ratios());
-            let absent =
-                work.status.accounting.iter().flat_map(|accounting| &accounting.not_counted);
-            table.retain_events(|event| {
-                !absent.clone().any(|name| {
-                    self.shape.events.get(event).is_some_and(|event| **name == *event.name)
-                })
-            });
-        }
-        (table, work.status.clone())
-    }
-
-    fn ratios(&self) -> Vec<Ratio> {
-        let events = &self.shape.events;
-        let find = |name: &str| {
-            let named = events.iter().position(|event| event.name.eq_ignore_ascii_case(name));
-            named.or_else(|| {
-                events.iter().position(|event| event.generic_name.eq_ignore_ascii_case(name))
-            })
-        };
-        let ratios = self.config.ratios.iter().filter_map(|(name, rule)| {
-            let (numerator, denominator) =
-                (find(rule.numerator.trim())?, find(rule.denominator.trim())?);
-            Some(Ratio { name: name.as_str().into(), numerator, denominator, scale: rule.scale })
-        });
-        ratios.collect()
-    }
-
-    pub fn too_many_streams(&self) -> Refusal {
-        let most = self.config.limits.streams_per_session;
-        Cause::Limit.at("name", format!("the session `{}` has {most} streams; close one, or raise limits.streams_per_session", self.name))
-    }
-
-    fn kept_in(&self, work: &mut Work) -> Result<(Kept, api::Session), Refusal> {
-        let spool = work.outlets.spool.as_mut().ok_or_else(|| {
-            let state = if work.live.is_some() { "keeps" } else { "has ended and kept" };
-            Cause::Unavailable.at("name", format!("the session `{}` {state} no samples; use `perfctl report`, or start one with --keep-samples", self.name))
-        })?;
-        Ok((spool.kept(), work.status.clone()))
-    }
-
-    pub fn kept(&self) -> Result<(Kept, api::Session), Refusal> {
-        let work = &mut *self.work.lock();
-        self.round(work, Freshness::Now, None);
-        self.kept_in(work)
-    }
-
-    /// From this moment on or, once the session has ended, a replay of its kept samples.
-    pub fn stream(&self, filter: Option<BoundFilter>) -> Result<SampleStream, Refusal> {
-        check_streamable(&self.shape)?;
-        let work = &mut *self.work.lock();
-        if let Some(bound) = &filter {
-            crate::plan::check_recorded_fields(&bound.filter, &self.shape, work.live.is_some())?;
-        }
-        self.round(work, Freshness::Now, None);
-        let Some(live) = &work.live else { return self.replay(work, filter) };
-        if work.outlets.subscribers.len() >= self.config.limits.streams_per_session {
-            return Err(self.too_many_streams());
-        }
-        let (subscriber, stream) = Subscriber::new(
-            &self.shape,
-            filter,
-            self.config.limits.stream_buffer.0 as usize,
-            WhenFull::Drop,
-        );
-        work.outlets.subscribe(subscriber, &work.status);
-        live.serve(&work.outlets);
-        Ok(Box::pin(stream))
-    }
-
-    fn replay(
-        &self,
-        work: &mut Work,
-        filter: Option<BoundFilter>,
-    ) -> Result<SampleStream, Refusal> {
-        let (kept, status) = self.kept_in(work)?;
-        if let Some(bound) = &filter {
-            crate::plan::check_recorded_fields(&bound.filter, &self.shape, false)?;
-        }
-        let reading =
-            self.readers.clone().try_acquire_owned().map_err(|_| self.too_many_streams())?;
-        let (mut subscriber, stream) = Subscriber::new(
-            &self.shape,
-            filter,
-            REPLAY_QUEUE_BYTES,
-            WhenFull::Wait(Handle::current()),
-        );
-        let (shape, config) = (self.shape.clone(), self.config.clone());
-        let replay = move || {
-            let _reading = reading;
-            subscriber.missed(
-                status.accounting.as_ref().map_or(0, |accounting| accounting.spool_dropped),
-            );
-            subscriber.announce(&status);
-            match recording::replay(&kept, &shape, &config.limits, &mut subscriber) {
-                Ok(()) => subscriber.announce(&status),
-                Err(error) => subscriber.fail(recording::unreadable_spool(&error).into()),
-            }
-        };
-        std::thread::Builder::new()
-            .name("cgperf-replay".into())
-            .spawn(replay)
-            .map_err(Refusal::starved)?;
-        Ok(Box::pin(stream))
-    }
-}
-
-fn check_streamable(shape: &Shape) -> Result<(), Refusal> {
-    let message = "a counting session takes no samples; stream it with --aggregates";
-    (!shape.counting).then_some(()).ok_or_else(|| Cause::Unavailable.at("name", message))
 }

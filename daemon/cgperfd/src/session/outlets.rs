@@ -1,7 +1,10 @@
 //! Everyone who wants to see a session's samples one by one.
 
+use std::sync::atomic::Ordering;
+
 use cgperf_proto as api;
 
+use crate::collect::Inlet;
 use crate::digest::{NamedSample, Namer, Outlet};
 use crate::recording::Spool;
 use crate::stream::Subscriber;
@@ -20,11 +23,18 @@ impl Outlets {
         Self { spool, ..Self::default() }
     }
 
-    pub fn subscribe(&mut self, mut subscriber: Subscriber, session: &api::Session) {
+    pub fn subscribe(&mut self, mut subscriber: Subscriber) {
         self.subscribed += 1;
         subscriber.accounting.id = self.subscribed;
-        subscriber.announce(session);
         self.subscribers.push(subscriber);
+    }
+
+    /// Tells the collectors what to keep of each sample.
+    pub fn inform(&self, inlet: &Inlet) {
+        inlet.wants_points.store(self.is_open(), Ordering::Relaxed);
+        inlet
+            .wants_credentials
+            .store(self.subscribers.iter().any(Subscriber::needs_credentials), Ordering::Relaxed);
     }
 
     /// Sends what has been encoded, and forgets readers that have left.

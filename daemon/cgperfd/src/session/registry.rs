@@ -1,25 +1,31 @@
 //! Every session of the daemon, by name.
 
 use std::collections::BTreeMap;
-use std::fs::File;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use cgperf_history::Store;
 use cgperf_kernel::Host;
-use cgperf_proto::{self as api, Attach, FilterPlace, State};
 use cgperf_record::spelling::suggest;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
+use tokio::sync::Semaphore;
 use tokio::task::{AbortHandle, spawn_blocking};
 
-use super::outlets::Outlets;
-use super::start::{Machinery, bind_filter};
-use super::{SampleStream, Session, Work};
+use super::open::Machinery;
+use super::saved::Roster;
+use super::target::bind_filter;
+use super::{SampleStream, Session};
+use crate::access::Caller;
 use crate::config::Config;
-use crate::plan::{self, Load};
-use crate::recording::{Disk, Import};
+use crate::discovery::Catalog;
+use crate::plan;
+use crate::recording::Disk;
 use crate::refusal::{Cause, Refusal};
 use crate::source::Bpf;
+
+/// Each may take a CPU, and as much memory as a session.
+const QUERIES_AT_ONCE: usize = 4;
 
 struct Entry {
     session: Arc<Session>,
@@ -27,10 +33,19 @@ struct Entry {
 }
 
 pub struct Registry {
-    pub config: Arc<Config>,
+    pub(super) config: RwLock<Arc<Config>>,
     pub host: Host,
+    pub instance: String,
     pub bpf: Bpf,
     pub disk: Arc<Disk>,
+    pub catalog: Arc<Catalog>,
+    pub history: Arc<Store>,
+    pub queries: Arc<Semaphore>,
+    /// Each open stream holds a clone.
+    pub(super) streams: Arc<()>,
+    pub(super) roster: Mutex<Roster>,
+    /// Sessions in the config that this host goes without.
+    pub forgone: Mutex<Vec<String>>,
     /// Also makes starts take turns, so that a name and the limits are checked once.
     pub(super) machinery: Mutex<Machinery>,
     pub(super) tracker: Mutex<Weak<crate::tracker::Tracker>>,
@@ -59,9 +74,25 @@ async fn drive(session: Arc<Session>, registry: Weak<Registry>) {
 impl Registry {
     pub fn new(config: Config, host: Host) -> Arc<Self> {
         let (bpf, machinery, sessions, names_made, is_closing) = Default::default();
+        let (streams, roster, forgone) = Default::default();
+        let catalog = Arc::<Catalog>::default();
+        catalog.configure(&config.discovery);
         Arc::new(Self {
             disk: Arc::new(Disk::new(&config.state_dir)),
-            config: Arc::new(config),
+            history: Arc::new(Store::open(
+                &config.state_dir.join("history"),
+                config.history.retention(),
+            )),
+            queries: Arc::new(Semaphore::new(QUERIES_AT_ONCE)),
+            config: RwLock::new(Arc::new(config)),
+            instance: format!(
+                "{:016x}",
+                std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), 0)
+            ),
+            catalog,
+            streams,
+            roster,
+            forgone,
             host,
             bpf,
             machinery,
@@ -72,29 +103,36 @@ impl Registry {
         })
     }
 
+    pub fn config(&self) -> Arc<Config> {
+        self.config.read().clone()
+    }
+
     pub fn all(&self) -> Vec<Arc<Session>> {
         self.sessions.lock().values().map(|entry| entry.session.clone()).collect()
     }
 
-    pub fn get(&self, name: &str) -> Result<Arc<Session>, Refusal> {
-        let (name, sessions) = (name.trim(), self.sessions.lock());
-        sessions.get(name).map(|entry| entry.session.clone()).ok_or_else(|| {
-            let name = &name[..name.floor_char_boundary(100)];
-            let remedy = suggest(name, sessions.keys(), "`perfctl list` shows those that exist");
-            Cause::NotFound.at("name", format!("there is no session `{name}`; {remedy}"))
-        })
+    pub fn find(&self, name: &str) -> Option<Arc<Session>> {
+        self.sessions.lock().get(name.trim()).map(|entry| entry.session.clone())
     }
 
-    pub(super) fn load(&self) -> Load {
-        let published: Vec<_> = self.all().iter().map(|session| session.published()).collect();
-        let by_source: BTreeMap<_, _> = published
-            .iter()
-            .filter_map(|it| it.rings)
-            .map(|(bytes, source)| (source, bytes))
-            .collect();
-        let own_events =
-            published.iter().filter(|it| it.is_running() && it.session.attach() == Attach::Cgroup);
-        Load { cgroup_sessions: own_events.count(), locked_bytes: by_source.values().sum() }
+    pub fn visible_to(&self, caller: &Caller) -> Vec<Arc<Session>> {
+        self.all()
+            .into_iter()
+            .filter(|session| caller.check_session(&session.published().session).is_ok())
+            .collect()
+    }
+
+    pub fn no_such_session(&self, caller: &Caller, name: &str) -> Refusal {
+        let name = &name.trim()[..name.trim().floor_char_boundary(100)];
+        let names: Vec<_> =
+            self.visible_to(caller).iter().map(|session| session.name.clone()).collect();
+        let remedy = suggest(name, &names, "`perfctl list` shows those that exist");
+        Cause::NotFound.at("name", format!("there is no session `{name}`; {remedy}"))
+    }
+
+    pub fn get(&self, caller: &Caller, name: &str) -> Result<Arc<Session>, Refusal> {
+        let session = self.find(name).ok_or_else(|| self.no_such_session(caller, name))?;
+        caller.check_session(&session.published().session).map(|()| session)
     }
 
     pub fn symbol_bytes(&self) -> usize {
@@ -102,14 +140,10 @@ impl Registry {
         tracker.map_or(0, |tracker| tracker.symbolizer.cached_bytes())
     }
 
-    pub fn locked_bytes(&self) -> u64 {
-        self.load().locked_bytes
-    }
-
     /// A name for one more session: `wanted`, or if that is empty a new one.
     pub fn free_name(&self, wanted: &str) -> Result<String, Refusal> {
         let (wanted, sessions, most) =
-            (wanted.trim(), self.sessions.lock(), self.config.limits.sessions);
+            (wanted.trim(), self.sessions.lock(), self.config().limits.sessions);
         if self.is_closing.load(Ordering::Relaxed) {
             return Err(Cause::ShuttingDown
                 .at("", "the daemon is shutting down; try again once it has restarted"));
@@ -126,10 +160,13 @@ impl Registry {
         if !wanted.is_empty() {
             return plan::check_name(wanted).map(|()| wanted.to_owned());
         }
+        let stored = self.history.contents();
         let mut names = std::iter::repeat_with(|| {
             format!("session-{}", self.names_made.fetch_add(1, Ordering::Relaxed) + 1)
         });
-        Ok(names.find(|name| !sessions.contains_key(name)).unwrap_or_default())
+        Ok(names
+            .find(|name| !sessions.contains_key(name) && !stored.contains_key(name))
+            .unwrap_or_default())
     }
 
     pub(super) fn add(self: &Arc<Self>, session: &Arc<Session>) {
@@ -145,69 +182,26 @@ impl Registry {
             sessions.remove(&session.name).inspect(|entry| entry.driver.abort());
         }
         drop((sessions, session));
+        self.save_roster();
         cgperf_kernel::release_free_memory();
     }
 
-    pub fn stream(&self, name: &str, filter: &str) -> Result<SampleStream, Refusal> {
-        let session = self.get(name)?;
-        session.stream(bind_filter(filter, "filter", session.published().is_running())?)
-    }
-
-    pub fn import(
-        self: &Arc<Self>,
+    pub fn stream(
+        &self,
+        caller: &Caller,
         name: &str,
         filter: &str,
-        file: &File,
-        is_abandoned: impl Fn() -> bool,
-    ) -> Result<api::Session, Refusal> {
-        let (filter, import) =
-            (bind_filter(filter, "filter", false)?, Import::open(file, &self.config.limits)?);
-        let shape = import.shape.clone();
-        filter
-            .iter()
-            .try_for_each(|bound| plan::check_recorded_fields(&bound.filter, &shape, false))?;
-        let filter_in =
-            if filter.is_some() { FilterPlace::Daemon } else { FilterPlace::Unspecified };
-        let imported = import.run(filter, &self.config, &self.disk, || {
-            is_abandoned() || self.is_closing.load(Ordering::Relaxed)
-        })?;
-        let read = shape.events.iter().enumerate().filter(|(index, _)| shape.is_read(*index));
-        let unattributed = read
-            .map(|(index, event)| {
-                (event.name.to_string(), imported.digest.unattributed(index, None))
-            })
-            .collect();
-        let _turn = self.machinery.lock();
-        let status = api::Session {
-            name: self.free_name(name)?,
-            state: State::Stopped.into(),
-            reason: imported.damage.unwrap_or("it was imported".into()),
-            filter_in: filter_in.into(),
-            elapsed_ns: imported.elapsed_ns,
-            notes: imported.notes,
-            accounting: Some(api::Accounting {
-                lost: imported.lost,
-                unattributed,
-                ..api::Accounting::default()
-            }),
-            ..api::Session::default()
-        };
-        let work = Work {
-            digest: imported.digest,
-            outlets: Outlets::with_spool(Some(imported.spool)),
-            live: None,
-            status,
-        };
-        let session = Session::new(shape, &self.config, work, Arc::default());
-        self.add(&session);
-        cgperf_kernel::release_free_memory();
-        Ok(session.published().session.clone())
+    ) -> Result<SampleStream, Refusal> {
+        let session = self.get(caller, name)?;
+        caller.check_filter(filter, "filter")?;
+        session.stream(bind_filter(filter, "filter", session.published().is_running())?)
     }
 
     /// Refuses new sessions, and drains and stops the others.
     pub fn close(&self) {
         self.is_closing.store(true, Ordering::Relaxed);
         drop(self.machinery.lock());
+        self.close_roster();
         self.all().iter().for_each(|session| drop(session.stop("the daemon is shutting down")));
     }
 

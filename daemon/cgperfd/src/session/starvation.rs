@@ -5,6 +5,7 @@ use std::time::Duration;
 use cgperf_kernel::cgroup::{Cgroup, CpuStarvation};
 use cgperf_proto as api;
 
+#[derive(Clone)]
 pub struct StarvationMeter {
     last: CpuStarvation,
     pub total: api::Starvation,

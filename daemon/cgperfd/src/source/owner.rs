@@ -29,6 +29,27 @@ pub struct Totals {
     pub filtered: u64,
 }
 
+impl Totals {
+    /// What has been counted since `baseline`, on top of `earlier`.
+    pub fn rebased(mut self, baseline: &Self, earlier: &Self) -> Self {
+        for ((now, base), earlier) in
+            self.events.iter_mut().zip(&baseline.events).zip(&earlier.events)
+        {
+            now.count = now.count - base.count + earlier.count;
+            now.enabled_ns = now.enabled_ns - base.enabled_ns + earlier.enabled_ns;
+            now.running_ns = now.running_ns - base.running_ns + earlier.running_ns;
+        }
+        let rebase = |field: fn(&Self) -> u64| field(&self) - field(baseline) + field(earlier);
+        Self {
+            samples_lost: rebase(|it| it.samples_lost),
+            readings_lost: rebase(|it| it.readings_lost),
+            readings_taken: rebase(|it| it.readings_taken),
+            filtered: rebase(|it| it.filtered),
+            events: self.events,
+        }
+    }
+}
+
 pub struct OpenGroup {
     /// An index into the layout's groups.
     pub group: usize,

@@ -70,11 +70,9 @@ impl Cgroup {
             let share = |quota: &CpuQuota| quota.runtime.div_duration_f64(quota.period);
             starvation.quota = quotas.min_by(|a, b| share(&a.1).total_cmp(&share(&b.1)));
             let throttling = starvation.quota.as_ref().map_or(&path, |(path, _)| path);
-            let stat = |key| field(mount.directory_of(throttling).join("cpu.stat"), key, "");
-            let v1_throttled = || stat("throttled_time ").map(Duration::from_nanos);
-            starvation.throttled =
-                stat("throttled_usec ").map(Duration::from_micros).or_else(v1_throttled);
-            starvation.throttled_periods = stat("nr_throttled ");
+            let directory = mount.directory_of(throttling);
+            starvation.throttled = read_throttled(&directory);
+            starvation.throttled_periods = field(directory.join("cpu.stat"), "nr_throttled ", "");
         }
         // Pressure is no controller, so this finds the v2 mount.
         if let Some((mount, path)) = self.counterpart("pressure") {
@@ -85,6 +83,20 @@ impl Cgroup {
         }
         starvation
     }
+}
+
+impl super::Hierarchy {
+    /// How long this cgroup's own quota has kept it off a CPU, summed over CPUs.
+    pub fn throttled(&self, path: &CgroupPath) -> Option<Duration> {
+        read_throttled(&self.mount_for("cpu")?.directory_of(path))
+    }
+}
+
+fn read_throttled(directory: &Path) -> Option<Duration> {
+    let stat = |key| field(directory.join("cpu.stat"), key, "");
+    stat("throttled_usec ")
+        .map(Duration::from_micros)
+        .or_else(|| stat("throttled_time ").map(Duration::from_nanos))
 }
 
 fn read_quota(directory: &Path) -> Option<CpuQuota> {

@@ -2,8 +2,12 @@
 
 mod folded;
 mod optimizer;
+mod page;
 mod pprof;
+mod tree;
 
-pub use folded::{flame_graph, folded};
+pub use folded::{FlameOptions, flame_graph, folded};
 pub use optimizer::{Execution, files};
-pub use pprof::{PprofOptions, pprof};
+pub use page::{page, view};
+pub use pprof::{PprofOptions, plain_pprof, pprof, sample_types};
+pub use tree::CallTree;

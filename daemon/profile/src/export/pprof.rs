@@ -1,4 +1,4 @@
-//! pprof's `perftools.profiles.Profile`, gzipped.
+//! pprof's `perftools.profiles.Profile`.
 
 use std::io::{self, Write};
 use std::sync::Arc;
@@ -131,22 +131,34 @@ fn id_in<T: std::hash::Hash + Eq>(table: &mut IndexSet<T, Hasher>, item: T) -> u
     table.insert_full(item).0 as u64 + 1
 }
 
-/// Keys other than `stack` become labels. Addresses are file offsets, in mappings that start at 0.
+/// A name and a unit for each. Viewers and compilers know CPU time as `cpu`, and Pyroscope refuses a dash.
+pub fn sample_types(events: &[crate::Event]) -> Vec<(String, &'static str)> {
+    let first_clock = events.iter().position(|event| event.is_time && *event.name != *"off-cpu");
+    let name = |index, event: &crate::Event| {
+        if Some(index) == first_clock { "cpu".to_owned() } else { event.identifier() }
+    };
+    events
+        .iter()
+        .enumerate()
+        .map(|(index, event)| {
+            (name(index, event), if event.is_time { "nanoseconds" } else { "count" })
+        })
+        .collect()
+}
+
 pub fn pprof(table: &Table, options: &PprofOptions<'_>, out: impl Write) -> io::Result<()> {
+    let mut gzip = flate2::write::GzEncoder::new(out, flate2::Compression::default());
+    gzip.write_all(&plain_pprof(table, options))?;
+    gzip.finish().map(drop)
+}
+
+/// Keys other than `stack` become labels. Addresses are file offsets, in mappings that start at 0.
+pub fn plain_pprof(table: &Table, options: &PprofOptions<'_>) -> Vec<u8> {
     let mut strings = Strings::default();
     strings.index("");
     let mut profile = Profile::default();
 
-    let first_clock = table.events.iter().position(|event| event.is_time);
-    let events = table.events.iter().enumerate().map(|(index, event)| {
-        // Viewers and compilers know CPU time as `cpu`, and Pyroscope refuses a dash.
-        let name = if Some(index) == first_clock {
-            "cpu".to_owned()
-        } else {
-            event.name.replace('-', "_")
-        };
-        (name, if event.is_time { "nanoseconds" } else { "count" })
-    });
+    let events = sample_types(&table.events);
     for (name, unit) in [("samples".to_owned(), "count")].into_iter().chain(events) {
         profile
             .sample_type
@@ -227,7 +239,5 @@ pub fn pprof(table: &Table, options: &PprofOptions<'_>, out: impl Write) -> io::
     profile.duration_nanos = options.duration.as_nanos() as i64;
     profile.string_table = strings.0.into_iter().collect();
 
-    let mut gzip = flate2::write::GzEncoder::new(out, flate2::Compression::default());
-    gzip.write_all(&profile.encode_to_vec())?;
-    gzip.finish().map(drop)
+    profile.encode_to_vec()
 }

@@ -40,16 +40,22 @@ impl Code {
     }
 }
 
-/// An address outside the kernel's text keeps its whole value as its offset.
+/// An address outside the kernel's text has no offset.
 pub fn may_be_bpf(frame: &Frame) -> bool {
-    *frame.dso.path != *"[kernel]" || is_kernel(Address(frame.offset))
+    *frame.dso.path != *"[kernel]" || frame.offset == 0
 }
 
 impl Namer {
     pub(super) fn kernel_frame(&mut self, address: Address) -> Arc<Frame> {
         let name = || {
-            let named =
-                Code::new(self.symbolizer.kernel.kernel_code(address), true).outermost().clone();
+            let mut name = self.symbolizer.kernel.kernel_code(address);
+            // Anyone may see a frame, so none may tell where this kernel lies.
+            if self.tracker.is_some() && is_kernel(Address(name.offset)) {
+                name.offset = 0;
+                name.calls.resize_with(1, Call::default);
+                name.calls[0].function.get_or_insert_with(|| name.dso.clone());
+            }
+            let named = Code::new(name, true).outermost().clone();
             let programs = (self.tracker.is_some() && may_be_bpf(&named))
                 .then(|| &*self.bpf_programs.get_or_insert_with(cgperf_kernel::bpf::loaded_code));
             programs

@@ -1,19 +1,31 @@
-//! `/metrics`. Series are made anew for each scrape, so they vanish with their session.
+//! The series of each session: its sums, its accounting and its state.
 
 use cgperf_profile::Value;
 use cgperf_proto::Accounting;
 use cgperf_record::spe::event_names;
-use prometheus::core::Collector;
-use prometheus::process_collector::ProcessCollector;
 use prometheus::proto::{Bucket, Histogram, LabelPair, Metric, MetricFamily, MetricType};
-use prometheus::{CounterVec, Gauge, GaugeVec, IntCounterVec, Opts, TextEncoder};
 
+use super::Scrape;
 use crate::digest::{CgroupSums, CgroupTotals, LATENCY_BUCKETS};
-use crate::session::{Published, Registry};
+use crate::session::Published;
+
+/// The others have no series until they happen.
+const SHOWN_AT_ZERO: [&str; 7] = [
+    "samples_lost",
+    "source_lost",
+    "samples_filtered",
+    "pmu_throttled",
+    "stream_dropped",
+    "samples_folded",
+    "history_dropped",
+];
 
 type Count = fn(&Accounting) -> u64;
 
-const ACCOUNTING: [(&str, &str, Count); 19] = [
+const ACCOUNTING: [(&str, &str, Count); 20] = [
+    ("history_dropped", "Kept samples whose window could not be written to the history.", |it| {
+        it.history_dropped
+    }),
     ("stacks_truncated", "Samples whose stack could not be unwound to its start.", |it| {
         it.truncated_stacks
     }),
@@ -66,7 +78,7 @@ fn labelled(cgroups: &CgroupTotals) -> impl Iterator<Item = (String, &CgroupSums
 }
 
 /// The crate's own histograms can only be filled one observation at a time.
-fn latency_histograms(sessions: &[&Published]) -> Option<MetricFamily> {
+pub fn latency_histograms(sessions: &[&Published]) -> Option<MetricFamily> {
     let mut metrics = Vec::new();
     for Published { session, cgroups, .. } in sessions {
         for (cgroup, sums) in labelled(cgroups).filter(|(_, sums)| !sums.latency_buckets.is_empty())
@@ -101,32 +113,8 @@ fn latency_histograms(sessions: &[&Published]) -> Option<MetricFamily> {
     Some(family)
 }
 
-#[derive(Default)]
-struct Scrape(prometheus::Registry);
-
 impl Scrape {
-    fn add<T: Collector + Clone + 'static>(
-        &self,
-        made: prometheus::Result<T>,
-    ) -> prometheus::Result<T> {
-        let family = made?;
-        self.0.register(Box::new(family.clone())).map(|()| family)
-    }
-
-    fn counter(
-        &self,
-        name: &str,
-        help: &str,
-        labels: &[&str],
-    ) -> prometheus::Result<IntCounterVec> {
-        self.add(IntCounterVec::new(Opts::new(format!("cgperf_{name}_total"), help), labels))
-    }
-
-    fn gauge(&self, name: &str, help: &str, labels: &[&str]) -> prometheus::Result<GaugeVec> {
-        self.add(GaugeVec::new(Opts::new(format!("cgperf_{name}"), help), labels))
-    }
-
-    fn sums(&self, sessions: &[&Published]) -> prometheus::Result<()> {
+    pub fn sums(&self, sessions: &[&Published]) -> prometheus::Result<()> {
         let samples = self.counter("samples", "Samples kept.", &["session", "cgroup"])?;
         let events = self.counter(
             "events",
@@ -150,7 +138,7 @@ impl Scrape {
         Ok(())
     }
 
-    fn spe_events(&self, sessions: &[&Published]) -> prometheus::Result<()> {
+    pub fn spe_events(&self, sessions: &[&Published]) -> prometheus::Result<()> {
         let family = self.counter(
             "spe_records",
             "SPE records that have an event.",
@@ -168,7 +156,7 @@ impl Scrape {
         Ok(())
     }
 
-    fn accounting(&self, sessions: &[&Published]) -> prometheus::Result<()> {
+    pub fn accounting(&self, sessions: &[&Published]) -> prometheus::Result<()> {
         let accounts = || {
             sessions
                 .iter()
@@ -176,9 +164,11 @@ impl Scrape {
         };
         for (name, help, count) in ACCOUNTING {
             let family = self.counter(name, help, &["session"])?;
-            accounts().for_each(|(session, accounting)| {
-                family.with_label_values(&[session]).inc_by(count(accounting))
-            });
+            accounts()
+                .filter(|(_, accounting)| SHOWN_AT_ZERO.contains(&name) || count(accounting) > 0)
+                .for_each(|(session, accounting)| {
+                    family.with_label_values(&[session]).inc_by(count(accounting))
+                });
         }
         let running = self.gauge(
             "event_running_ratio",
@@ -201,15 +191,15 @@ impl Scrape {
         Ok(())
     }
 
-    fn states(&self, sessions: &[&Published]) -> prometheus::Result<()> {
+    pub fn states(&self, sessions: &[&Published]) -> prometheus::Result<()> {
         let running =
             self.gauge("session_running", "1 while the session's events are live.", &["session"])?;
-        let seconds = |name: &str, help| {
-            self.add(CounterVec::new(
-                Opts::new(format!("cgperf_{name}_seconds_total"), help),
-                &["session"],
-            ))
-        };
+        let seconds = |name, help| self.seconds(name, help, &["session"]);
+        let slowdown = self.gauge(
+            "session_slowdown",
+            "By how much the CPU budget divides the session's rate.",
+            &["session"],
+        )?;
         let throttled =
             seconds("cpu_quota_throttled", "Time in which its quota kept the cgroup off a CPU.")?;
         let pressure =
@@ -218,6 +208,9 @@ impl Scrape {
             let (name, cpu) =
                 ([&published.session.name], published.session.cpu.clone().unwrap_or_default());
             running.with_label_values(&name).set(published.is_running().into());
+            if published.slowdown > 1 {
+                slowdown.with_label_values(&name).set(published.slowdown as f64);
+            }
             for (family, time) in
                 [(&throttled, cpu.throttled_ns), (&pressure, cpu.pressure_some_ns)]
             {
@@ -226,40 +219,4 @@ impl Scrape {
         }
         Ok(())
     }
-}
-
-pub fn render(registry: &Registry) -> prometheus::Result<String> {
-    let published: Vec<_> = registry.all().iter().map(|session| session.published()).collect();
-    let (scrape, sessions) =
-        (Scrape::default(), published.iter().map(|it| &**it).collect::<Vec<_>>());
-    scrape.sums(&sessions)?;
-    scrape.spe_events(&sessions)?;
-    scrape.accounting(&sessions)?;
-    scrape.states(&sessions)?;
-    let declared = scrape.gauge(
-        "declared_session_up",
-        "1 while a session that the config declares is running.",
-        &["session"],
-    )?;
-    for name in registry.config.sessions.keys() {
-        declared
-            .with_label_values(&[name])
-            .set(sessions.iter().any(|it| it.session.name == *name && it.is_running()).into());
-    }
-    scrape
-        .add(Gauge::new(
-            "cgperf_ring_bytes",
-            "Memory locked in sessions' rings, which resident memory leaves out.",
-        ))?
-        .set(registry.locked_bytes() as f64);
-    scrape
-        .add(Gauge::new(
-            "cgperf_symbol_bytes",
-            "Memory in cached symbols, unwind tables and source lines.",
-        ))?
-        .set(registry.symbol_bytes() as f64);
-    scrape.0.register(Box::new(ProcessCollector::new(std::process::id() as i32, "cgperf")))?;
-    TextEncoder::new().encode_to_string(
-        &scrape.0.gather().into_iter().chain(latency_histograms(&sessions)).collect::<Vec<_>>(),
-    )
 }

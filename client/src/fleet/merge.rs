@@ -1,0 +1,128 @@
+//! Several hosts' answers as one.
+
+use cgperf_profile::{Key, Table};
+use cgperf_proto::{self as api, State};
+use serde_json::Value as Json;
+use tonic::Code;
+
+use crate::failure::Failure;
+
+/// Where `host` was among the keys, which only the client knows.
+#[derive(Clone, Copy)]
+pub struct HostKey {
+    place: Option<usize>,
+    is_alone: bool,
+}
+
+impl HostKey {
+    /// With the keys to ask the daemons for.
+    pub fn take_from(by: &[String]) -> (Self, Vec<String>) {
+        let mut keys: Vec<_> = by
+            .iter()
+            .flat_map(|list| list.split(','))
+            .map(str::trim)
+            .filter(|key| !key.is_empty())
+            .map(String::from)
+            .collect();
+        let place = keys.iter().position(|key| key.eq_ignore_ascii_case(Key::HOST.as_ref()));
+        keys.retain(|key| !key.eq_ignore_ascii_case(Key::HOST.as_ref()));
+        let is_alone = place.is_some() && keys.is_empty();
+        keys.extend(is_alone.then(|| Key::EVENT.to_string()));
+        (Self { place, is_alone }, keys)
+    }
+
+    pub fn add_to(self, mut table: Table, host: &str) -> Table {
+        if self.is_alone {
+            table.regroup(Vec::new(), |_| Some(Vec::new()));
+        }
+        if let Some(place) = self.place.map(|place| place.min(table.keys.len())) {
+            table.keys.insert(place, Key::HOST);
+            table.rows.iter_mut().for_each(|row| row.cells.insert(place, host.into()));
+        }
+        table
+    }
+}
+
+pub fn merge_tables(tables: Vec<Table>) -> Result<Table, Failure> {
+    if tables.windows(2).any(|pair| pair[0].keys != pair[1].keys) {
+        return Err(Failure::new(
+            Code::FailedPrecondition,
+            "the hosts' sessions have different keys; choose some with --by",
+        ));
+    }
+    let merge = |mut sum: Table, table| {
+        sum.merge(table);
+        sum.sort(None);
+        sum
+    };
+    Ok(tables.into_iter().reduce(merge).unwrap_or_default())
+}
+
+/// Adds counts, takes the least of shares, and joins lists.
+fn add(sum: &mut Json, other: Json) {
+    match (sum, other) {
+        (Json::Object(sum), Json::Object(other)) => other
+            .into_iter()
+            .for_each(|(key, value)| add(sum.entry(key).or_insert(Json::Null), value)),
+        (Json::Array(sum), Json::Array(other)) => sum.extend(other),
+        (sum, other) => {
+            match (sum.as_u64().zip(other.as_u64()), sum.as_f64().zip(other.as_f64())) {
+                (Some((a, b)), _) => *sum = a.saturating_add(b).into(),
+                (_, Some((a, b))) => *sum = a.min(b).into(),
+                _ => *sum = other,
+            }
+        }
+    }
+}
+
+pub fn merge_sessions(all: &[(String, api::Session)]) -> api::Session {
+    let [(_, first), _, ..] = all else {
+        return all.first().map(|(_, only)| only.clone()).unwrap_or_default();
+    };
+    let (mut accounting, mut notes, mut gaps) = (Json::Null, Vec::new(), Vec::new());
+    for (host, session) in all {
+        add(&mut accounting, serde_json::json!(session.accounting.clone().unwrap_or_default()));
+        let is_common = |note: &&String| all.iter().all(|(_, other)| other.notes.contains(note));
+        notes.extend(
+            session
+                .notes
+                .iter()
+                .filter(|note| std::ptr::eq(session, first) || !is_common(note))
+                .map(
+                    |note| if is_common(&note) { note.clone() } else { format!("{host}: {note}") },
+                ),
+        );
+        gaps.extend(
+            session
+                .gaps
+                .iter()
+                .map(|gap| api::Gap { reason: format!("{host}: {}", gap.reason), ..gap.clone() }),
+        );
+    }
+    let sessions = || all.iter().map(|(_, session)| session);
+    let (host, gravest) = all
+        .iter()
+        .max_by_key(|(_, session)| {
+            (session.state() == State::Failed, session.state() == State::Running)
+        })
+        .unwrap_or(&all[0]);
+    api::Session {
+        state: gravest.state,
+        reason: if gravest.state() == State::Failed {
+            format!("{host}: {}", gravest.reason)
+        } else {
+            gravest.reason.clone()
+        },
+        start_unix_ns: sessions()
+            .map(|it| it.start_unix_ns)
+            .filter(|&start| start > 0)
+            .min()
+            .unwrap_or(0),
+        elapsed_ns: sessions().map(|it| it.elapsed_ns).max().unwrap_or(0),
+        accounting: serde_json::from_value(accounting).ok(),
+        cpu: None,
+        notes,
+        gaps,
+        ..first.clone()
+    }
+}

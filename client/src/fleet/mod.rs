@@ -1,0 +1,255 @@
+//! The daemons that a command is for. Calls go to all at once, and their answers are merged.
+
+mod addresses;
+mod daemon;
+mod feed;
+mod intervals;
+mod merge;
+mod samples;
+
+use std::collections::BTreeSet;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use cgperf_profile::Table;
+use cgperf_proto::{self as api, SessionSpec};
+use futures_util::future::join_all;
+use tonic::Code;
+
+use addresses::ClientConfig;
+pub use addresses::socket_in;
+pub use daemon::Daemon;
+pub use feed::Feed;
+pub use intervals::{Interval, Intervals};
+pub use merge::merge_sessions;
+use merge::{HostKey, merge_tables};
+pub use samples::Arrival;
+
+use crate::arguments::{Connection, is_labels};
+use crate::failure::Failure;
+
+#[derive(Default)]
+struct Members {
+    /// One that fails is told of once, and left out from then on.
+    daemons: Vec<Daemon>,
+    has_failures: bool,
+}
+
+#[derive(Clone)]
+pub struct Fleet {
+    members: Arc<Mutex<Members>>,
+    /// More than one was asked for.
+    pub is_many: bool,
+    json: bool,
+}
+
+/// What it means if a host lacks the session or cgroup that others have.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Absence {
+    IsNormal,
+    IsFailure,
+}
+
+impl Absence {
+    pub fn of(spec: &SessionSpec) -> Self {
+        if is_labels(&spec.cgroup) { Self::IsNormal } else { Self::IsFailure }
+    }
+}
+
+impl Fleet {
+    pub fn of(daemon: Daemon) -> Self {
+        Self {
+            members: Arc::new(Mutex::new(Members { daemons: vec![daemon], has_failures: false })),
+            is_many: false,
+            json: false,
+        }
+    }
+
+    pub async fn connect(flags: &Connection, json: bool) -> Result<Self, Failure> {
+        let config = ClientConfig::load(flags)?;
+        let typed = config.expand(&flags.addr)?;
+        let mut addresses = Vec::new();
+        for (typed, found) in
+            typed.iter().zip(join_all(typed.iter().map(|typed| addresses::resolve(typed))).await)
+        {
+            match found {
+                Ok(found) => {
+                    addresses.extend(found.into_iter().map(|(name, address)| (name, Ok(address))))
+                }
+                Err(failure @ Failure::Usage(_)) => return Err(failure),
+                Err(failure) => addresses.push((typed.clone(), Err(failure))),
+            }
+        }
+        let fleet = Self { members: Arc::default(), is_many: addresses.len() > 1, json };
+        let connect = async |(name, address): (String, Result<_, Failure>)| {
+            let outcome = async {
+                let daemon = Daemon::connect(&name, &address?, &config).await?;
+                let instance =
+                    if fleet.is_many { daemon.info().await?.instance } else { String::new() };
+                Ok((daemon, instance))
+            };
+            (outcome.await, name)
+        };
+        let (mut seen, connected) = (
+            BTreeSet::new(),
+            fleet.sift(join_all(addresses.into_iter().map(connect)).await, Absence::IsFailure)?,
+        );
+        // One daemon under two addresses must not count twice.
+        fleet.members().daemons = connected
+            .into_iter()
+            .filter_map(|(_, (daemon, instance))| seen.insert(instance).then_some(daemon))
+            .collect();
+        Ok(fleet)
+    }
+
+    fn members(&self) -> MutexGuard<'_, Members> {
+        self.members.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn has_failures(&self) -> bool {
+        self.members().has_failures
+    }
+
+    pub fn single(&self, what: &str) -> Result<Daemon, Failure> {
+        let only = self.members().daemons.first().filter(|_| !self.is_many).cloned();
+        only.ok_or_else(|| {
+            Failure::usage(format!("{what} is for one host at a time; give one --addr"))
+        })
+    }
+
+    fn give_up_on(&self, host: &str, failure: Failure) {
+        let members = &mut *self.members();
+        members.daemons.retain(|daemon| daemon.name != host);
+        members.has_failures = true;
+        failure.on_host(host).report(self.json);
+    }
+
+    /// Fails only if every host did.
+    fn sift<T>(
+        &self,
+        outcomes: Vec<(Result<T, Failure>, String)>,
+        absence: Absence,
+    ) -> Result<Vec<(String, T)>, Failure> {
+        let (mut answers, mut failures) = (Vec::new(), Vec::new());
+        for (outcome, host) in outcomes {
+            match outcome {
+                Ok(answer) => answers.push((host, answer)),
+                Err(failure) => failures.push((host, failure)),
+            }
+        }
+        // The same refusal from everywhere is about the request, and is told once.
+        if answers.is_empty() && failures.windows(2).all(|pair| pair[0].1 == pair[1].1) {
+            return Err(failures
+                .pop()
+                .map_or(Failure::new(Code::Unavailable, "no host is left"), |(_, failure)| {
+                    failure
+                }));
+        }
+        let last = answers.is_empty().then(|| failures.pop()).flatten();
+        for (host, failure) in failures.into_iter().filter(|(_, failure)| {
+            absence == Absence::IsFailure || !failure.has_code(Code::NotFound)
+        }) {
+            self.give_up_on(&host, failure);
+        }
+        last.map_or(Ok(answers), |(host, failure)| Err(failure.on_host(&host)))
+    }
+
+    pub async fn each<T, F: Future<Output = Result<T, Failure>>>(
+        &self,
+        absence: Absence,
+        call: impl Fn(Daemon) -> F,
+    ) -> Result<Vec<(String, T)>, Failure> {
+        let daemons = self.members().daemons.clone();
+        let outcomes = join_all(daemons.iter().cloned().map(call)).await;
+        self.sift(
+            outcomes.into_iter().zip(daemons.into_iter().map(|daemon| daemon.name)).collect(),
+            absence,
+        )
+    }
+
+    /// Hosts would each make up a different one.
+    pub fn name_for(&self, typed: &str) -> String {
+        let made_up = || {
+            format!(
+                "fleet-{:08x}",
+                std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), 0) as u32
+            )
+        };
+        if self.is_many && typed.trim().is_empty() { made_up() } else { typed.to_owned() }
+    }
+
+    pub async fn start(&self, name: &str, spec: SessionSpec) -> Result<api::Session, Failure> {
+        let (absence, request) = (
+            Absence::of(&spec),
+            &api::StartSessionRequest { name: self.name_for(name), spec: Some(spec) },
+        );
+        let start = |daemon: Daemon| async move {
+            Ok(daemon
+                .rpc()
+                .start_session(request.clone())
+                .await?
+                .into_inner()
+                .session
+                .unwrap_or_default())
+        };
+        self.each(absence, start).await.map(|all| merge_sessions(&all))
+    }
+
+    pub async fn get_each(&self, name: &str) -> Result<Vec<(String, api::Session)>, Failure> {
+        self.each(Absence::IsNormal, |daemon| async move { daemon.get(name).await }).await
+    }
+
+    pub async fn get(&self, name: &str) -> Result<api::Session, Failure> {
+        self.get_each(name).await.map(|all| merge_sessions(&all))
+    }
+
+    pub async fn stop(&self, name: &str) -> Result<api::Session, Failure> {
+        let stop = |daemon: Daemon| async move {
+            Ok(daemon
+                .rpc()
+                .stop_session(api::StopSessionRequest { name: name.into() })
+                .await?
+                .into_inner()
+                .session
+                .unwrap_or_default())
+        };
+        self.each(Absence::IsNormal, stop).await.map(|all| merge_sessions(&all))
+    }
+
+    pub async fn wait(&self, name: &str, stop_on_hangup: bool) -> Result<api::Session, Failure> {
+        let wait = |daemon: Daemon| async move {
+            Ok(daemon
+                .rpc()
+                .wait_session(api::WaitSessionRequest { name: name.into(), stop_on_hangup })
+                .await?
+                .into_inner()
+                .session
+                .unwrap_or_default())
+        };
+        self.each(Absence::IsNormal, wait).await.map(|all| merge_sessions(&all))
+    }
+
+    pub async fn remove(&self, name: &str) -> Result<(), Failure> {
+        let remove = |daemon: Daemon| async move {
+            Ok(daemon.rpc().delete_session(api::DeleteSessionRequest { name: name.into() }).await?)
+        };
+        self.each(Absence::IsNormal, remove).await.map(drop)
+    }
+
+    pub async fn query(
+        &self,
+        subject: &api::QueryRequest,
+        by: &[String],
+        callers: bool,
+    ) -> Result<(Table, api::Session), Failure> {
+        let (host_key, by) = HostKey::take_from(by);
+        let request = &api::QueryRequest { by, callers, ..subject.clone() };
+        let answers = self
+            .each(Absence::IsNormal, |daemon| async move { daemon.query(request.clone()).await })
+            .await?;
+        let (tables, sessions): (Vec<_>, Vec<_>) = answers
+            .into_iter()
+            .map(|(host, (table, session))| (host_key.add_to(table, &host), (host, session)))
+            .unzip();
+        Ok((merge_tables(tables)?, merge_sessions(&sessions)))
+    }
+}

@@ -1,0 +1,14 @@
+//! Who is calling, and what they may do.
+//!
+//! [`Authorize`] gives every request a [`Caller`] whose role suits its route, or refuses it. What
+//! depends on the request's content, such as a cgroup or a key, is then asked of that caller.
+
+mod caller;
+mod identity;
+mod layer;
+mod masks;
+mod routes;
+
+pub use caller::Caller;
+pub use identity::{Certificate, Peer, check, group_id};
+pub use layer::{Authorize, Gate};

@@ -1,0 +1,101 @@
+//! Who may call the daemon, and whom it calls.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use cgperf_proto::DEFAULT_SOCKET;
+use serde::Deserialize;
+
+use super::{Listener, values};
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Listeners {
+    pub socket: PathBuf,
+    pub socket_group: Option<String>,
+    pub grpc: Listener<7470>,
+    pub http: Listener<7471>,
+    /// Unset, HTTP has TLS if there is a certificate and its address is not loopback.
+    pub http_tls: Option<bool>,
+    /// HTTP shows profiles to callers without an identity.
+    pub open_profiles: bool,
+}
+
+impl Default for Listeners {
+    fn default() -> Self {
+        Self {
+            socket: DEFAULT_SOCKET.into(),
+            socket_group: None,
+            grpc: Listener(None),
+            http: Listener(Some(([127, 0, 0, 1], 7471).into())),
+            http_tls: None,
+            open_profiles: false,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Tls {
+    pub certificate: PathBuf,
+    pub key: PathBuf,
+    /// Without it, only tokens identify callers.
+    pub client_ca: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Role {
+    Viewer,
+    Operator,
+    Admin,
+}
+
+impl fmt::Display for Role {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&format!("{self:?}").to_lowercase())
+    }
+}
+
+/// A role for one identity.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Grant {
+    pub user: Option<String>,
+    pub group: Option<String>,
+    /// A client certificate's common name.
+    pub certificate: Option<String>,
+    pub token_file: Option<PathBuf>,
+    pub role: Role,
+    /// Confines it to these subtrees.
+    #[serde(default = "values::whole_hierarchy")]
+    pub cgroups: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Protocol {
+    Pyroscope,
+    Otlp,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Push {
+    pub protocol: Protocol,
+    pub url: String,
+    /// A bearer token, or with `username` a password.
+    pub token_file: Option<PathBuf>,
+    pub username: Option<String>,
+    pub tenant: Option<String>,
+    #[serde(default)]
+    pub headers: BTreeMap<String, String>,
+    pub ca: Option<PathBuf>,
+    pub certificate: Option<PathBuf>,
+    pub key: Option<PathBuf>,
+    /// The receiver refuses older windows.
+    #[serde(default = "values::one_hour", deserialize_with = "values::time")]
+    pub max_age: Duration,
+}

@@ -1,0 +1,261 @@
+//! Labels for cgroups, from their paths, the kubelet's logs and the container runtimes.
+
+mod layout;
+mod names;
+mod runtimes;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use cgperf_history::Selector;
+use cgperf_kernel::cgroup::CgroupPath;
+use cgperf_profile::Labels;
+use cgperf_record::spelling::suggest;
+use hashbrown::HashMap;
+use parking_lot::Mutex;
+
+use names::{Names, STANDARD_LABELS, label_name};
+
+use crate::config::Discovery;
+
+/// How long a name outlives its container, for samples that are still in memory.
+const AFTERLIFE: Duration = Duration::from_hours(1);
+const MAX_REMEMBERED: usize = 4096;
+const RUNTIME_INTERVAL: Duration = Duration::from_secs(5);
+const RUNTIME_TIMEOUT: Duration = Duration::from_secs(3);
+const RESERVED_LABELS: &str = "function line instruction dso stack pid tid comm cpu cgroup event branch block time samples values total ratios";
+
+impl Discovery {
+    pub fn label_names(&self) -> Vec<String> {
+        let own: BTreeSet<_> =
+            self.labels.keys().chain(&self.pod_labels).map(|name| label_name(name)).collect();
+        STANDARD_LABELS.map(String::from).into_iter().chain(own).collect()
+    }
+
+    /// Refuses a label that no cgroup can have.
+    pub fn selector(&self, typed: &str) -> Result<Selector, String> {
+        let (selector, mut known) = (typed.parse::<Selector>()?, self.label_names());
+        known.push("cgroup".into());
+        let unknown = selector.labels().find(|label| !known.iter().any(|name| name == label));
+        let remedy =
+            |label| suggest(label, &known, &format!("the labels are {}", known.join(", ")));
+        unknown
+            .map(|label| format!("cgroups have no label `{label}`; {}", remedy(label)))
+            .map_or(Ok(selector), Err)
+    }
+
+    fn exclusions(&self) -> Result<Vec<Selector>, String> {
+        let parse = |typed: &String| match CgroupPath::new(typed.trim()) {
+            _ if Selector::is_meant_by(typed) => self.selector(typed),
+            Some(path) if typed.trim().starts_with('/') => {
+                Ok(Selector::default().and_within(vec![path.to_string()]))
+            }
+            _ => Err(format!(
+                "`{typed}` is neither a path nor labels; write it like /user.slice or namespace=dev"
+            )),
+        };
+        self.exclude.iter().map(parse).collect()
+    }
+
+    /// The error has the key that is to blame.
+    pub fn check(&self) -> Result<(), (&'static str, String)> {
+        for (key, typed) in self
+            .labels
+            .keys()
+            .map(|name| ("labels", name))
+            .chain(self.pod_labels.iter().map(|name| ("pod_labels", name)))
+        {
+            let name = label_name(typed);
+            if !name.starts_with(|c: char| c.is_ascii_alphabetic())
+                || RESERVED_LABELS.split(' ').chain(STANDARD_LABELS).any(|taken| taken == name)
+            {
+                return Err((
+                    key,
+                    format!(
+                        "`{typed}` is taken, or does not start with a letter; choose another name"
+                    ),
+                ));
+            }
+        }
+        self.exclusions().map(drop).map_err(|why| ("exclude", why))
+    }
+}
+
+/// In order of trust.
+#[derive(Clone, Copy)]
+enum Source {
+    Cri,
+    Docker,
+    Logs,
+}
+
+#[derive(Default)]
+struct Remembered {
+    names: Names,
+    /// When each id was last known to exist.
+    seen: HashMap<String, Instant>,
+    last_answer: Names,
+    is_down: bool,
+}
+
+impl Remembered {
+    /// Returns whether anything changed.
+    fn update(&mut self, found: Names) -> bool {
+        if found == self.last_answer {
+            return false;
+        }
+        let afterlife = if self.seen.len() > MAX_REMEMBERED { AFTERLIFE / 60 } else { AFTERLIFE };
+        self.seen.retain(|_, last| last.elapsed() < afterlife);
+        let before = std::mem::replace(&mut self.last_answer, found.clone());
+        self.seen.extend(
+            before
+                .containers
+                .into_keys()
+                .chain(before.pods.into_keys())
+                .map(|id| (id, Instant::now())),
+        );
+        self.names.containers.retain(|id, _| self.seen.contains_key(id));
+        self.names.pods.retain(|id, _| self.seen.contains_key(id));
+        self.names.containers.extend(found.containers);
+        self.names.pods.extend(found.pods);
+        true
+    }
+}
+
+#[derive(Default)]
+struct Knowledge {
+    config: Discovery,
+    exclusions: Vec<Selector>,
+    sources: [Remembered; 3],
+    labels: HashMap<String, (Labels, bool)>,
+}
+
+impl Knowledge {
+    fn labels_of(&mut self, path: &str) -> (Labels, bool) {
+        if self.labels.len() > MAX_REMEMBERED {
+            self.labels.clear();
+        }
+        let sources = self.sources.each_ref().map(|source| &source.names);
+        self.labels
+            .entry_ref(path)
+            .or_insert_with(|| names::labels_of(path, &sources, &self.config))
+            .clone()
+    }
+}
+
+#[derive(Default)]
+pub struct Catalog {
+    /// Never held while a file or a runtime is read.
+    knowledge: Mutex<Knowledge>,
+    changes: AtomicU64,
+}
+
+impl Catalog {
+    fn change(&self, change: impl FnOnce(&mut Knowledge) -> bool) {
+        let knowledge = &mut *self.knowledge.lock();
+        if change(knowledge) {
+            knowledge.labels.clear();
+            self.changes.fetch_add(1, Ordering::Relaxed);
+        }
+    }
+
+    pub fn configure(&self, config: &Discovery) {
+        self.change(|knowledge| {
+            knowledge.exclusions = config.exclusions().unwrap_or_default();
+            std::mem::replace(&mut knowledge.config, config.clone()) != *config
+        });
+    }
+
+    /// They include `cgroup`.
+    pub fn labels_of(&self, path: &str) -> Labels {
+        self.knowledge.lock().labels_of(path).0
+    }
+
+    pub fn label_names(&self) -> Vec<String> {
+        self.knowledge.lock().config.label_names()
+    }
+
+    pub fn read_logs(&self) {
+        let directory = self.knowledge.lock().config.log_dir.clone();
+        let found = Names::in_logs(&directory);
+        self.change(|knowledge| knowledge.sources[Source::Logs as usize].update(found));
+    }
+
+    /// For each runtime in the config, whether it answered when last asked.
+    pub fn runtimes(&self) -> Vec<(&'static str, bool)> {
+        let Knowledge { config, sources, .. } = &*self.knowledge.lock();
+        let configured = [("cri", &config.cri_socket), ("docker", &config.docker_socket)]
+            .into_iter()
+            .zip(sources);
+        configured
+            .filter(|((_, socket), _)| socket.is_some())
+            .map(|((name, _), source)| (name, !source.is_down))
+            .collect()
+    }
+
+    async fn hear(
+        &self,
+        source: Source,
+        socket: &std::path::Path,
+        answer: impl Future<Output = runtimes::Answer>,
+    ) {
+        let answer = tokio::time::timeout(RUNTIME_TIMEOUT, answer)
+            .await
+            .unwrap_or_else(|late| Err(late.into()));
+        let was_down = std::mem::replace(
+            &mut self.knowledge.lock().sources[source as usize].is_down,
+            answer.is_err(),
+        );
+        match answer {
+            Ok(found) => self.change(|knowledge| knowledge.sources[source as usize].update(found)),
+            Err(error) if !was_down => tracing::warn!(
+                "the runtime at {} does not answer, so new containers get their labels late: {error}",
+                socket.display()
+            ),
+            Err(_) => {}
+        }
+    }
+
+    pub async fn follow_runtimes(self: Arc<Self>) {
+        loop {
+            let Discovery { cri_socket, docker_socket, .. } = self.knowledge.lock().config.clone();
+            if let Some(socket) = cri_socket {
+                self.hear(Source::Cri, &socket, runtimes::ask_cri(&socket)).await;
+            }
+            if let Some(socket) = docker_socket {
+                self.hear(Source::Docker, &socket, runtimes::ask_docker(&socket)).await;
+            }
+            tokio::time::sleep(RUNTIME_INTERVAL).await;
+        }
+    }
+}
+
+/// Which of the cgroups under its own a session wants.
+pub struct Membership {
+    pub catalog: Arc<Catalog>,
+    pub selector: Selector,
+    pub obeys_exclusions: bool,
+}
+
+impl Membership {
+    /// While this stays the same, so do the answers.
+    pub fn version(&self) -> u64 {
+        self.catalog.changes.load(Ordering::Relaxed)
+    }
+
+    /// `None` if that depends on names that have not been learnt.
+    pub fn includes(&self, path: &CgroupPath) -> Option<bool> {
+        let knowledge = &mut *self.catalog.knowledge.lock();
+        let (labels, is_pending) = knowledge.labels_of(&path.to_string());
+        let needs_names = self
+            .selector
+            .labels()
+            .any(|label| !["cgroup", "unit", "container_id"].contains(&label));
+        let is_excluded = self.obeys_exclusions
+            && knowledge.exclusions.iter().any(|selector| selector.matches(&labels));
+        (is_excluded || !is_pending || !needs_names)
+            .then(|| !is_excluded && self.selector.matches(&labels))
+    }
+}

@@ -1,0 +1,144 @@
+//! OTLP's profiles: a resource for each series, and one dictionary for the request.
+
+use std::hash::Hash;
+
+use cgperf_profile::{Frame, Row, Table, Value};
+use indexmap::IndexSet;
+use prost::Message;
+
+use super::series::{Origin, SeriesLabels};
+use crate::foreign::otlp::*;
+
+/// Its first entry is the zero value, as OTLP wants of every table.
+struct Interned<T>(IndexSet<T>);
+
+impl<T: Default + Hash + Eq> Default for Interned<T> {
+    fn default() -> Self {
+        Self([T::default()].into())
+    }
+}
+
+impl<T: Hash + Eq> Interned<T> {
+    fn index(&mut self, item: impl Into<T>) -> i32 {
+        self.0.insert_full(item.into()).0 as i32
+    }
+}
+
+#[derive(Default)]
+struct Tables {
+    strings: Interned<String>,
+    attributes: Interned<Attribute>,
+    mappings: Interned<Mapping>,
+    functions: Interned<Function>,
+    /// Each with its mapping, address and function.
+    locations: Interned<(i32, u64, i32)>,
+    stacks: Interned<Stack>,
+}
+
+fn text(value: &str) -> Option<AnyValue> {
+    Some(AnyValue { string_value: Some(value.into()) })
+}
+
+impl Tables {
+    fn location(&mut self, frame: &Frame) -> i32 {
+        let build_id = frame.dso.build_id.iter().map(|id| {
+            self.attributes.index(Attribute {
+                key_strindex: self.strings.index("process.executable.build_id.gnu"),
+                value: text(id),
+            })
+        });
+        let mapping = Mapping {
+            attribute_indices: build_id.collect(),
+            filename_strindex: self.strings.index(&*frame.dso.path),
+        };
+        let function =
+            self.functions.index(Function { name_strindex: self.strings.index(&*frame.name) });
+        self.locations.index((self.mappings.index(mapping), frame.offset, function))
+    }
+
+    fn stack(&mut self, row: &Row) -> i32 {
+        let frames = if let [Value::Stack(stack)] = &row.cells[..] { stack.frames() } else { &[] };
+        let location_indices = frames.iter().map(|frame| self.location(frame)).collect();
+        self.stacks.index(Stack { location_indices })
+    }
+
+    /// One for each event, since a profile has one sample type.
+    fn profiles(&mut self, origin: &Origin<'_>, table: &Table) -> Vec<Profile> {
+        let (span, sum) = (origin.window.span, table.sum());
+        let profile = |(event, (name, unit)): (usize, (String, &str))| {
+            let kind = Some(ValueType {
+                type_strindex: self.strings.index(name),
+                unit_strindex: self.strings.index(unit),
+            });
+            let rows = table.rows.iter().filter(|row| row.own.weight(Some(event)) > 0);
+            Profile {
+                samples: rows
+                    .map(|row| Sample {
+                        stack_index: self.stack(row),
+                        values: vec![row.own.weight(Some(event)) as i64],
+                    })
+                    .collect(),
+                sample_type: kind,
+                period_type: kind,
+                period: sum.weight(Some(event)).checked_div(sum.samples).unwrap_or(1) as i64,
+                time_unix_nano: span.start.nanoseconds(),
+                duration_nano: span.length().as_nanos() as u64,
+            }
+        };
+        cgperf_profile::export::sample_types(&table.events)
+            .into_iter()
+            .enumerate()
+            .filter(|(event, _)| sum.weight(Some(*event)) > 0)
+            .map(profile)
+            .collect()
+    }
+
+    fn into_dictionary(self) -> Dictionary {
+        let location = |(mapping_index, address, function_index)| Location {
+            mapping_index,
+            address,
+            lines: (function_index > 0).then_some(Line { function_index }).into_iter().collect(),
+        };
+        Dictionary {
+            mapping_table: self.mappings.0.into_iter().collect(),
+            location_table: self.locations.0.into_iter().map(location).collect(),
+            function_table: self.functions.0.into_iter().collect(),
+            link_table: vec![Link { trace_id: vec![0; 16], span_id: vec![0; 8] }],
+            string_table: self.strings.0.into_iter().collect(),
+            attribute_table: self.attributes.0.into_iter().collect(),
+            stack_table: self.stacks.0.into_iter().collect(),
+        }
+    }
+}
+
+fn attribute((label, value): (&String, &String)) -> KeyValue {
+    let key = match label.as_str() {
+        "service_name" => "service.name",
+        "host" => "host.name",
+        "container" => "container.name",
+        "image" => "container.image.name",
+        "pod" => "k8s.pod.name",
+        "namespace" => "k8s.namespace.name",
+        other => other,
+    };
+    KeyValue { key: key.into(), value: text(value) }
+}
+
+pub fn encode(origin: &Origin<'_>, series: &[(&SeriesLabels, Table)]) -> Vec<u8> {
+    let mut tables = Tables::default();
+    let session = KeyValue { key: "cgperf.session".into(), value: text(origin.session) };
+    let resource = |(labels, table): &(&SeriesLabels, Table)| ResourceProfiles {
+        resource: Some(Resource {
+            attributes: labels.iter().map(attribute).chain([session.clone()]).collect(),
+        }),
+        scope_profiles: vec![ScopeProfiles {
+            scope: Some(Scope { name: "cgperf".into(), version: env!("CARGO_PKG_VERSION").into() }),
+            profiles: tables.profiles(origin, table),
+        }],
+    };
+    ExportRequest {
+        resource_profiles: series.iter().map(resource).collect(),
+        dictionary: Some(tables.into_dictionary()),
+    }
+    .encode_to_vec()
+}

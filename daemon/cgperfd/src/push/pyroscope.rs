@@ -1,0 +1,42 @@
+//! Pyroscope's Push: a pprof profile for each series.
+
+use std::time::{Duration, SystemTime};
+
+use aws_lc_rs::digest::{SHA256, digest};
+use cgperf_profile::Table;
+use cgperf_profile::export::{PprofOptions, plain_pprof};
+use prost::Message;
+
+use super::series::{Origin, SeriesLabels};
+use crate::foreign::push::{LabelPair, PushRequest, RawProfileSeries, RawSample};
+
+pub fn encode(origin: &Origin<'_>, series: &[(&SeriesLabels, Table)]) -> Vec<u8> {
+    let span = origin.window.span;
+    let options = PprofOptions {
+        weight: None,
+        start: SystemTime::UNIX_EPOCH + Duration::from_millis(span.start.0),
+        duration: span.length(),
+        comments: &[],
+    };
+    let one = |(labels, table): &(&SeriesLabels, Table)| {
+        let raw_profile = plain_pprof(table, &options);
+        // The same when it is sent again, so that the receiver can tell.
+        let hash = digest(
+            &SHA256,
+            &[format!("{} {labels:?}", origin.session).as_bytes(), &raw_profile].concat(),
+        );
+        let id = uuid::Builder::from_custom_bytes(std::array::from_fn(|at| hash.as_ref()[at]))
+            .into_uuid()
+            .to_string();
+        let all = [("__delta__", "false"), ("__name__", &origin.name)]
+            .into_iter()
+            .chain(labels.iter().map(|(name, value)| (&**name, &**value)));
+        RawProfileSeries {
+            labels: all
+                .map(|(name, value)| LabelPair { name: name.into(), value: value.into() })
+                .collect(),
+            samples: vec![RawSample { raw_profile, id }],
+        }
+    };
+    PushRequest { series: series.iter().map(one).collect() }.encode_to_vec()
+}

@@ -1,0 +1,88 @@
+//! Cuts a window into series, and those into requests within a receiver's limits.
+
+use std::collections::BTreeMap;
+
+use cgperf_history::Window;
+use cgperf_profile::{Counts, Key, Row, Stack, Table, Value};
+use indexmap::IndexMap;
+
+/// Half of what Pyroscope takes in a burst, and of the samples that it takes in a profile.
+const MAX_REQUEST_BYTES: usize = 1 << 20;
+const MAX_ROWS: usize = 8000;
+const MAX_LABELS: usize = 26;
+const MAX_VALUE_BYTES: usize = 2048;
+/// Each would start a new series with every restart or thread.
+const UNSENT_LABELS: [&str; 3] = ["cgroup", "container_id", "comm"];
+
+pub struct Origin<'a> {
+    pub host: &'a str,
+    pub session: &'a str,
+    /// The first part of its profile types' ids.
+    pub name: String,
+    pub window: &'a Window,
+}
+
+pub type SeriesLabels = BTreeMap<String, String>;
+type Encoder = fn(&Origin<'_>, &[(&SeriesLabels, Table)]) -> Vec<u8>;
+
+fn split(origin: &Origin<'_>, rows: &[(&SeriesLabels, Row)], encode: Encoder) -> Vec<Vec<u8>> {
+    let table = |rows: &[(_, Row)]| Table {
+        keys: vec![Key::STACK],
+        events: origin.window.columns.iter().map(|column| column.event.clone()).collect(),
+        rows: rows.iter().map(|(_, row)| row.clone()).collect(),
+        ..Table::default()
+    };
+    let whole = || {
+        encode(
+            origin,
+            &rows
+                .chunk_by(|a, b| a.0 == b.0)
+                .map(|rows| (rows[0].0, table(rows)))
+                .collect::<Vec<_>>(),
+        )
+    };
+    match (rows.len() <= MAX_ROWS).then(whole) {
+        _ if rows.is_empty() => Vec::new(),
+        Some(request) if request.len() <= MAX_REQUEST_BYTES || rows.len() == 1 => vec![request],
+        _ => rows
+            .chunks(rows.len().div_ceil(2))
+            .flat_map(|half| split(origin, half, encode))
+            .collect(),
+    }
+}
+
+pub fn requests(origin: &Origin<'_>, encode: Encoder) -> Vec<Vec<u8>> {
+    let mut series = BTreeMap::<SeriesLabels, IndexMap<Stack, Counts>>::new();
+    for entry in &origin.window.entries {
+        let mut labels: Vec<_> = entry
+            .task
+            .iter()
+            .filter(|(key, _)| !UNSENT_LABELS.contains(&key.as_ref()))
+            .map(|(key, value)| (key.to_string(), value.to_string()))
+            .collect();
+        labels.sort_by_key(|(name, _)| name != Key::SERVICE.as_ref());
+        labels
+            .iter_mut()
+            .for_each(|(_, value)| value.truncate(value.floor_char_boundary(MAX_VALUE_BYTES)));
+        let defaults = [(Key::HOST, origin.host), (Key::SERVICE, Value::OTHER)]
+            .map(|(key, value)| (key.to_string(), value.to_owned()));
+        // Receivers drop a sample that has no frames.
+        let stack = Some(entry.stack.clone())
+            .filter(|stack| !stack.frames().is_empty())
+            .unwrap_or_else(|| Stack::placeholder("[counted]"));
+        let stacks = series
+            .entry(defaults.into_iter().chain(labels.into_iter().take(MAX_LABELS)).collect())
+            .or_default();
+        stacks.entry(stack).or_default().add(entry.counts.samples, &entry.counts.values);
+    }
+    let row = |(stack, own): (&Stack, &Counts)| Row {
+        cells: vec![Value::Stack(stack.clone())],
+        own: own.clone(),
+        total: None,
+    };
+    let rows: Vec<_> = series
+        .iter()
+        .flat_map(|(labels, stacks)| stacks.iter().map(move |sum| (labels, row(sum))))
+        .collect();
+    split(origin, &rows, encode)
+}

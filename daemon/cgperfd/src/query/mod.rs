@@ -1,0 +1,171 @@
+//! Answers a query from a session's memory or from its history, narrowed to what was asked and may be seen.
+
+mod narrowing;
+mod past;
+mod timeline;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use cgperf_history::{Selector, Span, UnixMs};
+use cgperf_profile::{Key, Table};
+use cgperf_proto as api;
+
+pub use narrowing::Narrowing;
+pub use past::Past;
+pub use timeline::Timeline;
+
+use crate::access::Caller;
+use crate::digest::parse_keys;
+use crate::refusal::{Cause, Refusal, blocking};
+use crate::session::{Registry, Session};
+
+const ALWAYS_ON: &str = "always-on";
+const DEFAULT_RANGE: Duration = Duration::from_hours(1);
+
+/// Waits its turn, and then runs off the runtime's threads.
+pub async fn run<T: Send + 'static>(
+    registry: &Arc<Registry>,
+    work: impl FnOnce(&Registry) -> Result<T, Refusal> + Send + 'static,
+) -> Result<T, Refusal> {
+    let (turn, registry) = (registry.queries.clone().acquire_owned().await, registry.clone());
+    blocking(move || (work(&registry), turn).0).await
+}
+
+/// The session of that name, or else the first with history that samples, the config's before others.
+pub fn always_on(registry: &Registry) -> Option<String> {
+    let mut sessions = registry.all();
+    sessions.retain(|session| !session.shape.counting && session.published().services.is_some());
+    let best = sessions.iter().min_by_key(|session| {
+        (session.name != ALWAYS_ON, !session.owner.is_config(), !session.published().is_running())
+    });
+    let stored = || registry.history.contents().into_keys().min_by_key(|name| name != ALWAYS_ON);
+    best.map(|session| session.name.clone()).or_else(stored)
+}
+
+/// An empty name stands for the always-on session.
+pub fn name_of(registry: &Registry, typed: &str) -> Result<String, Refusal> {
+    let message = "the daemon has no always-on session; name a session, use `perfctl record`, or start cgperfd with the shipped config";
+    Some(typed.trim().to_owned())
+        .filter(|name| !name.is_empty())
+        .or_else(|| always_on(registry))
+        .ok_or_else(|| Cause::Unavailable.at("name", message))
+}
+
+/// One that exists now, and whose sums the caller may read.
+pub fn session_of(
+    registry: &Registry,
+    caller: &Caller,
+    typed: &str,
+) -> Result<Arc<Session>, Refusal> {
+    let name = name_of(registry, typed)?;
+    let session = registry.find(&name).ok_or_else(|| registry.no_such_session(caller, &name))?;
+    caller.check_sums(&session.published().session).map(|()| session)
+}
+
+pub struct Question {
+    pub name: String,
+    pub by: Vec<String>,
+    pub callers: bool,
+    /// Already narrowed to the caller's cgroups.
+    pub selector: Selector,
+    pub span: Option<Span>,
+}
+
+impl Question {
+    fn ask_memory(
+        &self,
+        registry: &Registry,
+        caller: &Caller,
+        session: &Session,
+    ) -> Result<Option<(Table, api::Session)>, Refusal> {
+        let keys = parse_keys(&self.by, &session.published().session.keys)?;
+        if self.span.is_some() || keys.contains(&Key::TIME) {
+            return Ok(None);
+        }
+        let narrowing = Narrowing::new(registry, caller, session, keys, self.selector.clone())?;
+        Ok(session
+            .query(&narrowing.asked, self.callers, narrowing.merges())
+            .map(|answer| narrowing.apply(answer)))
+    }
+
+    pub fn ask(
+        &self,
+        registry: &Registry,
+        caller: &Caller,
+    ) -> Result<(Table, api::Session), Refusal> {
+        let name = name_of(registry, &self.name)?;
+        let session = registry.find(&name);
+        if let Some(session) = session.as_ref().filter(|session| !session.has_rolled()) {
+            caller.check_sums(&session.published().session)?;
+            if let Some(answer) = self.ask_memory(registry, caller, session)? {
+                return Ok(answer);
+            }
+        }
+        let start = match session {
+            _ if registry.config().sessions.contains_key(&name) => {
+                UnixMs::now().minus(DEFAULT_RANGE)
+            }
+            Some(session) => session.born,
+            None => UnixMs(0),
+        };
+        Past::of(registry, caller, &name)?
+            .answer(self, self.span.unwrap_or(Span { start, end: UnixMs::MAX }))
+    }
+}
+
+pub fn answer(
+    registry: &Registry,
+    caller: &Caller,
+    request: api::QueryRequest,
+) -> Result<(Table, api::Session), Refusal> {
+    let time = |ns: u64| UnixMs(ns / 1_000_000);
+    let span = Span {
+        start: request.since_unix_ns.map_or(UnixMs(0), time),
+        end: request.until_unix_ns.map_or(UnixMs::MAX, time),
+    };
+    if span.start > span.end {
+        return Err(Cause::Invalid.at(
+            "until_unix_ns",
+            "the range ends before it starts; give --since the earlier time",
+        ));
+    }
+    let selector = registry.selector_for(caller, &request.target, request.pid)?;
+    let question = Question {
+        name: request.name,
+        by: request.by,
+        callers: request.callers,
+        selector,
+        span: request.since_unix_ns.or(request.until_unix_ns).map(|_| span),
+    };
+    let (table, mut session) = question.ask(registry, caller)?;
+    if !request.target.trim().is_empty() {
+        // A mistyped target must not look like an idle one.
+        if table.rows.is_empty() {
+            registry.check_exists(caller, &request.target)?;
+        }
+        session.cgroup = request.target.trim().to_owned();
+    }
+    Ok((table, session))
+}
+
+/// Samples are known for each cgroup, and losses only for the whole.
+fn describe_part(session: &mut api::Session) {
+    let Some(it) = &mut session.accounting else { return };
+    (it.counted, it.unattributed, it.streams, session.cpu) = Default::default();
+    let whole = [
+        it.lost,
+        it.source_lost,
+        it.filtered,
+        it.pmu_throttled,
+        it.folded,
+        it.truncated_stacks,
+        it.undecided,
+        it.history_dropped,
+    ];
+    if whole.iter().any(|&count| count > 0) {
+        session
+            .notes
+            .push("Apart from the samples, the accounting is that of the whole session.".into());
+    }
+}

@@ -1,0 +1,235 @@
+//! From a plan to live events, and what running sessions share.
+
+use std::collections::BTreeSet;
+use std::os::fd::AsFd;
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Weak};
+use std::time::Instant;
+
+use cgperf_filter::{Ancestor, Filter};
+use cgperf_kernel::cgroup::{Cgroup, CgroupPath};
+use cgperf_kernel::{Host, Scope, cpu_incarnations};
+use cgperf_proto::{Attach, FilterPlace};
+use cgperf_record::{CpuId, SampleFields};
+use hashbrown::HashMap;
+use tokio::sync::Notify;
+
+use super::live::{Live, Past, Recipe};
+use super::outlets::Outlets;
+use super::target::bind_filter;
+use super::{Registry, Session};
+use crate::collect::{BoundFilter, Claim, Collectors, Inlet};
+use crate::discovery::Membership;
+use crate::plan::{Layout, Plan};
+use crate::refusal::{Cause, Refusal};
+use crate::source::{self, Follower, KernelFilter, Source};
+use crate::tracker::Tracker;
+
+/// What running sessions share. It lasts only as long as they do, but for the idle collectors.
+#[derive(Default)]
+pub struct Machinery {
+    collectors: Option<Arc<Collectors>>,
+
+    sources: HashMap<Layout, Weak<Source>>,
+    /// As they were when the tracker started.
+    cpus: BTreeSet<(CpuId, u64)>,
+}
+
+impl Machinery {
+    pub fn has_source_for(&self, plan: &Plan) -> bool {
+        plan.attach == Attach::Shared
+            && self.sources.get(&plan.layout).is_some_and(|source| source.strong_count() > 0)
+    }
+
+    /// A CPU that goes offline takes its events with it, for good.
+    pub fn misses_a_cpu(&self) -> bool {
+        !cpu_incarnations().is_subset(&self.cpus)
+    }
+
+    /// Whatever opens next starts afresh.
+    pub fn forget(&mut self, registry: &Registry) {
+        self.sources.clear();
+        *registry.tracker.lock() = Weak::new();
+    }
+
+    fn tracker(
+        &mut self,
+        host: &Host,
+        cgroup: &Cgroup,
+        registry: &Registry,
+    ) -> std::io::Result<(Arc<Tracker>, Arc<Collectors>)> {
+        let collectors = match &self.collectors {
+            Some(collectors) => collectors.clone(),
+            None => self.collectors.insert(Arc::new(Collectors::start(host.cpus.len())?)).clone(),
+        };
+        let start = || {
+            self.cpus = cpu_incarnations()
+                .into_iter()
+                .filter(|(cpu, _)| host.cpus.contains(*cpu))
+                .collect();
+            Tracker::start(host, &cgroup.hierarchy, &registry.config(), &collectors)
+        };
+        let running = registry.tracker.lock().upgrade();
+        let tracker = running.map_or_else(start, Ok)?;
+        *registry.tracker.lock() = Arc::downgrade(&tracker);
+        Ok((tracker, collectors))
+    }
+
+    fn shared_source(
+        &mut self,
+        layout: &Layout,
+        make: impl FnOnce() -> Result<Source, Refusal>,
+    ) -> Result<Arc<Source>, Refusal> {
+        self.sources.retain(|_, source| source.strong_count() > 0);
+        if let Some(source) = self.sources.get(layout).and_then(Weak::upgrade) {
+            return Ok(source);
+        }
+        let source = Arc::new(make()?);
+        source.attach(Scope::Host).map_err(|error| error.refusal)?;
+        self.sources.insert(layout.clone(), Arc::downgrade(&source));
+        Ok(source)
+    }
+}
+
+impl Registry {
+    /// The kernel would say only that the PMU is busy.
+    fn refuse_rival_spe(&self, machinery: &Machinery, layout: &Layout) -> Result<(), Refusal> {
+        let is_rival = |other: &Layout| {
+            other != layout
+                && layout
+                    .cpus()
+                    .iter()
+                    .any(|cpu| layout.tracer_on(cpu).and(other.tracer_on(cpu)).is_some())
+        };
+        let rivals: Vec<_> = machinery
+            .sources
+            .iter()
+            .filter(|(other, _)| is_rival(other))
+            .map(|(_, source)| source.as_ptr().addr())
+            .collect();
+        let holds = |session: &Arc<Session>| {
+            session.published().footprint.is_some_and(|it| rivals.contains(&it.source))
+        };
+        self.all().into_iter().find(holds).map_or(Ok(()), |holder| {
+  let (name, events) = (&holder.name, holder.published().session.events.join(","));
+  Err(Cause::Unavailable.at("spec.events", format!("a CPU's SPE has one owner, and the session `{name}` holds it with other settings ({events}); \
+   stop that one, or ask for the same terms, period and ring size")))
+ })
+    }
+
+    fn inlet_for(
+        &self,
+        plan: &Plan,
+        Recipe { spec, cgroup, selector, is_declared, .. }: &Recipe,
+        outlets: &Outlets,
+        wake: &Arc<Notify>,
+    ) -> Result<(Inlet, Option<KernelFilter>), Refusal> {
+        let filter = bind_filter(&spec.filter, "spec.filter", true)?;
+        let in_kernel = filter.as_ref().filter(|_| plan.filter_in == FilterPlace::Kernel);
+        let kernel_filter = in_kernel
+            .map(|bound| self.load_filter(&bound.filter, &bound.cgroups, plan, cgroup))
+            .transpose()?;
+        // A thread can fork between the opening of its event and the attaching of the program.
+        let may_escape =
+            |bound: &BoundFilter| plan.attach == Attach::Tasks && !bound.filter.needs_credentials();
+        let wake = wake.clone();
+        let obeys_exclusions =
+            *is_declared && plan.attach == Attach::Shared && cgroup.path.parent().is_none();
+        let membership = || Membership {
+            catalog: self.catalog.clone(),
+            selector: selector.clone().unwrap_or_default(),
+            obeys_exclusions,
+        };
+        let inlet = Inlet {
+            claim: match plan.attach {
+                Attach::Shared => Claim::Share(cgroup.path.clone(), cgroup.id),
+                Attach::Tasks => Claim::UnlessForeign(cgroup.path.clone(), cgroup.id),
+                Attach::Cgroup | Attach::Unspecified => Claim::All,
+            },
+            filter: filter.filter(|bound| kernel_filter.is_none() || may_escape(bound)),
+            membership: (obeys_exclusions || selector.is_some()).then(membership),
+            wants_points: AtomicBool::new(false),
+            wants_credentials: AtomicBool::new(false),
+            room: (self.config().limits.session_memory.0 as usize).clamp(1 << 20, 1 << 30),
+            wake: Box::new(move || wake.notify_one()),
+        };
+        outlets.inform(&inlet);
+        Ok((inlet, kernel_filter))
+    }
+
+    fn load_filter(
+        &self,
+        filter: &Filter,
+        named: &[CgroupPath],
+        plan: &Plan,
+        cgroup: &Cgroup,
+    ) -> Result<KernelFilter, Refusal> {
+        let ancestor = |path: &CgroupPath| Ancestor {
+            level: path.ancestry().count() as u32 - 1,
+            id: cgroup.hierarchy.id_of(path).unwrap_or_default(),
+        };
+        let (ancestors, attrs) = (
+            named.iter().map(ancestor).collect::<Vec<_>>(),
+            plan.shape.writers.iter().map(|writer| &writer.attr),
+        );
+        self.bpf.load(filter, &ancestors, attrs).map_err(|why| {
+            Cause::Unavailable.at(
+                "spec.filter",
+                format!("the kernel will not load the filter: {why}; use --filter-in daemon"),
+            )
+        })
+    }
+
+    pub(super) fn open(
+        &self,
+        machinery: &mut Machinery,
+        host: &Host,
+        (plan, recipe): (Plan, Recipe),
+        past: Option<Past>,
+        (outlets, wake): (&Outlets, &Arc<Notify>),
+    ) -> Result<Live, Refusal> {
+        let ((inlet, filter), cgroup) =
+            (self.inlet_for(&plan, &recipe, outlets, wake)?, recipe.cgroup.clone());
+        host.cpus.iter().take(1).try_for_each(|cpu| source::check_takes_events(&cgroup, cpu))?;
+        let (tracker, collectors) =
+            machinery.tracker(host, &cgroup, self).map_err(source::tracker_refusal)?;
+        let has_addresses =
+            plan.shape.samplers().any(|writer| writer.attr.fields.contains(SampleFields::ADDR));
+        let data =
+            has_addresses.then(|| tracker.follow_data()).transpose().map_err(Refusal::starved)?;
+        if !plan.shape.counting {
+            tracker.expect(&cgroup);
+        }
+        self.refuse_rival_spe(machinery, &plan.layout)?;
+        let make = || {
+            Source::new(&plan.layout, &Arc::new(plan.shape.clone()), filter, &tracker, &collectors)
+        };
+        let source = if plan.attach == Attach::Shared {
+            machinery.shared_source(&plan.layout, make)?
+        } else {
+            Arc::new(make()?)
+        };
+        let mut live = Live::new(
+            (plan, recipe),
+            past,
+            (source, Arc::new(inlet)),
+            data,
+            host.features.exact_loss,
+        );
+        match live.plan.attach {
+            Attach::Tasks => {
+                live.follower = Some(Follower::start(
+                    &live.source,
+                    &cgroup,
+                    self.config().limits.tasks_descriptors,
+                )?)
+            }
+            Attach::Cgroup => drop(
+                live.source.attach(Scope::Cgroup(cgroup.as_fd())).map_err(|error| error.refusal)?,
+            ),
+            Attach::Shared | Attach::Unspecified => {}
+        }
+        live.started = Instant::now();
+        Ok(live)
+    }
+}

@@ -1,0 +1,107 @@
+//! A session's samples, one by one: live, or replayed from its spool.
+
+use std::pin::Pin;
+
+use cgperf_proto as api;
+use tokio::runtime::Handle;
+
+use super::live::Freshness;
+use super::{Session, Work};
+use crate::collect::BoundFilter;
+use crate::digest::Outlet;
+use crate::recording::{self, Kept};
+use crate::refusal::{Cause, Refusal};
+use crate::shape::Shape;
+use crate::stream::{Subscriber, WhenFull};
+
+const REPLAY_QUEUE_BYTES: usize = 4 << 20;
+
+pub type SampleStream = Pin<
+    Box<dyn tokio_stream::Stream<Item = Result<api::StreamSamplesResponse, tonic::Status>> + Send>,
+>;
+
+impl Session {
+    pub fn too_many_streams(&self) -> Refusal {
+        let most = self.config.limits.streams_per_session;
+        Cause::Limit.at("name", format!("the session `{}` has {most} streams; close one, or raise limits.streams_per_session", self.name))
+    }
+
+    fn kept_in(&self, work: &mut Work) -> Result<(Kept, api::Session), Refusal> {
+        let spool = work.outlets.spool.as_mut().ok_or_else(|| {
+            let state = if work.live.is_some() { "keeps" } else { "has ended and kept" };
+            Cause::Unavailable.at("name", format!("the session `{}` {state} no samples; use `perfctl report`, or start one with --keep-samples", self.name))
+        })?;
+        Ok((spool.kept(), work.status.clone()))
+    }
+
+    pub fn kept(&self) -> Result<(Kept, api::Session), Refusal> {
+        let work = &mut *self.work.lock();
+        self.round(work, Freshness::Now, None);
+        self.kept_in(work)
+    }
+
+    /// From this moment on or, once the session has ended, a replay of its kept samples.
+    pub fn stream(&self, filter: Option<BoundFilter>) -> Result<SampleStream, Refusal> {
+        check_streamable(&self.shape)?;
+        let work = &mut *self.work.lock();
+        if let Some(bound) = &filter {
+            crate::plan::check_recorded_fields(&bound.filter, &self.shape, work.live.is_some())?;
+        }
+        self.round(work, Freshness::Now, None);
+        let Some(live) = &work.live else { return self.replay(work, filter) };
+        if work.outlets.subscribers.len() >= self.config.limits.streams_per_session {
+            return Err(self.too_many_streams());
+        }
+        let (mut subscriber, stream) = Subscriber::new(
+            &self.shape,
+            filter,
+            self.config.limits.stream_buffer.0 as usize,
+            WhenFull::Drop,
+        );
+        subscriber.announce(&work.status);
+        work.outlets.subscribe(subscriber);
+        live.serve(&work.outlets);
+        Ok(Box::pin(stream))
+    }
+
+    fn replay(
+        &self,
+        work: &mut Work,
+        filter: Option<BoundFilter>,
+    ) -> Result<SampleStream, Refusal> {
+        let (kept, status) = self.kept_in(work)?;
+        if let Some(bound) = &filter {
+            crate::plan::check_recorded_fields(&bound.filter, &self.shape, false)?;
+        }
+        let reading =
+            self.readers.clone().try_acquire_owned().map_err(|_| self.too_many_streams())?;
+        let (mut subscriber, stream) = Subscriber::new(
+            &self.shape,
+            filter,
+            REPLAY_QUEUE_BYTES,
+            WhenFull::Wait(Handle::current()),
+        );
+        let (shape, config) = (self.shape.clone(), self.config.clone());
+        let replay = move || {
+            let _reading = reading;
+            subscriber.missed(
+                status.accounting.as_ref().map_or(0, |accounting| accounting.spool_dropped),
+            );
+            subscriber.announce(&status);
+            match recording::replay(&kept, &shape, &config.limits, &mut subscriber) {
+                Ok(()) => subscriber.announce(&status),
+                Err(error) => subscriber.fail(recording::unreadable_spool(&error).into()),
+            }
+        };
+        std::thread::Builder::new()
+            .name("cgperf-replay".into())
+            .spawn(replay)
+            .map_err(Refusal::starved)?;
+        Ok(Box::pin(stream))
+    }
+}
+
+pub fn check_streamable(shape: &Shape) -> Result<(), Refusal> {
+    let message = "a counting session takes no samples; stream it with --aggregates";
+    (!shape.counting).then_some(()).ok_or_else(|| Cause::Unavailable.at("name", message))
+}
