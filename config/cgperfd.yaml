@@ -53,7 +53,7 @@ discovery:
   labels: {}
   # Labels of pods to take over, such as [app.kubernetes.io/name].
   pod_labels: []
-  # Paths and labels that the sessions on / above leave out, such as [/user.slice, namespace=dev].
+  # Paths and labels that the sessions above leave out, if their events are shared, such as [/user.slice, namespace=dev].
   exclude: []
 
 history:

@@ -15,9 +15,9 @@ use std::time::{Duration, Instant};
 
 pub use assembled::{SpeAccess, address_of, branch_recording, branches_in, spe_recording};
 pub use container::Container;
-pub use needs::{captures, has_hardware, has_root, kernel_is_at_least, skip, tool};
+pub use needs::{captures, client, has_hardware, has_root, kernel_is_at_least, skip, tool};
 pub use rig::{Rig, sum_where};
-pub use scratch::Scratch;
+pub use scratch::{Pod, Scratch};
 pub use workload::Workload;
 
 /// One of our programs. In a VM they all lie beside the test.

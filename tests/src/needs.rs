@@ -55,3 +55,19 @@ pub fn kernel_is_at_least(major: u32, minor: u32) -> bool {
         release.split(['.', '-']).take(2).map(|part| part.parse().unwrap()).collect();
     parts >= vec![major, minor]
 }
+
+/// A script in `tests/clients`, to be run by Node or Python with the packages that it needs.
+pub fn client(script: &str) -> Option<Command> {
+    let (repository, is_python) = (crate::repository(), script.ends_with(".py"));
+    let needed = repository.join(if is_python {
+        "target/venv/bin/python"
+    } else {
+        "tests/clients/node_modules"
+    });
+    if !needed.exists() {
+        return skip("it needs the clients' packages; run tests/install-tools");
+    }
+    let mut command = if is_python { Command::new(needed) } else { tool("node")? };
+    command.arg(repository.join("tests/clients").join(script));
+    Some(command)
+}

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
+use rustix::process::Signal;
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -13,6 +14,7 @@ use crate::{Owned, binary, eventually, has_root, number, output_of, words};
 pub struct Rig {
     pub daemon: Owned,
     pub http: String,
+    command: Command,
     directory: TempDir,
 }
 
@@ -37,17 +39,61 @@ impl Rig {
             .arg(file("socket"))
             .arg("--state-dir")
             .arg(file("state"));
-        let mut daemon = Owned::spawn(
-            daemon
-                .args(["--http", "127.0.0.1:0"])
-                .stderr(std::fs::File::create(file("log")).unwrap()),
-        );
+        daemon.args(["--http", "127.0.0.1:0"]).current_dir(directory.path());
+        let (process, http) = Self::spawn_daemon(&mut daemon, &file("log"));
+        Self { daemon: process, http, command: daemon, directory }
+    }
+
+    fn spawn_daemon(command: &mut Command, log: &std::path::Path) -> (Owned, String) {
+        let file = std::fs::File::options().create(true).append(true).open(log).unwrap();
+        let earlier = file.metadata().unwrap().len() as usize;
+        let mut daemon = Owned::spawn(command.stderr(file));
         let http = eventually("the daemon to listen", || {
-            let log = std::fs::read_to_string(file("log")).unwrap();
+            let log = std::fs::read_to_string(log).unwrap().split_off(earlier);
             assert!(daemon.0.try_wait().unwrap().is_none(), "the daemon exited: {log}");
-            Some(log.split_once("http://")?.1.split_once('\n')?.0.to_owned())
+            Some(
+                log.split_once("serving http")?
+                    .1
+                    .split_once("://")?
+                    .1
+                    .split_once('\n')?
+                    .0
+                    .to_owned(),
+            )
         });
-        Self { daemon, http, directory }
+        (daemon, http)
+    }
+
+    /// Ends the daemon, and starts another on the same state.
+    pub fn restart(&mut self, signal: Signal) {
+        self.daemon.signal(signal);
+        self.daemon.0.wait().unwrap();
+        (self.daemon, self.http) =
+            Self::spawn_daemon(&mut self.command, &self.directory.path().join("log"));
+    }
+
+    /// Returns whether the daemon took it.
+    pub fn reload(&self, yaml: &str) -> bool {
+        let earlier = self.log().len();
+        std::fs::write(self.file("config.yaml"), yaml).unwrap();
+        self.daemon.signal(Signal::HUP);
+        let outcomes = [("reloaded the config", true), ("keeps the config", false)];
+        eventually("the reload", || {
+            outcomes.iter().find(|(line, _)| self.log()[earlier..].contains(line))
+        })
+        .1
+    }
+
+    pub fn log(&self) -> String {
+        std::fs::read_to_string(self.file("log")).unwrap_or_default()
+    }
+
+    pub fn token(&self) -> String {
+        std::fs::read_to_string(self.file("state/http-token")).unwrap().trim().to_owned()
+    }
+
+    pub fn grpc_address(&self) -> String {
+        self.log().rsplit_once("over TLS on ").unwrap().1.lines().next().unwrap().to_owned()
     }
 
     /// A path in the rig's temporary directory.
@@ -60,6 +106,7 @@ impl Rig {
         let mut command = Command::new(binary("perfctl"));
         command
             .env("PERFCTL_ADDR", format!("unix:{}", self.file("socket").display()))
+            .env("XDG_CONFIG_HOME", self.file(""))
             .env_remove("SUDO_UID");
         command.args(words(line)).current_dir(self.directory.path());
         command
@@ -197,7 +244,7 @@ impl Rig {
 
 impl Drop for Rig {
     fn drop(&mut self) {
-        let log = std::fs::read_to_string(self.file("log")).unwrap_or_default();
+        let log = self.log();
         assert!(
             std::thread::panicking() || !log.contains("panicked"),
             "the daemon panicked:\n{log}"

@@ -71,3 +71,31 @@ impl Drop for Scratch {
         assert!(std::thread::panicking(), "cannot remove {}", self.directory.display());
     }
 }
+
+/// Cgroups in the kubelet's layout, and the entries that it would make in a log directory.
+pub struct Pod {
+    pub container: Scratch,
+    pub cgroup: Scratch,
+    pub id: String,
+}
+
+impl Pod {
+    pub fn create(
+        under: &Scratch,
+        logs: &std::path::Path,
+        [namespace, pod, container]: [&str; 3],
+    ) -> Self {
+        let hex = |digits| {
+            std::iter::repeat_with(|| fastrand::digit(16)).take(digits).collect::<String>()
+        };
+        let (uid, id) = ([8, 4, 4, 4, 12].map(hex).join("-"), hex(64));
+        for entry in [
+            format!("pods/{namespace}_{pod}_{uid}"),
+            format!("containers/{pod}_{namespace}_{container}-{id}.log"),
+        ] {
+            std::fs::create_dir_all(logs.join(entry)).unwrap();
+        }
+        let cgroup = under.child(&format!("kubepods-burstable-pod{}.slice", uid.replace('-', "_")));
+        Self { container: cgroup.child(&format!("cri-containerd-{id}.scope")), cgroup, id }
+    }
+}

@@ -1,7 +1,10 @@
 /* A program whose profile is known. Its arguments are steps, which `main` lists. */
 
 #define _GNU_SOURCE
+#include <errno.h>
 #include <fcntl.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
 #include <pthread.h>
 #include <sched.h>
 #include <stdint.h>
@@ -242,6 +245,20 @@ static void round_trips(const char *processes)
 	wait(NULL);
 }
 
+/* The system call fails from now on, in whatever this process becomes. */
+static void forbid(long call)
+{
+	struct sock_filter code[] = {
+		BPF_STMT(BPF_LD | BPF_W | BPF_ABS, 0),
+		BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, call, 0, 1),
+		BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
+		BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+	};
+	struct sock_fprog program = { 4, code };
+
+	CHECK(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program) == 0);
+}
+
 int main(int count, char **steps)
 {
 	setlinebuf(stdout);
@@ -269,6 +286,9 @@ int main(int count, char **steps)
 		else if (IS("uid")) CHECK(setgid(number) == 0 && setuid(number) == 0);
 		else if (IS("print-uid")) printf("%d\n", getuid());
 		else if (IS("close")) close(number);
+		else if (IS("sleep")) sleep(number);
+		else if (IS("forbid")) forbid(number);
+		else if (IS("exec")) CHECK(execvp(steps[index + 1], steps + index + 1) == 0);
 		else if (IS("exit")) return number;
 		else return 98;
 	}

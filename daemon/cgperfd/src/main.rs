@@ -28,6 +28,9 @@ struct Arguments {
     /// Where history, sessions, kept samples and the page's token go [default: /var/lib/cgperf]
     #[arg(long, value_name = "DIR")]
     state_dir: Option<PathBuf>,
+    /// What pushes and the page call this host [default: its hostname]
+    #[arg(long, env = "CGPERF_HOST", value_name = "NAME")]
+    host_name: Option<String>,
     /// Check the config, and exit
     #[arg(long)]
     check: bool,
@@ -39,7 +42,8 @@ impl Arguments {
             .config
             .as_deref()
             .map_or_else(|| Ok(ConfigFile::new(Path::new("defaults"), "")), ConfigFile::read)?;
-        let (mut config, host) = file.load()?;
+        let (mut config, mut host) = file.load()?;
+        host.name = self.host_name.clone().unwrap_or(host.name);
         config.listeners.socket = self.socket.clone().unwrap_or(config.listeners.socket);
         config.listeners.grpc = self.listen.unwrap_or(config.listeners.grpc);
         config.listeners.http = self.http.unwrap_or(config.listeners.http);

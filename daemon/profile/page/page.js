@@ -116,7 +116,7 @@ function drawFlame(root, matches) {
       top: `${frame.depth * ROW_PIXELS}px`,
       left: percent(Math.max(0, frame.start - focus.start), focus.total),
       width: percent(Math.min(frame.total, focus.total), focus.total),
-      background: frame.depth < focus.depth || frame === root ? "#ccc" : colourOf(frame.name),
+      background: matches(frame.name) ? "#c9a0ff" : frame.depth < focus.depth || frame === root ? "#ccc" : colourOf(frame.name),
     });
     return box;
   });

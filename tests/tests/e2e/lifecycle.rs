@@ -126,5 +126,5 @@ fn http_serves_only_its_open_routes() {
     let Some(rig) = Rig::start() else { return };
     let statuses = ["/healthz", "/readyz", "/metrics", "/cgperf.v1.ProfilerService/ListSessions"]
         .map(|path| rig.get(path).0);
-    assert_eq!(statuses, [200, 200, 200, 403]);
+    assert_eq!(statuses, [200, 200, 200, 401]);
 }

@@ -1,19 +1,32 @@
 //! Tests that drive the two real binaries. One program, so that a VM needs only one file.
 
+mod access;
 mod accounting;
 mod bad_input;
 mod captures;
 mod clients;
 mod commands;
 mod counting;
+mod dashboards;
+mod discovery;
 mod fields;
 mod filters;
+mod fleet;
+mod grafana;
 mod groups;
 mod hardware;
+mod history;
+mod in_a_vm;
 mod lifecycle;
+mod limits;
 mod names;
 mod optimizers;
+mod packages;
+mod privileges;
+mod push;
 mod recordings;
+mod restarts;
+mod runtimes;
 mod sampling;
 mod spe;
 mod stacks;
@@ -64,5 +77,40 @@ fn start_in(
 ) -> cgperf_tests::Workload {
     cgperf_tests::Workload::spawn(
         cgroup.shell(line).env("STACKS", cgperf_tests::binary("stacks")).current_dir(rig.file("")),
+    )
+}
+
+/// Declares `always-on` on a cgroup, with a sample for every fault.
+fn always_on(cgroup: &cgperf_tests::Scratch) -> String {
+    format!(
+        "sessions:\n  always-on: {{cgroup: {cgroup}, events: page-faults, period: 1, attach: shared, history: true}}\n"
+    )
+}
+
+/// The samples in the workload's function that makes faults.
+#[track_caller]
+fn touches(rig: &cgperf_tests::Rig, subject: &str) -> u64 {
+    cgperf_tests::sum_where(
+        &rig.json(&format!("report {subject}")),
+        "function",
+        "touch",
+        "/samples",
+    )
+}
+
+fn unix_ms() -> u64 {
+    std::time::UNIX_EPOCH.elapsed().unwrap().as_millis() as u64
+}
+
+fn sleep_ms(milliseconds: u64) {
+    std::thread::sleep(std::time::Duration::from_millis(milliseconds));
+}
+
+/// The status, and all that it printed.
+fn outcome(command: &mut std::process::Command) -> (i32, String) {
+    let output = command.output().unwrap();
+    (
+        output.status.code().unwrap(),
+        String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned(),
     )
 }

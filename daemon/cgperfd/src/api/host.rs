@@ -160,7 +160,7 @@ pub fn info(registry: &Registry) -> api::GetHostInfoResponse {
         max_sample_rate: host.max_sample_rate,
         presets: registry.config().presets.keys().cloned().collect(),
         capabilities: capabilities(&host, hierarchy.as_ref().err(), registry.bpf.obstacle()),
-        host: host.name,
+        host: registry.host.name.clone(),
         kernel: host.kernel,
         architecture: host.architecture,
     }

@@ -173,6 +173,11 @@ impl Catalog {
         self.knowledge.lock().labels_of(path).0
     }
 
+    pub fn excludes(&self, path: &CgroupPath) -> bool {
+        let labels = self.labels_of(&path.to_string());
+        self.knowledge.lock().exclusions.iter().any(|selector| selector.matches(&labels))
+    }
+
     pub fn label_names(&self) -> Vec<String> {
         self.knowledge.lock().config.label_names()
     }

@@ -133,8 +133,9 @@ impl Registry {
         let may_escape =
             |bound: &BoundFilter| plan.attach == Attach::Tasks && !bound.filter.needs_credentials();
         let wake = wake.clone();
-        let obeys_exclusions =
-            *is_declared && plan.attach == Attach::Shared && cgroup.path.parent().is_none();
+        // A session that is declared on an excluded cgroup means it.
+        let is_meant = cgroup.path.parent().is_some() && self.catalog.excludes(&cgroup.path);
+        let obeys_exclusions = *is_declared && plan.attach == Attach::Shared && !is_meant;
         let membership = || Membership {
             catalog: self.catalog.clone(),
             selector: selector.clone().unwrap_or_default(),

@@ -1,0 +1,122 @@
+//! The daemon's HTTP answers, in the hands of real clients.
+
+use std::io::{BufRead, BufReader};
+use std::process::{Command, Stdio};
+
+use cgperf_tests::{
+    Owned, Rig, Scratch, Workload, assert_mentions, assert_within, binary, client, has_root,
+    output_of, repository, tool, words,
+};
+use serde_json::{Value, json};
+
+use crate::{always_on, list, sleep_ms, start_in};
+
+#[test]
+fn a_connect_client_gets_each_answer_in_both_encodings_and_grafanas_component_draws_it() {
+    let (Some(rig), Some(mut node), Some(mut buf)) =
+        (Rig::start(), client("grafana.js"), tool("buf"))
+    else {
+        return;
+    };
+    let top = Scratch::create();
+    let services = ["web.service", "db.service"].map(|name| top.child(name));
+    assert!(rig.reload(&always_on(&top)));
+    Workload::run(&services[0], "faults=3000");
+    Workload::run(&services[1], "faults=1000");
+    let web = crate::total(&rig.json("report unit=web"), "/samples");
+    output_of(
+        buf.arg("build")
+            .arg(repository().join("daemon/cgperfd/proto"))
+            .arg("-o")
+            .arg(rig.file("schema.binpb")),
+    );
+    let answers: Value = serde_json::from_str(&output_of(
+        node.arg(format!("http://{}", rig.http)).arg(rig.token()).arg(rig.file("")),
+    ))
+    .unwrap();
+
+    for answers in [&answers["proto"], &answers["json"]] {
+        assert_eq!(
+            answers["types"],
+            json!([
+                "always_on:page_faults:count:page_faults:count",
+                "always_on:samples:count:page_faults:count"
+            ])
+        );
+        assert!(list(&answers["labelNames"]).contains(&json!("service_name")));
+        assert_eq!(
+            (&answers["labelValues"], &answers["series"]),
+            (&json!(["db", "web"]), &json!(4))
+        );
+        assert_eq!(answers["largest"], json!(["web", web]));
+        assert_eq!(
+            (&answers["touch"], &answers["diff"], &answers["pprof"]),
+            (&json!(3000), &json!([3000, 1000]), &json!([web, web]))
+        );
+        assert_eq!(answers["errors"], json!(["Unauthenticated", "InvalidArgument"]));
+        assert_eq!(answers["empty"], true);
+    }
+    assert_eq!(answers["render"], json!([web, "double"]));
+    assert_mentions(answers["drawn"].as_str().unwrap(), &["touch", "3 K"]);
+}
+
+#[test]
+fn go_pulls_a_profile_with_the_token_and_not_without() {
+    let (Some(rig), Some(_)) = (Rig::start(), tool("go")) else { return };
+    let cgroup = Scratch::create();
+    assert!(rig.reload(&format!(
+        "sessions: {{always-on: {{cgroup: {cgroup}, events: cpu-clock, history: true}}}}"
+    )));
+    let _busy = Workload::start(&cgroup, "compute=100000");
+    sleep_ms(1000);
+    let pull = |user: &str| {
+        crate::outcome(
+            tool("go")
+                .unwrap()
+                .env("PPROF_TMPDIR", rig.file(""))
+                .args(words("tool pprof -top -unit ms"))
+                .arg(format!("http://{user}{}/debug/pprof/profile?seconds=2", rig.http)),
+        )
+        .1
+    };
+    assert_mentions(&pull(""), &["401", "needs an identity"]);
+    let top = pull(&format!("any:{}@", rig.token()));
+    let milliseconds = top
+        .lines()
+        .find(|line| line.ends_with(" only_computes"))
+        .expect(&top)
+        .trim()
+        .split(['.', 'm'])
+        .next()
+        .unwrap();
+    // Other tests take the CPU from it at times, and nothing can give it more than its two seconds.
+    assert_within(100.0, milliseconds.parse().unwrap(), 1030);
+}
+
+#[test]
+fn the_quickstart_ends_at_a_page_with_live_data() {
+    let (true, Some(mut node), Some(_)) = (has_root(), client("page.js"), tool("chromium")) else {
+        return;
+    };
+    let (rig, top) = (Rig::start().unwrap(), Scratch::create());
+    let services =
+        ["web.service", "<img src=x onerror=alert(1)>.service"].map(|name| top.child(name));
+    let _busy = [
+        Workload::start(&services[0], "compute=100000"),
+        start_in(&rig, &services[1], "while sleep 0.01; do :; done"),
+    ];
+    let mut quickstart = Command::new(repository().join("deploy/quickstart"));
+    let mut quickstart = Owned::spawn(
+        quickstart
+            .arg(&top.path)
+            .env("BINARIES", binary("cgperfd").parent().unwrap())
+            .stdout(Stdio::piped()),
+    );
+    let mut lines = BufReader::new(quickstart.0.stdout.take().unwrap()).lines().map(Result::unwrap);
+    let link = lines.find(|line| line.contains("?token=")).unwrap();
+
+    rig.run(&format!("record {top} --duration 500ms -o one.html"));
+    let outcome = crate::outcome(node.arg(link.trim()).arg(rig.file("one.html")));
+    quickstart.signal(rustix::process::Signal::TERM);
+    assert_eq!((outcome, quickstart.finish().1), ((0, String::new()), Some(0)));
+}

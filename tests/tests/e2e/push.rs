@@ -1,0 +1,94 @@
+//! Pushes, decoded with Pyroscope's and OpenTelemetry's own messages.
+
+use cgperf_tests::{Rig, Scratch, Workload, client, eventually};
+use prost::Message;
+use pyroscope::encode::r#gen::google::Profile;
+use pyroscope::encode::r#gen::push::PushRequest;
+use serde_json::Value;
+
+use crate::lines_of;
+
+fn touches_in(push: &Value) -> i64 {
+    let request =
+        PushRequest::decode(&hex::decode(push["content"].as_str().unwrap()).unwrap()[..]).unwrap();
+    let [series] = &request.series[..] else { panic!("there is one service") };
+    let label = |name: &str| {
+        series.labels.iter().find(|label| label.name == name).map(|label| &*label.value)
+    };
+    assert_eq!(
+        ["__name__", "service_name", "__delta__", "cgroup"].map(label),
+        [Some("s"), Some("web"), Some("false"), None]
+    );
+    let profile = Profile::decode(&series.samples[0].raw_profile[..]).unwrap();
+    let text = |index: i64| &profile.string_table[index as usize];
+    assert_eq!(text(profile.sample_type[1].r#type), "page_faults");
+    let name_at = |location: u64| {
+        text(
+            profile.function
+                [profile.location[location as usize - 1].line[0].function_id as usize - 1]
+                .name,
+        )
+    };
+    profile
+        .sample
+        .iter()
+        .filter(|sample| name_at(sample.location_id[0]) == "touch")
+        .map(|sample| sample.value[1])
+        .sum()
+}
+
+#[test]
+fn an_outage_and_a_restart_lose_nothing_and_repeat_nothing() {
+    let (Some(mut rig), Some(mut receiver)) = (Rig::start(), client("receiver.py")) else { return };
+    rig.run("certs pki --host 127.0.0.1 --user pusher");
+    rig.shell("echo s3cret > token; touch down pushes");
+    let mut receiver = Workload::spawn(receiver.current_dir(rig.file("")));
+    let common = format!(
+        "url: 'https://127.0.0.1:{}', ca: pki/ca.pem, certificate: pki/pusher.pem, key: pki/pusher.key, token_file: token, tenant: shop",
+        receiver.line()
+    );
+    assert!(rig.reload(&format!("push: {{p: {{protocol: pyroscope, username: me, {common}}}, o: {{protocol: otlp, {common}}}}}")));
+    let top = Scratch::create();
+    let service = top.child("web.service");
+    let gather = |rig: &Rig, faults: u32| {
+        rig.run(&format!("start {top} --name s -e page-faults -c 1 --history"));
+        Workload::run(&service, &format!("faults={faults}"));
+        rig.run("rm s");
+    };
+    let pushed = |rig: &Rig| {
+        let pushes = lines_of(&rig.shell("cat pushes"));
+        let (otlp, pyroscope): (Vec<_>, Vec<_>) =
+            pushes.iter().partition(|push| push["path"] == "/v1development/profiles");
+        assert!(pushes.iter().all(|push| push["headers"]["x-scope-orgid"] == "shop"));
+        assert!(
+            otlp.iter().all(|push| push["headers"]["authorization"] == "Bearer s3cret")
+                && pyroscope
+                    .iter()
+                    .all(|push| push["headers"]["authorization"] == "Basic bWU6czNjcmV0")
+        );
+        [
+            otlp.iter()
+                .filter_map(|push| push["content"]["web page_faults touch"].as_i64())
+                .sum::<i64>(),
+            pyroscope.into_iter().map(touches_in).sum(),
+        ]
+    };
+    gather(&rig, 1000);
+    eventually("a failure", || {
+        (rig.metric("cgperf_push_failures_total{target=\"p\"}") > Some(0.0)).then_some(())
+    });
+    rig.restart(rustix::process::Signal::KILL);
+    rig.shell("rm down");
+    eventually("the backlog", || (pushed(&rig) == [1000; 2]).then_some(()));
+    eventually("the positions", || {
+        (rig.shell("ls state/push 2>/dev/null || true") == "o.json\np.json\n").then_some(())
+    });
+    crate::sleep_ms(200);
+    rig.restart(rustix::process::Signal::TERM);
+    gather(&rig, 30);
+    assert_eq!(
+        eventually("the next window", || Some(pushed(&rig))
+            .filter(|sums| sums.iter().all(|sum| sum % 1000 == 30))),
+        [1030; 2]
+    );
+}
