@@ -14,7 +14,8 @@ import grpc
 
 def connect(address: str, identity: list[Path] | None) -> grpc.Channel:
     if identity is None:
-        return grpc.insecure_channel(address)
+        # By default the authority would be the socket's path, which HTTP/2 does not allow.
+        return grpc.insecure_channel(address, [("grpc.default_authority", "localhost")])
     authority, certificate, key = (path.read_bytes() for path in identity)
     return grpc.secure_channel(address, grpc.ssl_channel_credentials(authority, key, certificate))
 

@@ -58,7 +58,10 @@ pub fn output_of(command: &mut Command) -> String {
 /// The deadline is only there to end a test that would hang.
 #[track_caller]
 pub fn eventually<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + Duration::from_secs(90);
+    let deadline = Instant::now()
+        + Duration::from_secs(
+            std::env::var("CGPERF_PATIENCE").map_or(90, |seconds| seconds.parse().unwrap()),
+        );
     loop {
         if let Some(value) = attempt() {
             return value;

@@ -21,7 +21,9 @@ pub use cpus::{CpuList, cpu_incarnations, online_cpus};
 pub use host::{BranchUnit, Features, Host, Privileges};
 pub use perf_event::{CLOCK, PerfEvent, Scope, now};
 pub use pmu::Pmu;
-pub use process::{raise_descriptor_limit, release_free_memory, run_only_on, thread_exists};
+pub use process::{
+    may_enter_io_uring, raise_descriptor_limit, release_free_memory, run_only_on, thread_exists,
+};
 pub use ring::{Head, Ring};
 pub use topology::cpu_model;
 pub use tracefs::Tracefs;

@@ -33,3 +33,10 @@ pub fn run_only_on(cpu: CpuId) -> std::io::Result<()> {
     }
     Ok(rustix::thread::sched_setaffinity(None, &cpus)?)
 }
+
+/// A seccomp profile can allow a ring to be set up and still forbid its use.
+pub fn may_enter_io_uring() -> bool {
+    // SAFETY: the descriptor is invalid, so the call fails before it reads any other argument.
+    unsafe { libc::syscall(libc::SYS_io_uring_enter, -1, 0, 0, 0, 0, 0) };
+    std::io::Error::last_os_error().raw_os_error() == Some(libc::EBADF)
+}

@@ -99,12 +99,13 @@ fn every_rpc_and_route_takes_just_the_roles_that_it_should() {
         ("foreign/admin", None),
     ];
     let call = |identity: &str, method: &str, body: &str| {
-        let mut grpcurl = tool("grpcurl").unwrap();
+        let (mut grpcurl, is_valid) =
+            (tool("grpcurl").unwrap(), !identity.contains('/') || identity.starts_with("pki"));
+        // It tries again until then, whatever the handshake said.
+        grpcurl.args(["-connect-timeout", if is_valid { "30" } else { "1" }]);
         grpcurl
-            .args(words(
-                "-protoset all.set -cacert pki/ca.pem -connect-timeout 1 -allow-unknown-fields",
-            ))
-            .args(method.ends_with("Watch").then_some(["-max-time", "1"]).into_iter().flatten());
+            .args(words("-protoset all.set -cacert pki/ca.pem -allow-unknown-fields"))
+            .args(method.ends_with("Watch").then_some(["-max-time", "4"]).into_iter().flatten());
         grpcurl.args(
             (!identity.is_empty())
                 .then(|| words(&format!("-cert {identity}.pem -key {identity}.key")))
@@ -128,7 +129,7 @@ fn every_rpc_and_route_takes_just_the_roles_that_it_should() {
             text,
         )
     };
-    for (identity, has) in identities {
+    let try_all = |(identity, has): (&str, Option<Needs>)| {
         for method in methods.lines() {
             let (is_served, text) = call(identity, method, r#"{"name": "absent"}"#);
             assert_eq!(
@@ -151,7 +152,10 @@ fn every_rpc_and_route_takes_just_the_roles_that_it_should() {
                 "{identity} {route}: {status}"
             );
         }
-    }
+    };
+    std::thread::scope(|scope| {
+        identities.into_iter().for_each(|identity| drop(scope.spawn(move || try_all(identity))))
+    });
 
     rig.run(&format!("start {other} --name theirs --keep-samples"));
     let elsewhere =
@@ -218,7 +222,7 @@ fn what_exposes_memory_or_kernel_addresses_is_an_admins() {
         .1,
         &["uprobe"],
     );
-    rig.run(&format!("start {cgroup} --name s -e minor-faults,syscalls:sys_enter_mmap -c 1 -d --phys-data --user-regs"));
+    rig.run(&format!("start {cgroup} --name s -e minor-faults,syscalls:sys_enter_mprotect -c 1 -d --phys-data --user-regs"));
     let readers = ["operator", "admin"].map(|user| {
         cgperf_tests::Owned::spawn(
             called_by(&rig, user, "stream s --json")

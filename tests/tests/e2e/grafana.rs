@@ -74,6 +74,7 @@ fn go_pulls_a_profile_with_the_token_and_not_without() {
             tool("go")
                 .unwrap()
                 .env("PPROF_TMPDIR", rig.file(""))
+                .env("CGO_ENABLED", "0")
                 .args(words("tool pprof -top -unit ms"))
                 .arg(format!("http://{user}{}/debug/pprof/profile?seconds=2", rig.http)),
         )

@@ -91,7 +91,7 @@ fn the_image_profiles_a_cgroup_from_inside_runc() {
         mounts.push(json!({"destination": "/sys/fs/cgroup", "type": "bind", "source": "/sys/fs/cgroup", "options": ["rbind", "ro"]}));
     });
     let Some(mut runc) = runc else { return };
-    let runc = Owned::spawn(runc.stdin(Stdio::null()).stderr(Stdio::null()));
+    let runc = Owned::spawn(runc.stdin(Stdio::null()));
     let inside = "--addr unix:rootfs/run/cgperf/cgperf.sock";
     eventually("the daemon", || rig.file("rootfs/run/cgperf/cgperf.sock").exists().then_some(()));
     let started = crate::outcome(

@@ -52,7 +52,8 @@ fn main_path(forbidden: Option<i64>) -> Option<Rig> {
     rig.run(&format!("start {cgroup} --name g --preset faults"));
     let reader = rig.subscribe("f", "", 1);
     let reader = std::thread::spawn(|| lines_of(&reader.finish().0));
-    Workload::run(&cgroup, "faults=300 uid=4321 faults=1000 compute=300");
+    Workload::run(&cgroup, "faults=300 compute=300");
+    Workload::run(&cgroup, "uid=4321 faults=1000 sleep=1");
     for name in ["s", "f", "g"] {
         rig.run(&format!("stop {name}"));
     }

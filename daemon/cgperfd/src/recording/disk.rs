@@ -5,15 +5,11 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 
 use crate::refusal::{Cause, Refusal};
-
-/// A seccomp profile can allow a ring to be set up and still forbid its use.
-const PROBE_TIME: Duration = Duration::from_secs(1);
 
 /// The outcome of a write, and its buffer to use again.
 pub type Written = oneshot::Receiver<(io::Result<()>, Vec<u8>)>;
@@ -39,8 +35,7 @@ fn submit(queue: &Queue, file: &Arc<File>, offset: u64, bytes: Vec<u8>) -> Writt
     written
 }
 
-fn write_through_ring(mut writes: mpsc::UnboundedReceiver<Write>) {
-    let Ok(runtime) = tokio_uring::Runtime::new(&tokio_uring::builder()) else { return };
+fn write_through_ring(runtime: &tokio_uring::Runtime, mut writes: mpsc::UnboundedReceiver<Write>) {
     runtime.block_on(async {
         while let Some(Write { file, offset, bytes, done }) = writes.recv().await {
             tokio_uring::spawn(async move {
@@ -79,7 +74,7 @@ impl Disk {
         crate::state::create_directory(&self.directory)?;
         let mut queue = self.queue.lock();
         if queue.is_none() {
-            *queue = Some(self.start()?);
+            *queue = Some(Self::start()?);
         }
         Ok(())
     }
@@ -94,31 +89,20 @@ impl Disk {
         Cause::Limit.at("", format!("the daemon cannot write to its state directory {directory}: {error}; make room there, or give it another with --state-dir"))
     }
 
-    fn start(&self) -> io::Result<Queue> {
-        let spawn = |serve: fn(mpsc::UnboundedReceiver<Write>)| {
-            let (queue, writes) = mpsc::unbounded_channel();
-            std::thread::Builder::new()
-                .name("cgperf-disk".into())
-                .spawn(move || serve(writes))
-                .map(|_| queue)
-        };
-        let queue = spawn(write_through_ring)?;
-        let mut probe =
-            submit(&queue, &Arc::new(tempfile::tempfile_in(&self.directory)?), 0, vec![0]);
-        let deadline = std::time::Instant::now() + PROBE_TIME;
-        loop {
-            match probe.try_recv() {
-                Ok((Ok(()), _)) => return Ok(queue),
-                Err(oneshot::error::TryRecvError::Empty)
-                    if std::time::Instant::now() < deadline =>
-                {
-                    std::thread::sleep(Duration::from_micros(200))
-                }
-                _ => break,
+    fn start() -> io::Result<Queue> {
+        let (queue, writes) = mpsc::unbounded_channel();
+        let serve = move || match cgperf_kernel::may_enter_io_uring()
+            .then(|| tokio_uring::Runtime::new(&tokio_uring::builder()))
+        {
+            Some(Ok(runtime)) => write_through_ring(&runtime, writes),
+            _ => {
+                tracing::info!(
+                    "io_uring is not available, so files are written with plain system calls"
+                );
+                write_plainly(writes);
             }
-        }
-        tracing::info!("io_uring is not available, so files are written with plain system calls");
-        spawn(write_plainly)
+        };
+        std::thread::Builder::new().name("cgperf-disk".into()).spawn(serve).map(|_| queue)
     }
 
     pub fn write(&self, file: &Arc<File>, offset: u64, bytes: Vec<u8>) -> Written {

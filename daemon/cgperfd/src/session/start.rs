@@ -204,8 +204,8 @@ impl Registry {
                 ),
             ));
         }
-        let (name, host, recipe) =
-            (self.free_name(&request.name)?, self.host.refreshed(), self.recipe(caller, &spec)?);
+        let (recipe, name, host) =
+            (self.recipe(caller, &spec)?, self.free_name(&request.name)?, self.host.refreshed());
         let mut plan = self.plan_on(&host, &recipe)?;
         self.check_aggregate_memory()?;
         if !machinery.has_source_for(&plan) {

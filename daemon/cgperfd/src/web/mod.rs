@@ -18,6 +18,7 @@ use crate::refusal::{Cause, Refusal};
 use crate::session::Registry;
 
 #[derive(serde::Deserialize)]
+#[serde(transparent)]
 pub struct Parameters(BTreeMap<String, String>);
 
 impl Parameters {

@@ -50,5 +50,5 @@ pub fn page(view: &Json) -> String {
     include_str!("../../page/page.html")
         .replace("/*STYLE*/", include_str!("../../page/page.css"))
         .replace("/*SCRIPT*/", include_str!("../../page/page.js"))
-        .replace("/*VIEW*/", &view)
+        .replace("\"VIEW\"", &view)
 }
