@@ -220,6 +220,20 @@ impl Rig {
         self.memory("VmHWM:")
     }
 
+    /// Of every perf ring, which the resident size leaves out.
+    pub fn ring_bytes(&self) -> u64 {
+        let size = |line: &str| {
+            let (start, end) = line.split_once(' ')?.0.split_once('-')?;
+            Some(u64::from_str_radix(end, 16).ok()? - u64::from_str_radix(start, 16).ok()?)
+        };
+        std::fs::read_to_string(self.proc("maps"))
+            .unwrap()
+            .lines()
+            .filter(|line| line.ends_with("[perf_event]"))
+            .filter_map(size)
+            .sum()
+    }
+
     fn memory(&self, label: &str) -> u64 {
         let status = std::fs::read_to_string(self.proc("status")).unwrap();
         status

@@ -94,7 +94,8 @@ impl Quality {
     /// Each stack is leaf first, with its samples.
     pub fn of(stacks: &[(Vec<String>, u64)]) -> Self {
         let share = |test: &dyn Fn(&[String]) -> bool| -> f64 {
-            stacks.iter().filter(|(stack, _)| test(stack)).map(|(_, samples)| *samples as f64).sum()
+            stacks.iter().filter(|(stack, _)| test(stack)).map(|(_, samples)| *samples).sum::<u64>()
+                as f64
         };
         let is_entry = |name: &String| ENTRY_POINTS.iter().any(|entry| name.contains(entry));
         let is_named = |name: &String| !name.contains("+0x") && name != "[unknown]";

@@ -23,6 +23,8 @@ mod push;
 mod query;
 mod recording;
 pub mod refusal;
+#[doc(hidden)]
+pub mod rehearsal;
 pub mod serve;
 mod session;
 pub mod shape;

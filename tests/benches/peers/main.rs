@@ -1,8 +1,10 @@
 //! cgperf beside perf, on the same workloads in the same run. Arguments choose among the parts.
 
+mod always_on;
 mod attaching;
 mod importing;
 mod sampling;
+mod scaling;
 mod unwinding;
 
 use std::process::{Command, Stdio};
@@ -13,10 +15,30 @@ use nix::sys::time::TimeValLike;
 
 const RUNS: usize = 5;
 
-fn median(mut measure: impl FnMut() -> f64) -> f64 {
-    let mut runs: Vec<_> = (0..RUNS).map(|_| measure()).collect();
+/// The median, and a text of it with its range.
+fn summarize(mut runs: Vec<f64>) -> (f64, String) {
     runs.sort_by(f64::total_cmp);
-    runs[RUNS / 2]
+    (
+        runs[runs.len() / 2],
+        format!("{:.3} ({:.3}-{:.3})", runs[runs.len() / 2], runs[0], runs[runs.len() - 1]),
+    )
+}
+
+fn median(mut measure: impl FnMut() -> f64) -> f64 {
+    summarize((0..RUNS).map(|_| measure()).collect()).0
+}
+
+/// Runs the cases in turn, and prints each with its ratio to the first.
+fn series<T: std::fmt::Debug>(what: &str, cases: &[T], mut measure: impl FnMut(&T) -> f64) {
+    let mut runs = vec![Vec::new(); cases.len()];
+    (0..RUNS).for_each(|_| {
+        cases.iter().zip(&mut runs).for_each(|(case, runs)| runs.push(measure(case)))
+    });
+    let all: Vec<_> = runs.into_iter().map(summarize).collect();
+    println!("{what}:");
+    cases.iter().zip(&all).for_each(|(case, (median, text))| {
+        println!("  {case:?}: {text}; ratio {:.3}", median / all[0].0)
+    });
 }
 
 /// The CPU time of the children that are waited for during `action`.
@@ -72,6 +94,19 @@ impl Perf {
         succeeded.then_some(time)
     }
 
+    fn samples_in(&self, rig: &cgperf_tests::Rig) -> f64 {
+        let stats = cgperf_tests::output_of(&mut self.command(rig, "report --stats"));
+        stats
+            .split_once("SAMPLE events:")
+            .unwrap()
+            .1
+            .split_whitespace()
+            .next()
+            .unwrap()
+            .parse()
+            .unwrap()
+    }
+
     /// Records a cgroup during `action`, which is not perf's child, and returns perf's own CPU.
     fn record(
         &self,
@@ -108,17 +143,14 @@ fn race(
         perfs.iter().zip(&mut runs[1..]).for_each(|(perf, runs)| runs.extend(theirs(perf)));
     }
     let names = ["cgperf".to_owned()].into_iter().chain(perfs.iter().map(Perf::name));
-    print!("{what}, {unit}:");
-    for (name, runs) in names.zip(&mut runs).filter(|(_, runs)| runs.len() == RUNS) {
-        runs.sort_by(f64::total_cmp);
-        print!(" {name} {:.3} ({:.3}-{:.3});", runs[RUNS / 2], runs[0], runs[RUNS - 1]);
-    }
-    let best = runs[1..]
-        .iter()
-        .filter(|runs| runs.len() == RUNS)
-        .map(|runs| runs[RUNS / 2])
-        .fold(f64::NAN, f64::min);
-    println!(" ratio {:.3}", runs[0][RUNS / 2] / best);
+    let all: Vec<_> = names
+        .zip(runs)
+        .filter(|(_, runs)| runs.len() == RUNS)
+        .map(|(name, runs)| (name, summarize(runs)))
+        .collect();
+    let texts: Vec<_> = all.iter().map(|(name, (_, text))| format!("{name} {text}")).collect();
+    let best = all[1..].iter().map(|(_, (median, _))| *median).fold(f64::NAN, f64::min);
+    println!("{what}, {unit}: {}; ratio {:.3}", texts.join("; "), all[0].1.0 / best);
 }
 
 fn compare(what: &str, unit: &str, ours: f64, (peer, theirs): (&str, f64)) {
@@ -137,6 +169,14 @@ fn main() {
         ("attach", attaching::attach),
         ("forks", attaching::forks),
         ("switches", attaching::switches),
+        ("rate", sampling::highest_rate),
+        ("slowdown", sampling::slowdown),
+        ("always-on", always_on::cost),
+        ("crossings", always_on::crossings),
+        ("history", always_on::history),
+        ("floor", scaling::floor),
+        ("rings", scaling::rings),
+        ("growth", scaling::growth),
     ];
     let chosen: Vec<_> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
     if cgperf_tests::has_root() && cgperf_tests::tool("perf").is_some() {

@@ -1,7 +1,7 @@
 //! What a sample costs the profiler.
 
 use std::process::Stdio;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use cgperf_tests::{Owned, Rig, Scratch, Workload, eventually, number};
 
@@ -60,24 +60,71 @@ pub fn storm() {
         });
         Some(per_sample(record + perf.cpu_for(&rig, then)?))
     };
-    let mut with_client = Vec::new();
     race(
         "aggregates, against record + report",
         "µs a sample",
         || ours("-e page-faults", false).0,
         |perf| theirs(perf, "report --stdio"),
     );
-    let stream = || {
-        let (daemon, client) = ours("-e page-faults", true);
-        with_client.push(daemon + client);
-        daemon
-    };
-    race("a named stream, against record + script", "µs a sample", stream, |perf| {
+    race(
+        "a named stream, against record + script",
+        "µs a sample",
+        || ours("-e page-faults", true).0,
+        |perf| theirs(perf, "script"),
+    );
+    let with_client =
+        || Some(ours("-e page-faults", true)).map_or(0.0, |(daemon, client)| daemon + client);
+    race("the same with `perfctl --json`", "µs a sample", with_client, |perf| {
         theirs(perf, "script")
     });
-    println!(
-        "the same stream with `perfctl --json`, µs a sample: {:.3}",
-        median(|| with_client.pop().unwrap())
+}
+
+/// Runs storms at once, and returns the seconds that they took.
+fn storms(cgroup: &Scratch, count: usize) -> f64 {
+    let (began, running): (_, Vec<_>) = (
+        Instant::now(),
+        (0..count).map(|_| Workload::start(cgroup, &format!("storm={FAULTS}"))).collect(),
+    );
+    running.into_iter().for_each(|workload| drop(workload.finish()));
+    began.elapsed().as_secs_f64()
+}
+
+/// With the samples that were kept.
+fn under_ours(count: usize) -> (f64, f64) {
+    let (rig, cgroup) = (Rig::start().unwrap(), Scratch::create());
+    rig.run(&format!("start {cgroup} --name s -e page-faults -c 1"));
+    (storms(&cgroup, count), number(&rig.json("stop s")["accounting"]["samples"]) as f64)
+}
+
+fn under_perf(perf: &Perf, rig: &Rig, count: usize) -> (f64, f64) {
+    let (cgroup, mut seconds) = (Scratch::create(), 0.0);
+    perf.record(rig, &cgroup, "-g -m 8M -e page-faults -c 1", || seconds = storms(&cgroup, count));
+    (seconds, perf.samples_in(rig))
+}
+
+/// Every CPU faults as fast as it can.
+pub fn highest_rate() {
+    let (rig, cpus) = (Rig::start().unwrap(), std::thread::available_parallelism().unwrap().get());
+    let per_million = |who: &str, (seconds, kept): (f64, f64)| {
+        let lost = (FAULTS * cpus as u64).saturating_sub(kept as u64);
+        (lost > 0).then(|| println!("  {who} lost {lost} samples in a run"));
+        seconds * 1e6 / kept
+    };
+    race(
+        "the highest rate, against record alone",
+        "s for a million kept samples",
+        || per_million("cgperf", under_ours(cpus)),
+        |perf| Some(per_million(&perf.name(), under_perf(perf, &rig, cpus))),
+    );
+}
+
+pub fn slowdown() {
+    let (rig, alone) = (Rig::start().unwrap(), median(|| storms(&Scratch::create(), 1)));
+    race(
+        "the workload's time, with every fault sampled",
+        "times unprofiled",
+        || under_ours(1).0 / alone,
+        |perf| Some(under_perf(perf, &rig, 1).0 / alone),
     );
 }
 

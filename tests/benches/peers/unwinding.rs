@@ -5,10 +5,6 @@ use cgperf_tests::{Rig, Scratch, binary, number, output_of};
 
 use crate::{Perf, cpu_of_children, race};
 
-fn samples_in(perf: &Perf, rig: &Rig) -> f64 {
-    output_of(&mut perf.command(rig, "script -F tid -G")).lines().count() as f64
-}
-
 /// Both copy 8 KiB, which is perf's default, and name inlined frames.
 pub fn cost() {
     let holder = Rig::start().unwrap();
@@ -38,7 +34,7 @@ pub fn cost() {
         );
         Some(
             (record + perf.cpu_for(&holder, "report --stdio")?).as_secs_f64() * 1e6
-                / samples_in(perf, &holder),
+                / perf.samples_in(&holder),
         )
     });
 }

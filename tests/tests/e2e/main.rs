@@ -28,6 +28,7 @@ mod recordings;
 mod restarts;
 mod runtimes;
 mod sampling;
+mod soak;
 mod spe;
 mod stacks;
 mod test_pmu;

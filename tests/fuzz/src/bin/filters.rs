@@ -1,0 +1,11 @@
+#![no_main]
+
+use cgperf_filter::{Context, Filter};
+use cgperf_record::Sample;
+
+libfuzzer_sys::fuzz_target!(|text: &str| {
+    if let Ok(filter) = Filter::parse(text) {
+        filter.accepts(&Sample::default(), Context { credentials: None, within: 0 });
+        filter.comparisons().for_each(|it| drop(filter.error_at(&it.place, "")));
+    }
+});

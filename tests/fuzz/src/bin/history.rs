@@ -1,0 +1,26 @@
+#![no_main]
+
+use cgperf_history::{Reader, Selector, Summary, UnixMs};
+
+fn read(segment: &[u8]) {
+    let (mut reader, all) = (Reader::new(segment), Selector::default());
+    let mut summaries = [&Summary::KEYS[..], &[]].map(|keys| Summary::new(keys, &all, 1 << 16));
+    while let Ok(Some(mut window)) = reader.next(segment.len() as u64, UnixMs(0)) {
+        window.compact();
+        summaries.iter_mut().for_each(|summary| summary.add(window.clone()));
+    }
+    summaries.into_iter().for_each(|summary| drop(summary.finish(true)));
+}
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    read(bytes);
+    // No mutation would get past the checksum, so the input is also taken for a record, twice over.
+    let packed = zstd::bulk::compress(bytes, -100).unwrap();
+    let record = [
+        &(packed.len() as u32).to_le_bytes()[..],
+        &crc32fast::hash(&packed).to_le_bytes(),
+        &packed,
+    ]
+    .concat();
+    read(&[b"CGPH\x01\0\0\0", &record[..], &record].concat());
+});
