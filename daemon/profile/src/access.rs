@@ -17,22 +17,29 @@ pub struct Access<'a> {
     pub weights: [Option<u64>; 3],
 }
 
-/// A word for each of [`KEYS`], of which text is an index.
+/// A value for each of [`KEYS`], of which text is an index. Its size decides how many fit in a cache.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct StoredAccess {
     pub row: u32,
     present: u8,
     lost_weights: bool,
-    words: [u64; KEYS.len()],
+    addresses: [u64; 2],
+    /// The two texts and the node.
+    places: [u32; 3],
+    weight: u64,
+    /// Only a weight in parts has these.
+    minor_weights: [u16; 2],
 }
 
 impl std::hash::Hash for StoredAccess {
     fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
         (
             self.row,
-            self.words[0],
-            self.words[1],
-            self.words[5] ^ self.words[6] << 32 ^ self.words[7] << 48,
+            self.addresses[0],
+            self.addresses[1],
+            self.weight
+                ^ u64::from(self.minor_weights[0]) << 32
+                ^ u64::from(self.minor_weights[1]) << 48,
         )
             .hash(state);
     }
@@ -96,11 +103,20 @@ impl Accesses {
         ];
         let present =
             words.iter().zip(0..).map(|(word, slot)| u8::from(word.is_some()) << slot).sum();
+        let [address, physical, mapping, variable, node, weight, second, third] =
+            words.map(|word| word.unwrap_or(0));
+        let (places, minor_weights) = (
+            [mapping, variable, node].map(|word| word as u32),
+            [second, third].map(|word| word as u16),
+        );
         let mut stored = StoredAccess {
             row,
             present,
             lost_weights: false,
-            words: words.map(|word| word.unwrap_or(0)),
+            addresses: [address, physical],
+            places,
+            weight,
+            minor_weights,
         };
         let has_weights = present >> FIRST_WEIGHT != 0;
         if let Some(index) =
@@ -108,7 +124,7 @@ impl Accesses {
         {
             return Some((index, true));
         }
-        stored.words[FIRST_WEIGHT..].fill(0);
+        (stored.weight, stored.minor_weights) = Default::default();
         stored.lost_weights = has_weights;
         Some((self.index_of(stored, self.budget, stride)?, false))
     }
@@ -127,7 +143,12 @@ impl Accesses {
     }
 
     pub fn value(&self, access: &StoredAccess, slot: usize) -> Value {
-        let word = access.words[slot];
+        let word = match slot {
+            0 | 1 => access.addresses[slot],
+            2..FIRST_WEIGHT => access.places[slot - 2].into(),
+            FIRST_WEIGHT => access.weight,
+            _ => access.minor_weights[slot - FIRST_WEIGHT - 1].into(),
+        };
         match slot {
             _ if access.present >> slot & 1 == 0 => Value::Absent,
             FIRST_WEIGHT.. if access.lost_weights => Value::OTHER.into(),

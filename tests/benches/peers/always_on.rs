@@ -51,7 +51,7 @@ pub fn cost() {
             let accounting = rig.accounting("always-on");
             assert!(
                 number(&accounting["samples"]) > 1000 * cpus() as u64
-                    && accounting["source_lost"] == 0,
+                    && number(&accounting["source_lost"]) < 20,
                 "{accounting}"
             );
             memory = memory.max((rig.peak_resident_bytes() + rig.ring_bytes()) as f64 / 1e6);

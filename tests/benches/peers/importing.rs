@@ -51,8 +51,12 @@ fn measure(what: &str, file: &[u8], keys: &str, report: &str) {
     race(&format!("import and report of {what}"), "s", ours, |perf| {
         perf.cpu_for(&holder, report).map(|time| time.as_secs_f64())
     });
+    let copy = median(|| {
+        cpu_of_children(|| drop(holder.shell("rm -f copy; cat perf.data | cat > copy")))
+            .as_secs_f64()
+    });
     println!(
-        "  the file has {:.0} MB, and the daemon's peak was {:.0} MB",
+        "  the file has {:.0} MB, the daemon's peak was {:.0} MB, and a pipe to a file alone takes {copy:.3} s",
         file.len() as f64 / 1e6,
         resident as f64 / 1e6
     );
@@ -68,41 +72,68 @@ pub fn branches() {
     }
 }
 
-/// A recording with each stretch of its traces `times` over, and those stretches by themselves.
+/// Where the payloads of its timestamp packets are.
+fn timestamps_in(trace: &[u8]) -> Vec<usize> {
+    let (mut places, mut at) = (Vec::new(), 0);
+    while let Some(&header) = trace.get(at) {
+        let is_extended = header >> 2 == 8;
+        at += 1 + usize::from(is_extended);
+        places.extend((header == 0x71).then_some(at));
+        at += if header < 2 { 0 } else { 1 << (trace[at - 1] >> 4 & 3) };
+    }
+    places
+}
+
+/// A recording with each stretch of its traces `times` over, with time still going forward, and
+/// those stretches by themselves.
 fn with_traces_repeated(file: &[u8], times: usize) -> (Vec<u8>, Vec<u8>) {
+    const TRACE_INDEX: usize = 18;
+    let word = |bytes: &[u8], at: usize| {
+        u64::from_le_bytes(bytes[at..at + 8].try_into().unwrap()) as usize
+    };
     let (mut reader, mut data, mut all) =
         (Reader::open(Cursor::new(file)).unwrap(), Vec::new(), Vec::new());
     while let Some(raw) = reader.next_record().unwrap() {
         let (mut record, mut trace, mut part) = (raw.bytes().to_vec(), Vec::new(), Vec::new());
+        for at in [8, 16]
+            .into_iter()
+            .filter(|_| [RecordKind::AUX, RecordKind::AUXTRACE].contains(&raw.kind))
+        {
+            let scaled = word(&record, at) * times;
+            record[at..at + 8].copy_from_slice(&scaled.to_le_bytes());
+        }
         while reader.read_trace(&mut part).unwrap() {
             trace.extend(&part);
         }
-        if !trace.is_empty() {
-            record[8..16].copy_from_slice(&(trace.len() * times).to_le_bytes());
+        let (mut longer, places) = (trace.repeat(times), timestamps_in(&trace));
+        for (index, at) in timestamps_in(&longer).into_iter().enumerate() {
+            longer[at..at + 8].copy_from_slice(&trace[places[index / times]..][..8]);
         }
-        data.extend([record, trace.repeat(times)].concat());
+        data.extend([record, longer].concat());
         all.extend(trace);
     }
-    let word = |at: usize| u64::from_le_bytes(file[at..at + 8].try_into().unwrap()) as usize;
-    let (start, end, growth) = (word(40), word(40) + word(48), data.len() - word(48));
-    let features =
-        16 * (72..104).step_by(8).map(|at| word(at).count_ones() as usize).sum::<usize>();
-    let table = (end..end + features)
-        .step_by(16)
-        .flat_map(|at| [word(at) + growth, word(at + 8)])
-        .flat_map(usize::to_le_bytes);
-    (
-        [
-            &file[..48],
-            &data.len().to_le_bytes(),
-            &file[56..start],
-            &data,
-            &table.collect::<Vec<_>>(),
-            &file[end + features..],
-        ]
-        .concat(),
-        all,
-    )
+    // perf's index of the traces would point to the wrong places, and it can do without.
+    let (start, end, growth) =
+        (word(file, 40), word(file, 40) + word(file, 48), data.len() - word(file, 48));
+    let features: Vec<_> =
+        (0..256).filter(|bit| file[72 + bit / 8] >> (bit % 8) & 1 == 1).collect();
+    let kept = (end..).step_by(16).zip(&features).filter(|(_, feature)| **feature != TRACE_INDEX);
+    let mut table: Vec<_> = kept
+        .flat_map(|(at, _)| [word(file, at) + growth, word(file, at + 8)])
+        .flat_map(usize::to_le_bytes)
+        .collect();
+    table.resize(16 * features.len(), 0);
+    let mut longer = [
+        &file[..48],
+        &data.len().to_le_bytes(),
+        &file[56..start],
+        &data,
+        &table,
+        &file[end + table.len()..],
+    ]
+    .concat();
+    longer[72 + TRACE_INDEX / 8] &= !(1 << (TRACE_INDEX % 8));
+    (longer, all)
 }
 
 pub fn spe() {

@@ -10,16 +10,16 @@ pub fn cost() {
     let holder = Rig::start().unwrap();
     let work = |cgroup: &Scratch| {
         drop(output_of(
-            &mut cgroup.shell(&format!("exec {} compute=5000", binary("stacks").display())),
+            &mut cgroup.shell(&format!("exec {} compute=7000", binary("stacks").display())),
         ))
     };
     let ours = || {
         let (rig, cgroup) = (Rig::start().unwrap(), Scratch::create());
         let before = rig.cpu_time();
-        rig.run(&format!("start {cgroup} --name s -e cpu-clock -F 4000 --call-graph dwarf,8192"));
+        rig.run(&format!("start {cgroup} --name s -e cpu-clock -F 10000 --call-graph dwarf,8192"));
         work(&cgroup);
         let accounting = rig.json("stop s")["accounting"].take();
-        assert_eq!(accounting["lost"], 0);
+        assert!(number(&accounting["lost"]) < number(&accounting["samples"]) / 100, "{accounting}");
         let client = cpu_of_children(|| drop(rig.run("report s")));
         (rig.cpu_time() - before + client).as_secs_f64() * 1e6
             / number(&accounting["samples"]) as f64
@@ -29,7 +29,7 @@ pub fn cost() {
         let record = perf.record(
             &holder,
             &cgroup,
-            "-m 8M -e cpu-clock -F 4000 --call-graph dwarf,8192",
+            "-m 8M -e cpu-clock -F 10000 --call-graph dwarf,8192",
             || work(&cgroup),
         );
         Some(

@@ -21,6 +21,8 @@ pub struct DetailKeys {
     fields: Vec<Key>,
     /// For samples that were summed without a look at their fields.
     pub unseen: Labels,
+    /// Equal labels are then one allocation, and compare at once.
+    known: hashbrown::HashMap<DetailWords, Labels>,
 }
 
 pub fn is_reserved(name: &str) -> bool {
@@ -127,6 +129,7 @@ impl DetailKeys {
             interrupt_registers: registers(F::REGS_INTR, attr.interrupt_registers, "intr"),
             fields: fields.collect(),
             unseen: Labels::default(),
+            known: Default::default(),
             fixed,
             of_accesses,
         };
@@ -154,10 +157,20 @@ impl DetailKeys {
     }
 
     pub fn labels(
-        &self,
+        &mut self,
         sample: &Sample<'_>,
         payload: impl Iterator<Item = Option<Value>>,
     ) -> Labels {
+        let words = words_of(sample);
+        self.known.get(&words).cloned().unwrap_or_else(|| {
+            let labels = self.read(sample, payload);
+            let is_kept = self.is_told_by_words() && self.known.len() < super::MAX_CACHED_DETAILS;
+            self.known.extend(is_kept.then(|| (words, labels.clone())));
+            labels
+        })
+    }
+
+    fn read(&self, sample: &Sample<'_>, payload: impl Iterator<Item = Option<Value>>) -> Labels {
         let words = words_of(sample);
         let fixed = self.fixed.iter().map(|(key, word)| {
             (

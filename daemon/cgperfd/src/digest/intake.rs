@@ -267,7 +267,9 @@ impl Intake {
                 .filter(|_| chain.len() <= size_of::<u64>())
                 .map(|ip| (sample.privilege, ip));
             unwound = Some(self.namer.stack(image, leaf, &chain, point.time));
-            if discarded.contains(SampleFields::STACK_USER) {
+            if discarded.contains(SampleFields::STACK_USER)
+                && (outlet.is_open() || writer.absences.is_some())
+            {
                 round.unwound.clear();
                 sample.write_unwound(raw, &chain, discarded, &mut round.unwound);
                 raw = RawRecord::split(&round.unwound).ok()?.0;
@@ -330,7 +332,7 @@ impl Intake {
 }
 
 impl Digest {
-    fn detail_of(&self, named: &NamedSample<'_>, writer: u32) -> Labels {
+    fn detail_of(&mut self, named: &NamedSample<'_>, writer: u32) -> Labels {
         let fields =
             self.shape.events[named.event].tracepoint.iter().flat_map(|format| &format.fields);
         let payload = fields.map(|field| field.read(named.sample.raw?).map(field_value));

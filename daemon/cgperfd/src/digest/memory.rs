@@ -37,33 +37,43 @@ pub fn tallies(shape: &Shape) -> Vec<Tally> {
 }
 
 /// A histogram for each kind of access. It has few rows, so it stays whole when others fold.
-pub struct Latencies(Profile);
+pub struct Latencies {
+    profile: Profile,
+    /// By the event, task and detail of a row of the main profile.
+    rows: hashbrown::HashMap<(usize, Labels, Labels), RowId>,
+}
 
 impl Latencies {
     const KEYS: [Key; 4] = [Key::DATA_SOURCE, Key::SPE_OPERATION_BITS, Key::CGROUP, Key::EVENT];
 
     pub fn new(events: Vec<Event>, budget: usize) -> Self {
-        Self(Profile::new(events, budget).with_accesses())
+        Self { profile: Profile::new(events, budget).with_accesses(), rows: Default::default() }
     }
 
     pub fn row(&mut self, of: &RowKey) -> RowId {
+        if self.rows.len() > super::MAX_CACHED_DETAILS {
+            self.rows.clear();
+        }
         let kept = |labels: &Labels| {
             labels.iter().filter(|(key, _)| Self::KEYS.contains(key)).cloned().collect()
         };
-        self.0.row(&RowKey {
-            event: of.event,
-            cpu: None,
-            stack: Stack::new(&[]),
-            task: kept(&of.task),
-            detail: kept(&of.detail),
-        })
+        let row = || {
+            self.profile.row(&RowKey {
+                event: of.event,
+                cpu: None,
+                stack: Stack::new(&[]),
+                task: kept(&of.task),
+                detail: kept(&of.detail),
+            })
+        };
+        *self.rows.entry((of.event, of.task.clone(), of.detail.clone())).or_insert_with(row)
     }
 
     pub fn add(&mut self, row: RowId, cycles: u64) {
         // Exact below 1024, and within 0.2% above.
         let dropped = cycles.checked_ilog2().unwrap_or(0).saturating_sub(9);
-        self.0.add_samples(row, 1);
-        self.0.add_access(
+        self.profile.add_samples(row, 1);
+        self.profile.add_access(
             row,
             &Access {
                 weights: [Some(cycles >> dropped << dropped), None, None],
@@ -80,7 +90,7 @@ impl Latencies {
         }
         let keys = [&table.keys[..], &Key::WEIGHTS[..1]].concat();
         let mut histograms = HashMap::<Vec<Value>, BTreeMap<Option<u64>, u64>>::new();
-        for mut row in self.0.query(&keys, &Snapshot::default(), false).rows {
+        for mut row in self.profile.query(&keys, &Snapshot::default(), false).rows {
             let cycles =
                 if let Some(Value::Number(cycles)) = row.cells.pop() { Some(cycles) } else { None };
             histograms.entry(row.cells).or_default().insert(cycles, row.own.samples);

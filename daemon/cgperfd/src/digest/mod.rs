@@ -34,6 +34,7 @@ use crate::refusal::{Cause, Refusal};
 use crate::shape::{Shape, Writer};
 
 const MAX_KEYS: usize = 16;
+const MAX_CACHED_DETAILS: usize = 1 << 14;
 
 /// One sample with all that has been worked out about it.
 pub struct NamedSample<'a> {

@@ -14,6 +14,8 @@ use crate::tracker::SIDEBAND_RING_BYTES;
 const SMALLEST_RING: u64 = 64 << 10;
 /// For an event whose rate only the workload knows.
 const BURST_RING: u64 = 8 << 20;
+/// Over all CPUs.
+const COPY_RINGS: u64 = 8 << 20;
 const READER_RING: u64 = 1 << 20;
 /// If every operation were sampled.
 const SPE_BYTES_A_SECOND: u64 = 64 * 8_000_000_000;
@@ -40,7 +42,7 @@ impl Member {
     }
 
     /// Enough for a second of records.
-    fn ring_bytes(&self, group_size: usize) -> u64 {
+    fn ring_bytes(&self, group_size: usize, rings: u64) -> u64 {
         let each = self.record_bytes(group_size);
         match (self.role, self.attr.rate) {
             (Role::Counts(_), _) | (_, Rate::Never) => 0,
@@ -48,10 +50,12 @@ impl Member {
                 READER_RING / if self.attr.fields.contains(F::READ) { 1 } else { 4 }
             }
             (_, Rate::Period(period)) if self.is_spe() => SPE_BYTES_A_SECOND / period,
-            // Stack copies are large, and a collector comes by well within an eighth of a second.
-            _ if self.unwinding.is_some() => {
-                self.frequency().map_or(BURST_RING, |hertz| hertz.saturating_mul(each) / 8)
-            }
+            // Stack copies are large. Each wake-up costs as much as ten samples, so a small host holds a
+            // second of them, and a large one, whose CPUs share their wake-ups, an eighth.
+            _ if self.unwinding.is_some() => self.frequency().map_or(BURST_RING, |hertz| {
+                let second = hertz.saturating_mul(each);
+                previous_power_of_two(COPY_RINGS / rings).clamp(second / 8, second)
+            }),
             (_, Rate::Frequency(hertz)) => hertz.saturating_mul(each),
             (_, Rate::Period(period)) if Software::is_clock(&self.attr) => {
                 1_000_000_000 / period * each
@@ -111,7 +115,8 @@ impl Planner<'_> {
         let wanted = match self.spec.ring_bytes {
             Some(asked) => asked.max(least).next_power_of_two(),
             None => {
-                let for_rate: u64 = members.map(|(member, size)| member.ring_bytes(size)).sum();
+                let for_rate: u64 =
+                    members.map(|(member, size)| member.ring_bytes(size, rings)).sum();
                 let allowed = previous_power_of_two(self.world.limits.ring_memory.0 / rings);
                 for_rate
                     .next_power_of_two()
