@@ -49,6 +49,12 @@ impl Named for State {
         &[("running", Self::Running), ("stopped", Self::Stopped), ("failed", Self::Failed)];
 }
 
+/// Whether a target is meant as labels, and not as a path.
+pub fn is_labels(target: &str) -> bool {
+    let target = target.trim();
+    !target.starts_with('/') && (target.starts_with('{') || target.contains(['=', '~']))
+}
+
 pub(crate) fn is_unset<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }

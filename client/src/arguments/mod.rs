@@ -14,7 +14,7 @@ use clap::{Args, Parser, Subcommand};
 
 pub use report::{Format, Grouping, ReportOptions};
 pub use session::{SessionOptions, Target};
-pub use subject::{is_labels, subject};
+pub use subject::subject;
 
 const EXAMPLES: &str = "\
 Examples:

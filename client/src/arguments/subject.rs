@@ -1,13 +1,9 @@
 //! What a report is of: a session, a target, or part of a session, and a range of time.
 
 use cgperf_proto::QueryRequest;
-use cgperf_proto::text::duration;
+use cgperf_proto::text::{duration, is_labels};
 use jiff::civil::{DateTime, Time};
 use jiff::{Timestamp, ToSpan, ZonedDateTime};
-
-pub fn is_labels(target: &str) -> bool {
-    !target.trim().starts_with('/') && target.contains(['=', '~', '{'])
-}
 
 /// `NAME`, `TARGET` or `NAME:TARGET`. A target alone is in the always-on session.
 pub fn subject(typed: &str) -> QueryRequest {

@@ -31,6 +31,12 @@ impl HostKey {
         (Self { place, is_alone }, keys)
     }
 
+    /// Percentiles and the like follow the keys that were asked for, and cannot be added up.
+    pub fn for_tables(self, asked: &[String], tables: usize, keys: usize) -> Self {
+        let is_described = tables > 1 && !asked.is_empty() && keys > asked.len();
+        Self { place: self.place.or(is_described.then_some(0)), ..self }
+    }
+
     pub fn add_to(self, mut table: Table, host: &str) -> Table {
         if self.is_alone {
             table.regroup(Vec::new(), |_| Some(Vec::new()));

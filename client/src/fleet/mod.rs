@@ -11,6 +11,7 @@ use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use cgperf_profile::Table;
+use cgperf_proto::text::is_labels;
 use cgperf_proto::{self as api, SessionSpec};
 use futures_util::future::join_all;
 use tonic::Code;
@@ -24,7 +25,7 @@ pub use merge::merge_sessions;
 use merge::{HostKey, merge_tables};
 pub use samples::Arrival;
 
-use crate::arguments::{Connection, is_labels};
+use crate::arguments::Connection;
 use crate::failure::Failure;
 
 #[derive(Default)]
@@ -168,12 +169,7 @@ impl Fleet {
 
     /// Hosts would each make up a different one.
     pub fn name_for(&self, typed: &str) -> String {
-        let made_up = || {
-            format!(
-                "fleet-{:08x}",
-                std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), 0) as u32
-            )
-        };
+        let made_up = || format!("fleet-{:08x}", fastrand::u32(..));
         if self.is_many && typed.trim().is_empty() { made_up() } else { typed.to_owned() }
     }
 
@@ -246,6 +242,11 @@ impl Fleet {
         let answers = self
             .each(Absence::IsNormal, |daemon| async move { daemon.query(request.clone()).await })
             .await?;
+        let host_key = host_key.for_tables(
+            &request.by,
+            answers.len(),
+            answers.first().map_or(0, |(_, (table, _))| table.keys.len()),
+        );
         let (tables, sessions): (Vec<_>, Vec<_>) = answers
             .into_iter()
             .map(|(host, (table, session))| (host_key.add_to(table, &host), (host, session)))

@@ -17,7 +17,7 @@ pub enum Cause {
     NotFound,
     Exists,
     /// Beyond this host, or beyond the session in its present state.
-    Unavailable,
+    Precondition,
     Privilege,
     /// The caller has no identity.
     Anonymous,
@@ -45,7 +45,7 @@ impl Cause {
 impl Refusal {
     pub fn of_cgroup(field: &'static str, error: &CgroupError) -> Self {
         let cause = match error {
-            CgroupError::NoHierarchy => Cause::Unavailable,
+            CgroupError::NoHierarchy => Cause::Precondition,
             CgroupError::Escapes(_) => Cause::Invalid,
             CgroupError::Missing { .. } | CgroupError::NoProcess(_) => Cause::NotFound,
             CgroupError::Unreadable { .. } => Cause::Privilege,
@@ -68,7 +68,7 @@ impl Cause {
             Self::Invalid => ("invalid_argument", StatusCode::BAD_REQUEST),
             Self::NotFound => ("not_found", StatusCode::NOT_FOUND),
             Self::Exists => ("already_exists", StatusCode::CONFLICT),
-            Self::Unavailable => ("failed_precondition", StatusCode::BAD_REQUEST),
+            Self::Precondition => ("failed_precondition", StatusCode::BAD_REQUEST),
             Self::Privilege => ("permission_denied", StatusCode::FORBIDDEN),
             Self::Anonymous => ("unauthenticated", StatusCode::UNAUTHORIZED),
             Self::Limit => ("resource_exhausted", StatusCode::TOO_MANY_REQUESTS),
@@ -96,7 +96,7 @@ impl From<EventError> for Refusal {
     fn from(error: EventError) -> Self {
         match error {
             EventError::Invalid(message) => Cause::Invalid.at("spec.events", message),
-            EventError::Unavailable(message) => Cause::Unavailable.at("spec.events", message),
+            EventError::Unavailable(message) => Cause::Precondition.at("spec.events", message),
         }
     }
 }
@@ -113,7 +113,7 @@ impl From<Refusal> for Status {
             Cause::Invalid => Code::InvalidArgument,
             Cause::NotFound => Code::NotFound,
             Cause::Exists => Code::AlreadyExists,
-            Cause::Unavailable => Code::FailedPrecondition,
+            Cause::Precondition => Code::FailedPrecondition,
             Cause::Privilege => Code::PermissionDenied,
             Cause::Anonymous => Code::Unauthenticated,
             Cause::Limit => Code::ResourceExhausted,

@@ -119,12 +119,6 @@ impl Matcher {
 }
 
 impl Selector {
-    /// Whether a target is meant as labels, and not as a path.
-    pub fn is_meant_by(target: &str) -> bool {
-        let target = target.trim();
-        !target.starts_with('/') && (target.starts_with('{') || target.contains(['=', '~']))
-    }
-
     fn and(mut self, label: &str, test: Test) -> Self {
         self.0.push(Matcher { label: label.into(), test, is_negated: false });
         self

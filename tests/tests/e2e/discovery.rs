@@ -20,6 +20,7 @@ fn labels_select_in_sessions_and_in_the_history() {
     for (name, target) in [
         ("one", format!("pod={namespace}/web-2")),
         ("all", format!("namespace={namespace}")),
+        ("none", format!("pod={namespace}/web-2,container!=app")),
         ("short", format!("container={}", &old.id[..12])),
     ] {
         rig.run(&format!("start {target} --name {name} -e page-faults -c 1"));
@@ -31,8 +32,8 @@ fn labels_select_in_sessions_and_in_the_history() {
         Workload::run(cgroup, &format!("faults={faults}"));
     }
     assert_eq!(
-        ["one", "all", "short", "all:pod=batch"].map(|name| touches(&rig, name)),
-        [200, 700, 100, 400]
+        ["one", "none", "all", "short", "all:pod=batch"].map(|name| touches(&rig, name)),
+        [200, 0, 700, 100, 400]
     );
 
     drop(old);

@@ -31,20 +31,11 @@ impl fmt::Display for Caller {
     }
 }
 
+/// Even the sums of a session with such a filter, or its spec, would give an address away.
 fn names_addresses(filter: &str) -> bool {
     let filter = parse_filter(filter, "").ok().flatten();
     filter
         .is_some_and(|filter| filter.comparisons().any(|it| ADDRESS_TERMS.contains(&it.term.name)))
-}
-
-/// Even its sums, or the spec itself, would give an address away.
-fn is_secret(spec: &SessionSpec) -> bool {
-    names_addresses(&spec.filter)
-        || spec
-            .events
-            .iter()
-            .map(|event| event.to_lowercase())
-            .any(|event| event.contains("mem:") || event.contains("breakpoint/"))
 }
 
 impl Caller {
@@ -101,7 +92,7 @@ impl Caller {
     pub fn check_sums(&self, session: &api::Session) -> Result<(), Refusal> {
         match &session.spec {
             // Anyone may have their own part of what the host gathers by itself.
-            Some(spec) if session.owner.is_empty() && !is_secret(spec) => {
+            Some(spec) if session.owner.is_empty() && !names_addresses(&spec.filter) => {
                 let top = CgroupPath::new(&session.cgroup).unwrap_or_else(CgroupPath::root);
                 if self.cgroups.iter().any(|own| top.contains(own)) {
                     Ok(())
@@ -121,7 +112,7 @@ impl Caller {
         )?;
         match &session.spec {
             None => self.require(Role::Admin, "name", "a recording"),
-            Some(spec) if self.role < Role::Admin && is_secret(spec) => {
+            Some(spec) if self.role < Role::Admin && names_addresses(&spec.filter) => {
                 self.require(Role::Admin, "name", "a session that names addresses")
             }
             Some(_) => Ok(()),
@@ -157,7 +148,6 @@ impl Caller {
             (spec.user_stack_bytes.is_some(), "spec.user_stack_bytes", "keeping stack bytes"),
             (spec.phys_data, "spec.phys_data", "sampling physical addresses"),
             (spec.keep_samples, "spec.keep_samples", "keeping a recording"),
-            (is_secret(spec), "spec.events", "a breakpoint"),
         ];
         exposing
             .into_iter()

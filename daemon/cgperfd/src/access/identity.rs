@@ -108,8 +108,6 @@ fn read_token(path: &Path) -> Result<Vec<u8>, String> {
 enum Identity {
     User(u32),
     Group(u32),
-    /// Whoever the socket's mode lets in.
-    Admitted,
     Certificate(String),
     Token(PathBuf),
 }
@@ -183,9 +181,7 @@ impl Rules {
         let admins = [0, Uid::effective().as_raw()]
             .map(|uid| Rule::whole_host(Identity::User(uid), Role::Admin));
         let group = config.listeners.socket_group.as_deref().and_then(|name| group_id(name).ok());
-        let members = group.map(|group| {
-            if config.grants_local_users() { Identity::Group(group) } else { Identity::Admitted }
-        });
+        let members = group.map(Identity::Group);
         let implied = members
             .map(|members| Rule::whole_host(members, Role::Operator))
             .into_iter()
@@ -232,7 +228,7 @@ impl Rules {
             (None, Peer::Process { uid, groups }) => {
                 let fits = |it: &Identity| {
                     matches!(it, Identity::Group(group) if groups.contains(group))
-                        || [Identity::User(*uid), Identity::Admitted].contains(it)
+                        || *it == Identity::User(*uid)
                 };
                 (format!("uid:{uid}"), first(&fits))
             }

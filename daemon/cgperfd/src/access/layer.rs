@@ -120,7 +120,8 @@ impl Gate {
         let ((rules, config), path) = (&*self.policy.read(), request.uri().path());
         let (need, rate) = (need_of(path), config.limits.request_rate);
         if need == Some(Need::Nothing) {
-            return self.pace(path, rate);
+            // A flood must not fail a liveness probe.
+            return if path == "/metrics" { self.pace(path, rate) } else { Ok(()) };
         }
         let caller = match rules.identify(peer, token_of(request).as_deref()) {
             Err(_) if need == Some(Need::Profiles) && config.listeners.open_profiles => {
@@ -187,7 +188,7 @@ impl Authorize {
         Self { gate: gate.clone(), peer: Arc::new(peer), was_admitted: Arc::default() }
     }
 
-    /// It has neither an identity nor a request that was let through.
+    /// Neither it nor any of its requests has had an identity.
     pub fn is_stranger(&self) -> bool {
         !self.was_admitted.load(Ordering::Relaxed)
             && self.gate.policy.read().0.identify(&self.peer, None).is_err()
@@ -212,7 +213,8 @@ impl Authorized {
         let mut name = "anonymous".to_owned();
         let (mut response, mut why) = match gate.admit(&peer, &mut request, &mut name) {
             Ok(()) => {
-                was_admitted.store(true, Ordering::Relaxed);
+                was_admitted
+                    .fetch_or(request.extensions().get::<Caller>().is_some(), Ordering::Relaxed);
                 (routes.oneshot(request).await.into_response(), None)
             }
             Err(refusal) if refusal.cause == Cause::Limit => {

@@ -10,7 +10,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 
 use crate::access::Caller;
-use crate::digest::parse_keys;
+use crate::query::parse_keys;
 use crate::query::{Narrowing, session_of};
 use crate::refusal::{Cause, Refusal, blocking};
 use crate::session::Registry;

@@ -166,7 +166,7 @@ impl ProfilerService for Profiler {
         let (session, _slot) = (self.0.get(&caller, &asked.name)?, self.0.admit_stream()?);
         let tether = || {
             to_control(&self.0, &caller, &asked.name, "stop with its client")
-                .inspect(|session| self.0.tether(session))
+                .inspect(|session| session.tether())
                 .map(Tether)
         };
         let _tether = asked.stop_on_hangup.then(tether).transpose()?;

@@ -1,6 +1,5 @@
 //! What can be wrong with a config that parses.
 
-use cgperf_history::Selector;
 use cgperf_kernel::Host;
 use cgperf_kernel::cgroup::CgroupPath;
 use cgperf_kernel::event::VendorEvents;
@@ -47,7 +46,7 @@ fn check_session(
     {
         return Err(Cause::Invalid.at("spec.cgroup", "a declared session needs a `cgroup`, without `..`, and no `pid`; give one such as /system.slice"));
     }
-    if Selector::is_meant_by(&full.cgroup) {
+    if cgperf_proto::text::is_labels(&full.cgroup) {
         config
             .discovery
             .selector(&full.cgroup)

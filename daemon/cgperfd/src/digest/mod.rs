@@ -16,13 +16,12 @@ use std::sync::Arc;
 use cgperf_filter::Credentials;
 use cgperf_kernel::cgroup::CgroupPath;
 use cgperf_profile::{Key, Labels, Snapshot, Stack, Table, Value};
-use cgperf_record::spelling::suggest;
 use cgperf_record::{RawRecord, Sample, Timestamp};
 
 use branches::BranchSums;
 use carries::{Carries, Carry, UNATTRIBUTED};
 use detail::DetailKeys;
-pub use detail::{field_value, is_reserved};
+pub use detail::{field_value, flag_for, is_reserved};
 pub use intake::Intake;
 use ledger::Ledger;
 pub use ledger::{CgroupSums, CgroupTotals, LATENCY_BUCKETS};
@@ -30,10 +29,8 @@ pub use namer::{DataPlace, ImageId, NamedTask, Namer};
 
 use crate::collect::batch::Tally;
 use crate::config::Limits;
-use crate::refusal::{Cause, Refusal};
 use crate::shape::{Shape, Writer};
 
-const MAX_KEYS: usize = 16;
 const MAX_CACHED_DETAILS: usize = 1 << 14;
 
 /// One sample with all that has been worked out about it.
@@ -257,60 +254,5 @@ impl Digest {
             .into_iter()
             .collect();
         (task, Stack::placeholder(Value::OTHER))
-    }
-}
-
-/// Reads what a client asked to group by. The first of `known` is the default, or for SPE the first two.
-pub fn parse_keys(typed: &[String], known: &[String]) -> Result<Vec<Key>, Refusal> {
-    let refuse = |message: String| Cause::Invalid.at("by", message);
-    let mut keys = Vec::new();
-    for typed in
-        typed.iter().flat_map(|list| list.split(',')).map(str::trim).filter(|name| !name.is_empty())
-    {
-        let exact = known.iter().find(|name| *name == typed);
-        let name = exact
-            .or_else(|| known.iter().find(|name| name.eq_ignore_ascii_case(typed)))
-            .ok_or_else(|| {
-                let remedy = match detail::flag_for(&typed.to_lowercase()) {
-                    Some(flag) => format!("it needs a session sampled with {flag}"),
-                    None => suggest(typed, known, &format!("its keys are {}", known.join(", "))),
-                };
-                refuse(format!("the session has no key `{typed}`; {remedy}"))
-            })?;
-        if !keys.contains(&Key::new(name)) {
-            keys.push(Key::new(name));
-        }
-    }
-    let of_branches = [Key::BRANCH, Key::BLOCK].into_iter().find(|key| keys.contains(key));
-    let suits_branches = [
-        Key::FUNCTION,
-        Key::LINE,
-        Key::DSO,
-        Key::PID,
-        Key::TID,
-        Key::COMM,
-        Key::CPU,
-        Key::CGROUP,
-        Key::EVENT,
-    ];
-    let unsuited =
-        keys.iter().find(|key| Some(*key) != of_branches.as_ref() && !suits_branches.contains(key));
-    match (&of_branches, unsuited) {
-        _ if keys.len() > MAX_KEYS => {
-            Err(refuse(format!("a query may have {MAX_KEYS} keys; name fewer")))
-        }
-        (Some(first), Some(second)) => {
-            Err(refuse(format!("a {first} has no `{second}`; ask for the two apart")))
-        }
-        _ if keys.is_empty() => Ok(known
-            .iter()
-            .take(if known.first().is_some_and(|key| key == Key::SPE_OPERATION.as_ref()) {
-                2
-            } else {
-                1
-            })
-            .map(Key::new)
-            .collect()),
-        _ => Ok(keys),
     }
 }

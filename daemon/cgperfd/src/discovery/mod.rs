@@ -48,7 +48,7 @@ impl Discovery {
 
     fn exclusions(&self) -> Result<Vec<Selector>, String> {
         let parse = |typed: &String| match CgroupPath::new(typed.trim()) {
-            _ if Selector::is_meant_by(typed) => self.selector(typed),
+            _ if cgperf_proto::text::is_labels(typed) => self.selector(typed),
             Some(path) if typed.trim().starts_with('/') => {
                 Ok(Selector::default().and_within(vec![path.to_string()]))
             }

@@ -13,7 +13,6 @@ use axum::routing::{get, post};
 use cgperf_history::{Span, UnixMs};
 
 pub use connect::connect_error;
-pub use types::profile_name;
 
 use crate::access::Caller;
 use crate::session::Registry;

@@ -1,21 +1,13 @@
 //! Profile types: one for each event of each session with history, and one for its samples.
 
-use cgperf_history::{Column, Selector};
+use cgperf_history::Selector;
+use cgperf_profile::Text;
 use cgperf_profile::export::sample_types;
-use cgperf_profile::{Event, Text};
 
 use super::Querier;
 use crate::foreign::querier::v1::{ProfileType, ProfileTypesRequest, ProfileTypesResponse};
-use crate::query::{Past, always_on};
+use crate::query::{Past, always_on, profile_name};
 use crate::refusal::{Cause, Refusal};
-
-/// Only one session may be `process_cpu`, or the same time would be counted twice.
-pub fn profile_name(session: &str, is_always_on: bool, columns: &[Column]) -> String {
-    match columns.first() {
-        Some(first) if is_always_on && first.is_cpu_clock() => "process_cpu".into(),
-        _ => Event::counting(session).identifier(),
-    }
-}
 
 pub struct Kind {
     pub described: ProfileType,

@@ -27,6 +27,7 @@ pub struct Journal {
     pub services: Arc<Services>,
     /// Samples in windows that could not be written.
     pub dropped: u64,
+    pub written: u64,
     /// Why the last window could not be written.
     pub trouble: Option<String>,
     /// For the open window.
@@ -50,6 +51,7 @@ impl Journal {
         Self {
             services: Arc::new(Services::new(max_series)),
             dropped: 0,
+            written: 0,
             trouble: None,
             notes: Vec::new(),
             appender,
@@ -181,7 +183,10 @@ impl Journal {
         match trouble {
             // The next window that can be written tells of this one's losses too.
             Some(_) => self.dropped += window.samples(),
-            None => self.losses = losses::since(&Losses::new(), &accounting),
+            None => {
+                (self.losses, self.written) =
+                    (losses::since(&Losses::new(), &accounting), self.written + window.samples())
+            }
         }
         match (&trouble, &self.trouble) {
             (Some(why), None) => tracing::error!(

@@ -61,6 +61,14 @@ impl Scrape {
             .with_label_values::<&str>(&[])
             .inc_by(daemon.gate.refusals.load(Relaxed));
 
+        self.counter(
+            "history_damaged_reads",
+            "Files of the history that a query could not read to their end.",
+            &[],
+        )?
+        .with_label_values::<&str>(&[])
+        .inc_by(registry.damaged_reads.load(Relaxed));
+
         let windows = self.counter(
             "push_windows",
             "Windows that were sent, rejected for good by the receiver, or too old for it.",

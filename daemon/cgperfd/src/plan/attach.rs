@@ -39,7 +39,7 @@ impl Planner<'_> {
                 Some(why) => {
                     let message =
                         format!("`tasks` mode is not possible: {why}; use --attach cgroup");
-                    return Err(Cause::Unavailable.at("spec.attach", message));
+                    return Err(Cause::Precondition.at("spec.attach", message));
                 }
                 None => Attach::Tasks,
             },
@@ -125,7 +125,7 @@ impl Planner<'_> {
             |group: &Group| group.members.iter().filter(|member| member.pmu.is_some()).count();
         let fits = merged.iter().all(|group| on_pmu(group) <= SURE_HARDWARE_COUNTERS);
         let wanted = target.has_children || self.world.load.cgroup_sessions >= FEW_CGROUP_SESSIONS;
-        let refuse = |message| Err(Cause::Unavailable.at("spec.attach", message));
+        let refuse = |message| Err(Cause::Precondition.at("spec.attach", message));
         let attach = match self.spec.attach() {
             Attach::Tasks => {
                 return refuse(

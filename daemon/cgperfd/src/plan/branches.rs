@@ -73,7 +73,7 @@ impl<'a> Planner<'a> {
             group.members.iter().filter(|it| it.attr.branch_filter.contains(B::COUNTERS)).collect();
         if let (Some(pmu), false) = (pmu, flagged.is_empty()) {
             check_counters(group, &flagged, pmu)
-                .map_err(|why| Cause::Unavailable.at(FIELD, why))?;
+                .map_err(|why| Cause::Precondition.at(FIELD, why))?;
             group.branch_counters = pmu.branch_counters();
         }
         Ok(())
@@ -81,7 +81,7 @@ impl<'a> Planner<'a> {
 
     fn branch_pmu(&self, member: &Member) -> Result<&'a Pmu, Refusal> {
         let (host, name, filter) = (self.world.host, &member.name, member.attr.branch_filter);
-        let refuse = |message: String| Cause::Unavailable.at(FIELD, message);
+        let refuse = |message: String| Cause::Precondition.at(FIELD, message);
         let pmu = host.core_pmus().find(|pmu| Some(&pmu.name) == member.pmu.as_ref());
         let pmu = pmu.filter(|pmu| pmu.records_branches()).ok_or_else(|| {
             refuse(match self.records_branches() {

@@ -87,7 +87,7 @@ impl Planner<'_> {
         }
         if self.groups.len() == before {
             let names: Vec<_> = group.members.iter().map(|event| event.name.as_str()).collect();
-            return Err(Cause::Unavailable.at("spec.events", format!(
+            return Err(Cause::Precondition.at("spec.events", format!(
                 "no online CPU has one PMU that counts {}; put events of different PMUs in different groups",
                 names.join(" and ")
             )));
@@ -121,7 +121,7 @@ impl Planner<'_> {
             let most = self.world.host.max_stack;
             let message =
                 format!("max-stack is above kernel.perf_event_max_stack; give at most {most}");
-            return Err(Cause::Unavailable.at("spec.events", message));
+            return Err(Cause::Precondition.at("spec.events", message));
         }
         Ok(Member { attr, role, name: event.name.clone(), pmu: at.pmu.clone(), unwinding: None })
     }
@@ -174,7 +174,7 @@ impl Planner<'_> {
             }
             rate => return Ok(rate),
         };
-        Err(Cause::Unavailable.at(field, format!(
+        Err(Cause::Precondition.at(field, format!(
             "{cause} is above the kernel's maximum rate (kernel.perf_event_max_sample_rate is {most}); use {remedy}"
         )))
     }

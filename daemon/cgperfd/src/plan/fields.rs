@@ -89,7 +89,7 @@ impl Planner<'_> {
             || fields.contains(F::WEIGHT_STRUCT) && !features.weight_parts;
         if too_new && self.world.host.privileges.profile {
             let message = "this kernel samples neither page sizes nor parts of a weight; use Linux 5.12 or later";
-            return Err(Cause::Unavailable.at("spec", message));
+            return Err(Cause::Precondition.at("spec", message));
         }
         let members = self.groups.iter_mut().flat_map(|group| &mut group.members);
         for Member { attr, .. } in members.filter(|member| matches!(member.role, Role::Samples(_)))

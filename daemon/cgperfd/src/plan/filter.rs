@@ -67,7 +67,7 @@ impl Planner<'_> {
                 let message = format!(
                     "the filter cannot run in the kernel: {obstacle}; use --filter-in daemon"
                 );
-                return Err(Cause::Unavailable.at("spec.filter_in", message));
+                return Err(Cause::Precondition.at("spec.filter_in", message));
             }
             (FilterPlace::Daemon, _) => (FilterPlace::Daemon, None),
             (_, Some(obstacle)) => {

@@ -54,7 +54,7 @@ impl Planner<'_> {
         } else {
             let message = "this host has none of Arm SPE, Intel PEBS and AMD IBS, which sample memory accesses \
                 (most cloud VMs don't expose them); use `-e minor-faults -d` for data addresses, or a bare-metal host";
-            Err(Cause::Unavailable.at("spec.events", message))
+            Err(Cause::Precondition.at("spec.events", message))
         }
     }
 
@@ -114,7 +114,7 @@ impl Planner<'_> {
             return Err(Cause::Invalid.at("spec.frequency", format!("SPE has no frequency, only a period in operations; use -c {DEFAULT_PERIOD} or the like")));
         };
         if !(least..=most).contains(&asked) {
-            return Err(Cause::Unavailable.at("spec.period", format!("this SPE cannot sample every {asked} operations; give -c from {least} to {most}")));
+            return Err(Cause::Precondition.at("spec.period", format!("this SPE cannot sample every {asked} operations; give -c from {least} to {most}")));
         }
         let period = asked - asked % PERIOD_STEP;
         if period != asked {

@@ -114,11 +114,6 @@ pub(super) fn check(spec: &SessionSpec) -> Result<(), Refusal> {
             "this daemon does not know that place for a filter; use kernel or daemon",
         ),
         (
-            !spec.history || !spec.events.iter().any(|event| event.to_lowercase().contains("mem:")),
-            "spec.history",
-            "a breakpoint's name is an address, which history would show to every viewer; leave out --history",
-        ),
-        (
             spec.filter_in == 0 || !spec.filter.trim().is_empty(),
             "spec.filter_in",
             "there is a place for a filter but no filter; give one with --filter",

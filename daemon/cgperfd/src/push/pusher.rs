@@ -86,7 +86,7 @@ impl Pusher {
         let is_always_on = crate::query::always_on(&self.registry).as_deref() == Some(session);
         let origin = Origin {
             host: &self.registry.host.name,
-            name: crate::grafana::profile_name(session, is_always_on, &window.columns),
+            name: crate::query::profile_name(session, is_always_on, &window.columns),
             session,
             window,
         };
@@ -126,10 +126,7 @@ impl Pusher {
                             );
                         }
                         // A fleet's hosts all close their windows at once, and should not all retry at once.
-                        let jitter =
-                            std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), 0)
-                                as f64
-                                / u64::MAX as f64;
+                        let jitter = fastrand::f64();
                         self.sleep(backoff.mul_f64(0.5 + jitter / 2.0))?;
                         backoff = LONGEST_BACKOFF.min(2 * backoff);
                     }

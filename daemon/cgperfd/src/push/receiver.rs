@@ -6,7 +6,7 @@ use std::time::Duration;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use prost::Message;
 use ureq::http::{Request, Uri};
-use ureq::tls::{Certificate, ClientCert, PemItem, PrivateKey, RootCerts, TlsConfig, parse_pem};
+use ureq::tls::{Certificate, ClientCert, PrivateKey, RootCerts, TlsConfig};
 
 use crate::config::{Protocol, Push};
 use crate::foreign::otlp;
@@ -32,13 +32,10 @@ fn read(path: &Path) -> Result<Vec<u8>, String> {
 }
 
 fn certificates(path: &Path) -> Result<Vec<Certificate<'static>>, String> {
-    let found: Vec<_> = parse_pem(&read(path)?)
-        .flatten()
-        .filter_map(|item| if let PemItem::Certificate(it) = item { Some(it) } else { None })
-        .collect();
-    Some(found)
-        .filter(|found| !found.is_empty())
-        .ok_or_else(|| format!("{} has no certificate; give a PEM file", path.display()))
+    Ok(crate::serve::certificates(path)?
+        .iter()
+        .map(|der| Certificate::from_der(der).to_owned())
+        .collect())
 }
 
 fn tls(push: &Push) -> Result<TlsConfig, String> {

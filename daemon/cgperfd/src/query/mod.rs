@@ -1,5 +1,6 @@
 //! Answers a query from a session's memory or from its history, narrowed to what was asked and may be seen.
 
+mod keys;
 mod narrowing;
 mod past;
 mod timeline;
@@ -11,12 +12,12 @@ use cgperf_history::{Selector, Span, UnixMs};
 use cgperf_profile::{Key, Table};
 use cgperf_proto as api;
 
+pub use keys::parse_keys;
 pub use narrowing::Narrowing;
 pub use past::Past;
 pub use timeline::Timeline;
 
 use crate::access::Caller;
-use crate::digest::parse_keys;
 use crate::refusal::{Cause, Refusal, blocking};
 use crate::session::{Registry, Session};
 
@@ -32,15 +33,27 @@ pub async fn run<T: Send + 'static>(
     blocking(move || (work(&registry), turn).0).await
 }
 
-/// The session of that name, or else the first with history that samples, the config's before others.
+/// A session with history that samples: the config's before others, and then the one of that name.
 pub fn always_on(registry: &Registry) -> Option<String> {
     let mut sessions = registry.all();
     sessions.retain(|session| !session.shape.counting && session.published().services.is_some());
     let best = sessions.iter().min_by_key(|session| {
-        (session.name != ALWAYS_ON, !session.owner.is_config(), !session.published().is_running())
+        (!session.owner.is_config(), session.name != ALWAYS_ON, !session.published().is_running())
     });
     let stored = || registry.history.contents().into_keys().min_by_key(|name| name != ALWAYS_ON);
     best.map(|session| session.name.clone()).or_else(stored)
+}
+
+/// Only one session may be `process_cpu`, or the same time would be counted twice.
+pub fn profile_name(
+    session: &str,
+    is_always_on: bool,
+    columns: &[cgperf_history::Column],
+) -> String {
+    match columns.first() {
+        Some(first) if is_always_on && first.is_cpu_clock() => "process_cpu".into(),
+        _ => cgperf_profile::Event::counting(session).identifier(),
+    }
 }
 
 /// An empty name stands for the always-on session.
@@ -49,7 +62,7 @@ pub fn name_of(registry: &Registry, typed: &str) -> Result<String, Refusal> {
     Some(typed.trim().to_owned())
         .filter(|name| !name.is_empty())
         .or_else(|| always_on(registry))
-        .ok_or_else(|| Cause::Unavailable.at("name", message))
+        .ok_or_else(|| Cause::Precondition.at("name", message))
 }
 
 /// One that exists now, and whose sums the caller may read.

@@ -7,8 +7,8 @@ use cgperf_profile::{Key, Table};
 use cgperf_proto::{self as api, State};
 
 use super::Question;
+use super::parse_keys;
 use crate::access::Caller;
-use crate::digest::parse_keys;
 use crate::journal::accounting_of;
 use crate::refusal::{Cause, Refusal};
 use crate::session::{Registry, Session, ratios};
@@ -29,7 +29,7 @@ impl<'a> Past<'a> {
         let writes = |session: &Arc<Session>| session.published().services.is_some();
         match (registry.history.contents().contains_key(name), session) {
             (false, None) => Err(registry.no_such_session(caller, name)),
-            (false, Some(session)) if !writes(&session) => Err(Cause::Unavailable.at("since_unix_ns", format!("the session `{name}` has no history; leave out the times, or start one with --history"))),
+            (false, Some(session)) if !writes(&session) => Err(Cause::Precondition.at("since_unix_ns", format!("the session `{name}` has no history; leave out the times, or start one with --history"))),
             (_, session) => Ok(Self { name: name.to_owned(), registry, session: session.filter(writes) }),
         }
     }
@@ -39,7 +39,9 @@ impl<'a> Past<'a> {
         let running = registry.all().into_iter().map(|session| session.name.clone());
         let names: std::collections::BTreeSet<_> =
             registry.history.contents().into_keys().chain(running).collect();
-        names.iter().flat_map(|name| Self::of(registry, caller, name)).collect()
+        // Nothing says whose a history is once its session has gone.
+        let is_listed = |past: &Self| past.session.is_some() || !caller.is_confined();
+        names.iter().flat_map(|name| Self::of(registry, caller, name)).filter(is_listed).collect()
     }
 
     /// Its latest events, and whether it takes no samples.
@@ -67,6 +69,9 @@ impl<'a> Past<'a> {
         );
         let damage = stored.read(&mut visit);
         damage.iter().for_each(|damage| tracing::warn!("{damage}"));
+        self.registry
+            .damaged_reads
+            .fetch_add(damage.len() as u64, std::sync::atomic::Ordering::Relaxed);
         open.into_iter().for_each(visit);
         damage
     }

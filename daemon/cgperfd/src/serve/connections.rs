@@ -63,10 +63,11 @@ impl Server {
         };
         tokio::select! {
             _ = &mut connection => return,
-            true = is_stranger => return,
-            _ = self.farewell.changed() => connection.as_mut().graceful_shutdown(),
+            true = is_stranger => {}
+            _ = self.farewell.changed() => {}
         }
-        let _ = connection.await;
+        connection.as_mut().graceful_shutdown();
+        let _ = timeout(GREETING_TIME, connection).await;
     }
 
     async fn accept_all<

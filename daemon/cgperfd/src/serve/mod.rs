@@ -1,8 +1,8 @@
 //! The daemon's life, from binding its listeners to shutting down.
 
 mod connections;
-mod reload;
 mod routes;
+mod routine;
 mod socket;
 mod tls;
 
@@ -20,8 +20,8 @@ use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 
 use connections::Server;
-pub use reload::Loader;
-pub use tls::tls_config;
+pub use routine::Loader;
+pub use tls::{certificates, tls_config};
 
 use crate::access::Gate;
 use crate::api::Profiler;

@@ -46,7 +46,7 @@ pub struct Recipe {
 }
 
 /// What events that have been closed pass on to those that replace them.
-pub struct Past {
+pub struct Carryover {
     pub elapsed: Duration,
     totals: Totals,
     starvation: StarvationMeter,
@@ -56,7 +56,7 @@ pub struct Past {
 
 pub struct Live {
     pub recipe: Recipe,
-    past: Past,
+    carried: Carryover,
     pub plan: Plan,
     pub follower: Option<Follower>,
     pub started: Instant,
@@ -93,13 +93,13 @@ impl Live {
     /// Joins the source. Events of the session's own are attached after this.
     pub fn new(
         (plan, recipe): (Plan, Recipe),
-        past: Option<Past>,
+        carried: Option<Carryover>,
         (source, inlet): (Arc<Source>, Arc<Inlet>),
         data: Option<DataLease>,
         exact_loss: bool,
     ) -> Self {
         let tracker = &source.tracker;
-        let past = past.unwrap_or_else(|| Past {
+        let carried = carried.unwrap_or_else(|| Carryover {
             elapsed: Duration::ZERO,
             totals: Totals {
                 events: vec![Default::default(); plan.shape.events.len()],
@@ -116,7 +116,7 @@ impl Live {
                 Namer::new(tracker.symbolizer.clone(), Some(tracker.clone()), &plan.shape),
                 tracker.world.clone(),
             ),
-            totals: past.totals.clone(),
+            totals: carried.totals.clone(),
             close_calls: source.close_calls(),
             sideband_lost_before: tracker.lost(),
             late_threads: 0,
@@ -130,7 +130,7 @@ impl Live {
             _data: data,
             plan,
             recipe,
-            past,
+            carried,
             source,
             inlet,
             baseline,
@@ -138,22 +138,22 @@ impl Live {
     }
 
     pub fn elapsed(&self) -> Duration {
-        self.past.elapsed + self.started.elapsed()
+        self.carried.elapsed + self.started.elapsed()
     }
 
     /// Call it after a final round.
-    pub fn as_past(&self) -> Past {
-        Past {
+    pub fn carryover(&self) -> Carryover {
+        Carryover {
             elapsed: self.elapsed(),
             totals: self.totals.clone(),
-            starvation: self.past.starvation.clone(),
+            starvation: self.carried.starvation.clone(),
             sideband_lost: self.sideband_lost(),
-            late_threads: self.past.late_threads + self.late_threads,
+            late_threads: self.carried.late_threads + self.late_threads,
         }
     }
 
     fn sideband_lost(&self) -> u64 {
-        self.past.sideband_lost + self.source.tracker.lost() - self.sideband_lost_before
+        self.carried.sideband_lost + self.source.tracker.lost() - self.sideband_lost_before
     }
 
     pub fn serve(&self, outlets: &Outlets) {
@@ -211,7 +211,7 @@ impl Live {
             || is_review
             || counts_itself
         {
-            let totals = self.source.totals().rebased(&self.baseline, &self.past.totals);
+            let totals = self.source.totals().rebased(&self.baseline, &self.carried.totals);
             let before = std::mem::replace(&mut self.totals, totals);
             if counts_itself {
                 let rises = self
@@ -256,7 +256,7 @@ impl Live {
     /// Looks at what changes slowly and costs a few files to read.
     fn review(&mut self, digest: &mut Digest) {
         self.reviewed = Instant::now();
-        self.past.starvation.read(&self.recipe.cgroup);
+        self.carried.starvation.read(&self.recipe.cgroup);
         digest.forget_cgroups(|path| self.recipe.cgroup.hierarchy.id_of(path).is_some());
         if !self.recipe.cgroup.is_removed() {
             let usable = usable_cpus(&self.plan, &self.recipe.cgroup);
@@ -296,7 +296,7 @@ impl Live {
 
     pub fn describe(&self, digest: &Digest, session: &mut api::Session) {
         session.elapsed_ns = self.elapsed().as_nanos() as u64;
-        session.cpu = Some(self.past.starvation.total.clone());
+        session.cpu = Some(self.carried.starvation.total.clone());
         session.notes = self.plan.notes.iter().chain(&self.intake.namer.advice).cloned().collect();
         session.notes.extend(self.recipe.slowdown_note());
         if !self.uncovered_cpus.is_empty() {
@@ -311,7 +311,7 @@ impl Live {
         accounting.readings_lost = readings_lost.max(accounting.readings_lost);
         accounting.filtered += self.totals.filtered;
         accounting.sideband_lost = self.sideband_lost();
-        accounting.late_threads = self.past.late_threads + self.late_threads;
+        accounting.late_threads = self.carried.late_threads + self.late_threads;
         accounting.not_counted.clear();
         let counted = self.counted(digest);
         for (index, event) in self.plan.shape.events.iter().enumerate() {

@@ -1,21 +1,11 @@
-//! One session, from its start to its removal. Its methods block, and take turns.
+//! One session, from its start to its removal. Its methods block, and take turns. `registry` has them all.
 
-mod admission;
-mod budget;
-mod declared;
-mod import;
 mod live;
-mod open;
 mod outlets;
 mod registry;
-mod reopen;
-mod saved;
-mod start;
 mod starvation;
 mod streams;
 mod sums;
-mod target;
-mod upkeep;
 
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Weak};
@@ -27,14 +17,12 @@ use cgperf_proto::{self as api, State};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore, watch};
 
-use admission::Footprint;
 use live::{Freshness, Live};
 use outlets::Outlets;
-pub use registry::Registry;
-pub use start::StartRequest;
+use registry::Footprint;
+pub use registry::{Registry, StartRequest, Upkeep};
 pub use streams::SampleStream;
 pub use sums::{Tap, ratios};
-pub use upkeep::Upkeep;
 
 use crate::access::Caller;
 use crate::config::Config;
@@ -251,12 +239,16 @@ impl Session {
     /// For when a round has panicked, and another might too.
     fn abort(&self) {
         let reason = INTERNAL_ERROR.into();
-        let last = api::Session {
+        let mut last = api::Session {
             state: State::Failed.into(),
             reason,
             ..self.published().session.clone()
         };
-        self.finish(&mut self.work.lock(), &last);
+        let work = &mut *self.work.lock();
+        if let (Some(journal), Some(accounting)) = (&work.journal, &mut last.accounting) {
+            accounting.history_dropped = accounting.samples.saturating_sub(journal.written);
+        }
+        self.finish(work, &last);
     }
 
     pub fn refresh(&self) -> api::Session {

@@ -29,7 +29,7 @@ impl Session {
     fn kept_in(&self, work: &mut Work) -> Result<(Kept, api::Session), Refusal> {
         let spool = work.outlets.spool.as_mut().ok_or_else(|| {
             let state = if work.live.is_some() { "keeps" } else { "has ended and kept" };
-            Cause::Unavailable.at("name", format!("the session `{}` {state} no samples; use `perfctl report`, or start one with --keep-samples", self.name))
+            Cause::Precondition.at("name", format!("the session `{}` {state} no samples; use `perfctl report`, or start one with --keep-samples", self.name))
         })?;
         Ok((spool.kept(), work.status.clone()))
     }
@@ -44,24 +44,16 @@ impl Session {
     pub fn stream(&self, filter: Option<BoundFilter>) -> Result<SampleStream, Refusal> {
         check_streamable(&self.shape)?;
         let work = &mut *self.work.lock();
-        if let Some(bound) = &filter {
-            crate::plan::check_recorded_fields(&bound.filter, &self.shape, work.live.is_some())?;
-        }
         self.round(work, Freshness::Now, None);
         let Some(live) = &work.live else { return self.replay(work, filter) };
         if work.outlets.subscribers.len() >= self.config.limits.streams_per_session {
             return Err(self.too_many_streams());
         }
-        let (mut subscriber, stream) = Subscriber::new(
-            &self.shape,
-            filter,
-            self.config.limits.stream_buffer.0 as usize,
-            WhenFull::Drop,
-        );
+        let (mut subscriber, stream) = live_reader(&self.shape, filter, &self.config.limits)?;
         subscriber.announce(&work.status);
         work.outlets.subscribe(subscriber);
         live.serve(&work.outlets);
-        Ok(Box::pin(stream))
+        Ok(stream)
     }
 
     fn replay(
@@ -101,7 +93,21 @@ impl Session {
     }
 }
 
-pub fn check_streamable(shape: &Shape) -> Result<(), Refusal> {
+pub fn live_reader(
+    shape: &std::sync::Arc<Shape>,
+    filter: Option<BoundFilter>,
+    limits: &crate::config::Limits,
+) -> Result<(Subscriber, SampleStream), Refusal> {
+    check_streamable(shape)?;
+    filter
+        .iter()
+        .try_for_each(|bound| crate::plan::check_recorded_fields(&bound.filter, shape, true))?;
+    let (subscriber, stream) =
+        Subscriber::new(shape, filter, limits.stream_buffer.0 as usize, WhenFull::Drop);
+    Ok((subscriber, Box::pin(stream)))
+}
+
+fn check_streamable(shape: &Shape) -> Result<(), Refusal> {
     let message = "a counting session takes no samples; stream it with --aggregates";
-    (!shape.counting).then_some(()).ok_or_else(|| Cause::Unavailable.at("name", message))
+    (!shape.counting).then_some(()).ok_or_else(|| Cause::Precondition.at("name", message))
 }

@@ -29,32 +29,32 @@ impl OpenError {
                 "the daemon needs CAP_PERFMON, and no security module or lockdown may forbid it",
             ),
             Some(Errno::NOENT) => (
-                Cause::Unavailable,
+                Cause::Precondition,
                 "this CPU does not have the event, so choose another from `perfctl events`",
             ),
-            Some(Errno::NODEV) => (Cause::Unavailable, "the CPU has gone offline, so try again"),
+            Some(Errno::NODEV) => (Cause::Precondition, "the CPU has gone offline, so try again"),
             Some(Errno::BUSY) => {
-                (Cause::Unavailable, "another program has the PMU to itself, so stop that one")
+                (Cause::Precondition, "another program has the PMU to itself, so stop that one")
             }
             Some(Errno::TOOBIG) => (
-                Cause::Unavailable,
+                Cause::Precondition,
                 "the kernel is too old for one of its terms or the group is too large, so ask for less",
             ),
             _ if unsupported && attr.fields.contains(SampleFields::BRANCH_STACK) => {
-                (Cause::Unavailable, "the PMU cannot record these branches with it, so try -j any")
+                (Cause::Precondition, "the PMU cannot record these branches with it, so try -j any")
             }
             _ if unsupported && attr.precision > 0 => {
-                (Cause::Unavailable, "the PMU cannot sample it so precisely, so use fewer `p`")
+                (Cause::Precondition, "the PMU cannot sample it so precisely, so use fewer `p`")
             }
             _ if unsupported && position > 0 => (
-                Cause::Unavailable,
+                Cause::Precondition,
                 "it does not fit on the PMU with the rest of its group, so make the group smaller",
             ),
             Some(Errno::OPNOTSUPP) => (
-                Cause::Unavailable,
+                Cause::Precondition,
                 "its PMU cannot sample, so count it with `perfctl stat` or sample `cpu-clock`",
             ),
-            _ => (Cause::Unavailable, "check its terms, modifiers and rate with --dry-run"),
+            _ => (Cause::Precondition, "check its terms, modifiers and rate with --dry-run"),
         };
         let message =
             format!("the kernel will not open `{}` on CPU {cpu}: {error}; {why}", member.name);
@@ -75,7 +75,7 @@ pub(super) fn of_cgroup(cgroup: &Cgroup, error: io::Error) -> Refusal {
     let (path, root) = (&cgroup.path, cgroup.hierarchy.mount().directory.display());
     match Errno::from_io_error(&error) {
         Some(Errno::NOENT) if cgroup.is_removed() => Cause::NotFound.at("spec.cgroup", format!("the cgroup {path} has just been removed; choose another")),
-        Some(Errno::NOENT) => Cause::Unavailable.at("spec.cgroup", format!(
+        Some(Errno::NOENT) => Cause::Precondition.at("spec.cgroup", format!(
             "the cgroup {path} takes no perf events until its hierarchy has a controller enabled; \
              run `echo +pids > {root}/cgroup.subtree_control`"
         )),
@@ -83,7 +83,7 @@ pub(super) fn of_cgroup(cgroup: &Cgroup, error: io::Error) -> Refusal {
         Some(Errno::ACCESS | Errno::PERM) => Cause::Privilege.at("", format!(
             "the kernel forbids perf events here: {error}; grant the daemon CAP_PERFMON, and allow perf_event_open in its seccomp profile"
         )),
-        _ => Cause::Unavailable.at("spec.cgroup", format!("the kernel will not watch the cgroup {path}: {error}; use a kernel with CONFIG_CGROUP_PERF")),
+        _ => Cause::Precondition.at("spec.cgroup", format!("the kernel will not watch the cgroup {path}: {error}; use a kernel with CONFIG_CGROUP_PERF")),
     }
 }
 

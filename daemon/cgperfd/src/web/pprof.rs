@@ -31,7 +31,7 @@ pub async fn profile(
     let begin = move || {
         let session = session_of(&registry, &caller, &given.session(&registry, &caller)?)?;
         if session.shape.counting || !session.published().is_running() {
-            return Err(Cause::Unavailable.at(
+            return Err(Cause::Precondition.at(
                 "",
                 format!(
                     "the session `{}` is taking no samples; name one that is, as in ?session=NAME",

@@ -59,7 +59,11 @@ fn timeline(
 
 fn view(registry: &Registry, caller: &Caller, given: &Parameters) -> Result<Json, Refusal> {
     let (name, service) = (given.session(registry, caller)?, given.text("service"));
-    let (past, session) = (Past::of(registry, caller, &name).ok(), registry.find(&name));
+    let session = registry.find(&name);
+    // An earlier session may have left history under the name.
+    let past = Past::of(registry, caller, &name)
+        .ok()
+        .filter(|_| session.as_ref().is_none_or(|it| it.published().services.is_some()));
     let span = past.as_ref().map(|_| range(given)).transpose()?;
     let has = |key: &Key| {
         span.is_some()
@@ -89,10 +93,7 @@ fn view(registry: &Registry, caller: &Caller, given: &Parameters) -> Result<Json
         if has(&Key::SERVICE) { ask(&[Key::SERVICE], &everything)?.0 } else { Default::default() };
     let of_services = services.events.iter().position(|known| Some(&*known.name) == event);
     services.sort(of_services);
-    let stored = Past::all(registry, caller)
-        .into_iter()
-        .filter(|_| !caller.is_confined())
-        .map(|past| (past.name, "history"));
+    let stored = Past::all(registry, caller).into_iter().map(|past| (past.name, "history"));
     let readable = registry
         .all()
         .into_iter()

@@ -6,13 +6,14 @@ use std::sync::Arc;
 use cgperf_history::UnixMs;
 use cgperf_proto::{self as api, FilterPlace, State};
 
-use super::outlets::Outlets;
+use super::Registry;
 use super::target::bind_filter;
-use super::{Registry, Session, Work};
 use crate::access::Caller;
 use crate::plan;
 use crate::recording::Import;
 use crate::refusal::Refusal;
+use crate::session::outlets::Outlets;
+use crate::session::{Session, Work};
 
 impl Registry {
     pub fn import(

@@ -10,9 +10,10 @@ use cgperf_kernel::cgroup::CgroupPath;
 use cgperf_proto::SessionSpec;
 use serde::{Deserialize, Serialize};
 
-use super::{Registry, Session, StartRequest, Work};
+use super::{Registry, StartRequest};
 use crate::access::Caller;
 use crate::plan::Plan;
+use crate::session::{Session, Work};
 use crate::state;
 
 /// A run that dies sooner may have died of one of its sessions.
@@ -39,6 +40,7 @@ struct Saved {
 #[derive(Default)]
 pub struct Roster {
     saved: Saved,
+    is_unsaved: bool,
     /// `None` before the sessions are restored and once they are being shut down.
     open_since: Option<Instant>,
 }
@@ -63,6 +65,10 @@ impl Resumed {
 }
 
 impl Session {
+    pub fn tether(&self) {
+        self.is_tethered.store(true, Ordering::Relaxed);
+    }
+
     fn to_saved(&self) -> Option<SavedSession> {
         let status = &self.published().session;
         let is_lasting = status.state() == cgperf_proto::State::Running
@@ -91,15 +97,18 @@ impl Registry {
     }
 
     fn write_roster(&self, roster: &mut Roster, saved: Saved) {
-        if saved != roster.saved
-            && let Err(error) = state::save(&self.roster_file(), &saved)
-        {
+        let outcome = if saved == roster.saved && !roster.is_unsaved {
+            Ok(())
+        } else {
+            state::save(&self.roster_file(), &saved)
+        };
+        if let (Err(error), false) = (&outcome, roster.is_unsaved) {
             tracing::error!(
-                "cannot write {}, so a restart would not restore the right sessions: {error}",
+                "cannot write {}, so for now a restart would not restore the right sessions: {error}",
                 self.roster_file().display()
             );
         }
-        roster.saved = saved;
+        (roster.saved, roster.is_unsaved) = (saved, outcome.is_err());
     }
 
     pub fn save_roster(&self) {
@@ -123,10 +132,6 @@ impl Registry {
         self.roster.lock().open_since = Instant::now().checked_sub(PROBATION);
         self.save_roster();
         self.roster.lock().open_since = None;
-    }
-
-    pub fn tether(&self, session: &Session) {
-        session.is_tethered.store(true, Ordering::Relaxed);
     }
 
     pub(super) fn restore(self: &Arc<Self>) {

@@ -73,7 +73,7 @@ impl Upkeep {
             .min()
             .unwrap_or(now);
         let outcome = store.coarsen(now, &mut |session, hour| {
-            hour >= pushed_from
+            hour.plus(std::time::Duration::from_hours(1)) > pushed_from
                 || self.spared.contains(last_asked.insert((session.to_owned(), hour)))
         });
         if let Err(error) = outcome {

@@ -1,4 +1,15 @@
-//! Every session of the daemon, by name.
+//! Every session of the daemon, by name. A start goes through `start`, `target`, `admission` and `open`.
+
+mod admission;
+mod budget;
+mod declared;
+mod import;
+mod open;
+mod reopen;
+mod saved;
+mod start;
+mod target;
+mod upkeep;
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -12,9 +23,13 @@ use parking_lot::{Mutex, RwLock};
 use tokio::sync::Semaphore;
 use tokio::task::{AbortHandle, spawn_blocking};
 
-use super::open::Machinery;
-use super::saved::Roster;
-use super::target::bind_filter;
+pub use admission::Footprint;
+use open::Machinery;
+use saved::Roster;
+pub use start::StartRequest;
+use target::bind_filter;
+pub use upkeep::Upkeep;
+
 use super::{SampleStream, Session};
 use crate::access::Caller;
 use crate::config::Config;
@@ -33,7 +48,7 @@ struct Entry {
 }
 
 pub struct Registry {
-    pub(super) config: RwLock<Arc<Config>>,
+    config: RwLock<Arc<Config>>,
     pub host: Host,
     pub instance: String,
     pub bpf: Bpf,
@@ -41,14 +56,16 @@ pub struct Registry {
     pub catalog: Arc<Catalog>,
     pub history: Arc<Store>,
     pub queries: Arc<Semaphore>,
+    /// Files of the history that a query could not read to their end.
+    pub damaged_reads: AtomicU64,
     /// Each open stream holds a clone.
-    pub(super) streams: Arc<()>,
-    pub(super) roster: Mutex<Roster>,
+    streams: Arc<()>,
+    roster: Mutex<Roster>,
     /// Sessions in the config that this host goes without.
     pub forgone: Mutex<Vec<String>>,
     /// Also makes starts take turns, so that a name and the limits are checked once.
-    pub(super) machinery: Mutex<Machinery>,
-    pub(super) tracker: Mutex<Weak<crate::tracker::Tracker>>,
+    machinery: Mutex<Machinery>,
+    tracker: Mutex<Weak<crate::tracker::Tracker>>,
     sessions: Mutex<BTreeMap<String, Entry>>,
     names_made: AtomicU64,
     is_closing: AtomicBool,
@@ -74,7 +91,7 @@ async fn drive(session: Arc<Session>, registry: Weak<Registry>) {
 impl Registry {
     pub fn new(config: Config, host: Host) -> Arc<Self> {
         let (bpf, machinery, sessions, names_made, is_closing) = Default::default();
-        let (streams, roster, forgone) = Default::default();
+        let (streams, roster, forgone, damaged_reads) = Default::default();
         let catalog = Arc::<Catalog>::default();
         catalog.configure(&config.discovery);
         Arc::new(Self {
@@ -85,14 +102,12 @@ impl Registry {
             )),
             queries: Arc::new(Semaphore::new(QUERIES_AT_ONCE)),
             config: RwLock::new(Arc::new(config)),
-            instance: format!(
-                "{:016x}",
-                std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), 0)
-            ),
+            instance: format!("{:016x}", fastrand::u64(..)),
             catalog,
             streams,
             roster,
             forgone,
+            damaged_reads,
             host,
             bpf,
             machinery,
@@ -169,7 +184,7 @@ impl Registry {
             .unwrap_or_default())
     }
 
-    pub(super) fn add(self: &Arc<Self>, session: &Arc<Session>) {
+    fn add(self: &Arc<Self>, session: &Arc<Session>) {
         let mut sessions = self.sessions.lock();
         let driver = tokio::spawn(drive(session.clone(), Arc::downgrade(self))).abort_handle();
         sessions.insert(session.name.clone(), Entry { session: session.clone(), driver });

@@ -14,14 +14,15 @@ use cgperf_record::{CpuId, SampleFields};
 use hashbrown::HashMap;
 use tokio::sync::Notify;
 
-use super::live::{Live, Past, Recipe};
-use super::outlets::Outlets;
+use super::Registry;
 use super::target::bind_filter;
-use super::{Registry, Session};
 use crate::collect::{BoundFilter, Claim, Collectors, Inlet};
 use crate::discovery::Membership;
 use crate::plan::{Layout, Plan};
 use crate::refusal::{Cause, Refusal};
+use crate::session::Session;
+use crate::session::live::{Carryover, Live, Recipe};
+use crate::session::outlets::Outlets;
 use crate::source::{self, Follower, KernelFilter, Source};
 use crate::tracker::Tracker;
 
@@ -93,7 +94,11 @@ impl Machinery {
 
 impl Registry {
     /// The kernel would say only that the PMU is busy.
-    fn refuse_rival_spe(&self, machinery: &Machinery, layout: &Layout) -> Result<(), Refusal> {
+    pub(super) fn refuse_rival_spe(
+        &self,
+        machinery: &Machinery,
+        layout: &Layout,
+    ) -> Result<(), Refusal> {
         let is_rival = |other: &Layout| {
             other != layout
                 && layout
@@ -112,7 +117,7 @@ impl Registry {
         };
         self.all().into_iter().find(holds).map_or(Ok(()), |holder| {
   let (name, events) = (&holder.name, holder.published().session.events.join(","));
-  Err(Cause::Unavailable.at("spec.events", format!("a CPU's SPE has one owner, and the session `{name}` holds it with other settings ({events}); \
+  Err(Cause::Precondition.at("spec.events", format!("a CPU's SPE has one owner, and the session `{name}` holds it with other settings ({events}); \
    stop that one, or ask for the same terms, period and ring size")))
  })
     }
@@ -174,7 +179,7 @@ impl Registry {
             plan.shape.writers.iter().map(|writer| &writer.attr),
         );
         self.bpf.load(filter, &ancestors, attrs).map_err(|why| {
-            Cause::Unavailable.at(
+            Cause::Precondition.at(
                 "spec.filter",
                 format!("the kernel will not load the filter: {why}; use --filter-in daemon"),
             )
@@ -186,8 +191,9 @@ impl Registry {
         machinery: &mut Machinery,
         host: &Host,
         (plan, recipe): (Plan, Recipe),
-        past: Option<Past>,
-        (outlets, wake): (&Outlets, &Arc<Notify>),
+        carried: Option<Carryover>,
+        outlets: &Outlets,
+        wake: &Arc<Notify>,
     ) -> Result<Live, Refusal> {
         let ((inlet, filter), cgroup) =
             (self.inlet_for(&plan, &recipe, outlets, wake)?, recipe.cgroup.clone());
@@ -201,7 +207,7 @@ impl Registry {
         if !plan.shape.counting {
             tracker.expect(&cgroup);
         }
-        self.refuse_rival_spe(machinery, &plan.layout)?;
+
         let make = || {
             Source::new(&plan.layout, &Arc::new(plan.shape.clone()), filter, &tracker, &collectors)
         };
@@ -212,7 +218,7 @@ impl Registry {
         };
         let mut live = Live::new(
             (plan, recipe),
-            past,
+            carried,
             (source, Arc::new(inlet)),
             data,
             host.features.exact_loss,

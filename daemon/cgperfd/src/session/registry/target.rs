@@ -60,7 +60,7 @@ impl Registry {
         let open = |path: &CgroupPath| {
             hierarchy()?.open(path).map_err(|error| Refusal::of_cgroup(field, &error))
         };
-        if !Selector::is_meant_by(&spec.cgroup) {
+        if !cgperf_proto::text::is_labels(&spec.cgroup) {
             return Ok((open(&path_of(caller, &spec.cgroup, spec.pid, field)?)?, None));
         }
         let selector = self.parse_selector(&spec.cgroup, field)?;
@@ -68,7 +68,10 @@ impl Registry {
         let names_one = NAMING_LABELS.iter().any(|label| selector.pins(label));
         match matching.first() {
             None if names_one || !caller.is_config() => Err(nothing_matches(&spec.cgroup, field)),
-            Some(top) if names_one && matching.iter().all(|path| top.contains(path)) => Ok((open(top)?, None)),
+            Some(top) if names_one && matching.iter().all(|path| top.contains(path)) => {
+    let is_whole = hierarchy()?.subtree(top).iter().all(|path| selector.matches(&self.catalog.labels_of(&path.to_string())));
+    Ok((open(top)?, (!is_whole).then_some(selector)))
+}
             _ if caller.is_confined() => Err(Cause::Privilege.at(field, "those labels could match any cgroup of the host, and you are confined to some; name one pod, container, unit or path")),
             _ => Ok((open(&CgroupPath::root())?, Some(selector))),
         }
@@ -83,7 +86,7 @@ impl Registry {
     ) -> Result<Selector, Refusal> {
         Ok(caller.narrow(match (typed.trim(), pid) {
             ("", None) => Selector::default(),
-            (typed, None) if Selector::is_meant_by(typed) => {
+            (typed, None) if cgperf_proto::text::is_labels(typed) => {
                 self.parse_selector(typed, "target")?
             }
             (typed, None) | (typed @ "", Some(_)) => Selector::default()
@@ -98,7 +101,7 @@ impl Registry {
 
     /// Refuses a target that stands for no cgroup now.
     pub fn check_exists(&self, caller: &Caller, typed: &str) -> Result<(), Refusal> {
-        if Selector::is_meant_by(typed) {
+        if cgperf_proto::text::is_labels(typed) {
             let matching = self.cgroups_matching(&self.selector_for(caller, typed, None)?)?;
             return matching.first().map(drop).ok_or_else(|| nothing_matches(typed, "target"));
         }

@@ -5,11 +5,12 @@ use std::sync::Arc;
 use cgperf_proto::{SessionSpec, State};
 use hashbrown::HashMap;
 
-use super::{CGROUP_REMOVED, Registry, StartRequest};
+use super::{Registry, StartRequest};
 use crate::access::Caller;
 use crate::config::Config;
 use crate::plan::with_preset;
 use crate::refusal::{Cause, Refusal};
+use crate::session::CGROUP_REMOVED;
 
 impl Registry {
     /// One that was stopped on purpose, or ran its time, stays as it is until it is removed.
@@ -46,7 +47,7 @@ impl Registry {
         {
             match self.revive(name, spec) {
                 Ok(()) => drop(complaints.remove(name)),
-                Err(Refusal { cause: Cause::Unavailable, message, .. }) if spec.optional => {
+                Err(Refusal { cause: Cause::Precondition, message, .. }) if spec.optional => {
                     tracing::info!(session = name, "this host goes without it: {message}");
                     self.forgone.lock().push(name.clone());
                 }

@@ -14,8 +14,8 @@ use crate::session::Upkeep;
 /// Reads the config again, with the flags on top.
 pub type Loader = Box<dyn Fn() -> Result<Config, String> + Send + Sync>;
 
-/// Returns the keys whose new values must wait for a restart.
-fn keep_fixed(new: &mut Config, old: &Config) -> Vec<&'static str> {
+/// Returns the keys whose new values must wait for a restart, and puts back those that are read again.
+fn defer_changes(new: &mut Config, old: &Config) -> Vec<&'static str> {
     let Listeners { socket_group, open_profiles, .. } = new.listeners.clone();
     let listeners = Listeners { socket_group, open_profiles, ..old.listeners.clone() };
     let changed = [
@@ -40,7 +40,7 @@ impl Daemon {
         else {
             return;
         };
-        keep_fixed(&mut config, &self.registry.config())
+        defer_changes(&mut config, &self.registry.config())
             .iter()
             .for_each(|key| tracing::warn!("the change to {key} needs a restart"));
         upkeep.reconfigure(config);

@@ -3,19 +3,16 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use cgperf_history::{Appender, Selector, UnixMs};
+use cgperf_history::{Appender, UnixMs};
 use cgperf_kernel::Host;
 use cgperf_kernel::cgroup::Hierarchy;
 use cgperf_proto::{self as api, Attach, FilterPlace, SessionSpec, State};
 use cgperf_symbols::RecordedFiles;
 use tokio::sync::Notify;
 
-use super::live::Recipe;
-use super::outlets::Outlets;
+use super::Registry;
 use super::saved::Resumed;
-use super::streams::check_streamable;
 use super::target::bind_filter;
-use super::{Registry, SampleStream, Session, Work};
 use crate::access::Caller;
 use crate::collect::BoundFilter;
 use crate::config::Limits;
@@ -24,8 +21,11 @@ use crate::journal::Journal;
 use crate::plan::{self, Circumstances, Plan, Target};
 use crate::recording::Spool;
 use crate::refusal::{Cause, Refusal};
+use crate::session::live::Recipe;
+use crate::session::outlets::Outlets;
+use crate::session::streams::live_reader;
+use crate::session::{SampleStream, Session, Work};
 use crate::shape::{Shape, Writer};
-use crate::stream::{Subscriber, WhenFull};
 
 #[derive(Default)]
 pub struct StartRequest {
@@ -49,7 +49,8 @@ impl Registry {
         let config = self.config();
         let mut spec = plan::with_preset(spec, &config.presets)?;
         caller.check_spec(&spec)?;
-        let is_path = !spec.cgroup.trim().is_empty() && !Selector::is_meant_by(&spec.cgroup);
+        let is_path =
+            !spec.cgroup.trim().is_empty() && !cgperf_proto::text::is_labels(&spec.cgroup);
         if let (true, Ok(path)) =
             (is_path, Hierarchy::find().and_then(|all| all.parse_path(&spec.cgroup)))
         {
@@ -104,10 +105,9 @@ impl Registry {
     }
 
     pub fn plan(&self, caller: &Caller, spec: &SessionSpec) -> Result<Plan, Refusal> {
-        let plan = self.plan_on(
-            &self.host.refreshed(),
-            &self.recipe(caller, &self.complete(caller, spec)?)?,
-        )?;
+        let spec = self.complete(caller, spec)?;
+        let plan = self.plan_on(&self.host.refreshed(), &self.recipe(caller, &spec)?)?;
+        self.admit(&self.machinery.lock(), &plan)?;
         bind_filter(&spec.filter, "spec.filter", true).map(|_| plan)
     }
 
@@ -125,14 +125,9 @@ impl Registry {
             .then(|| Spool::new(shape, files(), &self.disk, config.limits.spool.0));
         let mut outlets = Outlets::with_spool(spool.transpose()?);
         let Some(filter) = reader else { return Ok((outlets, None)) };
-        check_streamable(shape)?;
-        filter
-            .iter()
-            .try_for_each(|bound| plan::check_recorded_fields(&bound.filter, shape, true))?;
-        let (subscriber, stream) =
-            Subscriber::new(shape, filter, config.limits.stream_buffer.0 as usize, WhenFull::Drop);
+        let (subscriber, stream) = live_reader(shape, filter, &config.limits)?;
         outlets.subscribe(subscriber);
-        Ok((outlets, Some(Box::pin(stream))))
+        Ok((outlets, Some(stream)))
     }
 
     fn work_for(
@@ -207,10 +202,7 @@ impl Registry {
         let (recipe, name, host) =
             (self.recipe(caller, &spec)?, self.free_name(&request.name)?, self.host.refreshed());
         let mut plan = self.plan_on(&host, &recipe)?;
-        self.check_aggregate_memory()?;
-        if !machinery.has_source_for(&plan) {
-            self.admit(&plan)?;
-        }
+        self.admit(&machinery, &plan)?;
         if let (true, None, Some(time)) =
             (caller.is_remote, request.spec.duration_ns, spec.duration_ns)
         {
@@ -225,7 +217,7 @@ impl Registry {
         let born =
             request.resumed.map_or_else(UnixMs::now, |resumed| resumed.apply(&mut plan, &mut work));
         work.live =
-            Some(self.open(&mut machinery, &host, (plan, recipe), None, (&work.outlets, &wake))?);
+            Some(self.open(&mut machinery, &host, (plan, recipe), None, &work.outlets, &wake)?);
         let session = Session::new(shape, &self.config(), work, wake, (caller.clone(), born));
         session
             .work
@@ -242,7 +234,7 @@ impl Registry {
         );
         self.add(&session);
         if stream.is_some() {
-            self.tether(&session);
+            session.tether();
         }
         self.save_roster();
         Ok(Started { session, stream, is_new: true })

@@ -3,16 +3,17 @@
 use cgperf_history::UnixMs;
 use cgperf_proto::{self as api, State};
 
-use super::live::{Freshness, Past, Recipe};
+use super::Registry;
 use super::open::Machinery;
-use super::{Registry, Session, Work};
 use crate::refusal::{Cause, Refusal};
+use crate::session::live::{Carryover, Freshness, Recipe};
+use crate::session::{Session, Work};
 
 const MAX_GAPS: usize = 16;
 
 struct Suspended {
     recipe: Recipe,
-    past: Past,
+    carried: Carryover,
     plan: crate::plan::Plan,
     since: UnixMs,
 }
@@ -27,7 +28,7 @@ impl Work {
         // The accounting so far depends on both.
         (recipe.spec.attach, recipe.spec.filter_in) =
             (live.plan.attach.into(), live.plan.filter_in.into());
-        Some(Suspended { recipe, past: live.as_past(), plan: live.plan.clone(), since })
+        Some(Suspended { recipe, carried: live.carryover(), plan: live.plan.clone(), since })
     }
 
     pub(super) fn note_gap(&mut self, since: UnixMs, reason: &str) {
@@ -49,17 +50,17 @@ impl Registry {
         suspended: Suspended,
         reason: &str,
     ) {
-        let Suspended { recipe, past, plan: before, since } = suspended;
+        let Suspended { recipe, carried, plan: before, since } = suspended;
         let open = || -> Result<_, Refusal> {
             let host = self.host.refreshed();
             let mut plan = self.plan_on(&host, &recipe)?;
             if plan.shape.writers.len() != before.shape.writers.len() {
                 return Err(
-                    Cause::Unavailable.at("", "its groups would differ now; start it again")
+                    Cause::Precondition.at("", "its groups would differ now; start it again")
                 );
             }
             (plan.notes, plan.duration) = (before.notes, before.duration);
-            self.open(machinery, &host, (plan, recipe), Some(past), (&work.outlets, &session.wake))
+            self.open(machinery, &host, (plan, recipe), Some(carried), &work.outlets, &session.wake)
         };
         match open() {
             Ok(live) => {
@@ -86,7 +87,7 @@ impl Registry {
     /// Returns whether the session is one whose rate can change.
     pub(super) fn set_slowdown(&self, session: &Session, slowdown: u64) -> bool {
         let (machinery, work) = (&mut *self.machinery.lock(), &mut *session.work.lock());
-        let can = |live: &super::Live| {
+        let can = |live: &crate::session::Live| {
             slowdown < live.recipe.slowdown
                 || live.plan.can_slow_down(live.recipe.spec.keep_samples)
         };

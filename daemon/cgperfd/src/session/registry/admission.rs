@@ -64,8 +64,16 @@ impl Registry {
             .ok_or_else(|| Cause::Limit.at("", message()))
     }
 
-    /// For a plan that needs a source of its own.
-    pub(super) fn admit(&self, plan: &Plan) -> Result<(), Refusal> {
+    pub(super) fn admit(
+        &self,
+        machinery: &super::open::Machinery,
+        plan: &Plan,
+    ) -> Result<(), Refusal> {
+        self.check_aggregate_memory()?;
+        self.refuse_rival_spe(machinery, &plan.layout)?;
+        if machinery.has_source_for(plan) {
+            return Ok(());
+        }
         let (limits, new) = (&self.config().limits, Footprint::of(plan, 0));
         let check = |key: &str, most: u64, of: fn(&Footprint) -> u64, show: fn(u64) -> String| {
             let (needed, taken) = (of(&new), self.total(of));
