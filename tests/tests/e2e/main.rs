@@ -19,6 +19,7 @@ mod history;
 mod in_a_vm;
 mod lifecycle;
 mod limits;
+mod manual;
 mod names;
 mod optimizers;
 mod packages;
