@@ -101,7 +101,6 @@ impl Architecture {
     }
 }
 
-#[derive(Clone, Copy)]
 struct Registers {
     values: [u64; REGISTERS],
     known: u64,
@@ -119,6 +118,9 @@ impl Registers {
         self.known = self.known & !(1 << number) | u64::from(value.is_some()) << number;
     }
 }
+
+/// The registers in which a caller differs, in the order of setting. Copying them all would cost more than the step.
+type Changes = Vec<(usize, Option<u64>)>;
 
 struct Walk<'a> {
     cpu: &'static Architecture,
@@ -170,7 +172,7 @@ impl Walk<'_> {
         }
     }
 
-    fn by_rules(&self, rules: &Rules, is_interrupted: bool) -> Option<Registers> {
+    fn by_rules(&self, rules: &Rules, is_interrupted: bool, changes: &mut Changes) -> Option<u64> {
         let cpu = self.cpu;
         // On arm64 a step by frame pointer leaves the stack pointer unknown.
         let from_record = || {
@@ -179,13 +181,12 @@ impl Walk<'_> {
                 .checked_add_signed(cpu.frame_record(rules)?.checked_neg()?)
         };
         let frame = self.value(&rules.frame, None).or_else(from_record)?;
-        let mut caller = self.registers;
-        caller.set(cpu.stack, Some(frame));
+        changes.push((cpu.stack, Some(frame)));
         // Only an interrupted function can still have its return address in a register.
-        caller.set(
+        changes.push((
             cpu.link.unwrap_or(cpu.instruction),
             cpu.link.filter(|_| is_interrupted).and_then(|link| self.registers.get(link)),
-        );
+        ));
         for (register, recovery) in &rules.registers {
             let value = match recovery {
                 Recovery::StoredAt(formula) => match self.value(formula, Some(frame)) {
@@ -196,46 +197,56 @@ impl Walk<'_> {
                 Recovery::Is(formula) => self.value(formula, Some(frame)),
                 Recovery::Lost => None,
             };
-            caller.set((*register).into(), value);
+            changes.push(((*register).into(), value));
         }
-        caller.set(cpu.instruction, caller.get(rules.return_address.into()));
         let rises =
             self.registers.get(cpu.stack).is_none_or(|stack| frame > stack || is_interrupted);
-        (rises || rules.is_signal_frame).then_some(caller)
+        self.after(changes, rules.return_address.into()).filter(|_| rises || rules.is_signal_frame)
     }
 
-    fn caller(&self, step: &Step, is_interrupted: bool) -> Option<Registers> {
-        let (cpu, mut caller) = (self.cpu, self.registers);
-        let stack = self.registers.get(cpu.stack);
+    fn after(&self, changes: &Changes, number: usize) -> Option<u64> {
+        changes
+            .iter()
+            .rfind(|(changed, _)| *changed == number)
+            .map_or_else(|| self.registers.get(number), |(_, value)| *value)
+    }
+
+    /// Returns where the caller goes on.
+    fn caller(&self, step: &Step, is_interrupted: bool, changes: &mut Changes) -> Option<u64> {
+        let (cpu, stack) = (self.cpu, self.registers.get(self.cpu.stack));
         match (step, cpu.link) {
-            (Step::Rules(rules), _) => return self.by_rules(rules, is_interrupted),
-            (Step::Frameless, Some(link)) if is_interrupted => {
-                caller.set(cpu.instruction, caller.get(link))
-            }
+            (Step::Rules(rules), _) => self.by_rules(rules, is_interrupted, changes),
+            (Step::Frameless, Some(link)) if is_interrupted => self.registers.get(link),
             (Step::Frameless, None) if is_interrupted => {
-                caller.set(cpu.instruction, self.read(stack?));
-                caller.set(cpu.stack, stack?.checked_add(8));
+                changes.push((cpu.stack, stack?.checked_add(8)));
+                self.read(stack?)
             }
             (Step::FramePointer { .. } | Step::Frameless, link) => {
                 let record = self
                     .registers
                     .get(cpu.frame)
                     .filter(|&record| record % 8 == 0 && Some(record) >= stack)?;
-                caller = Registers::NONE;
-                caller.set(cpu.frame, Some(self.read(record).filter(|&next| next != record)?));
-                caller.set(cpu.instruction, self.read(record.checked_add(8)?));
-                caller.set(cpu.stack, record.checked_add(16).filter(|_| link.is_none()));
+                changes.extend(
+                    (0..REGISTERS)
+                        .filter(|&number| self.registers.get(number).is_some())
+                        .map(|number| (number, None)),
+                );
+                changes.push((cpu.frame, Some(self.read(record).filter(|&next| next != record)?)));
+                changes.push((cpu.stack, record.checked_add(16).filter(|_| link.is_none())));
+                self.read(record.checked_add(8)?)
             }
             (Step::SignalReturn, _) => {
                 let (offset, numbers) = cpu.signal_context;
                 let context = stack?.checked_add(offset)?;
-                numbers.iter().zip(0..).for_each(|(&number, index)| {
-                    caller.set(number, self.read(context.wrapping_add(8 * index)))
-                });
+                changes.extend(
+                    numbers.iter().zip(0..).map(|(&number, index)| {
+                        (number, self.read(context.wrapping_add(8 * index)))
+                    }),
+                );
+                self.after(changes, cpu.instruction)
             }
-            (Step::Entry | Step::Unknown, _) => return None,
+            (Step::Entry | Step::Unknown, _) => None,
         }
-        Some(caller)
     }
 
     /// How many of the kernel's return addresses come before that of the frame `wanted`.
@@ -271,6 +282,7 @@ pub fn unwind(
     else {
         return false;
     };
+    let (first_record, mut changes) = (registers.get(cpu.frame), Changes::with_capacity(REGISTERS));
     let mut walk = Walk { cpu, copy: sample.user_stack.unwrap_or_default(), start, registers };
     let (first, mut is_interrupted) = (out.len(), true);
     let last = loop {
@@ -288,18 +300,19 @@ pub fn unwind(
         {
             return true;
         }
-        let caller = walk.caller(&step, is_interrupted).filter(|_| out.len() - first < MAX_FRAMES);
-        let Some((caller, next)) =
-            caller.and_then(|caller| Some((caller, caller.get(cpu.instruction)?)))
+        let Some(next) = walk
+            .caller(&step, is_interrupted, &mut changes)
+            .filter(|_| out.len() - first < MAX_FRAMES)
         else {
             break step;
         };
-        (walk.registers, address, is_interrupted) = (caller, next & cpu.address_bits, is_signal);
+        changes.drain(..).for_each(|(number, value)| walk.registers.set(number, value));
+        walk.registers.set(cpu.instruction, Some(next));
+        (address, is_interrupted) = (next & cpu.address_bits, is_signal);
     };
 
     // The kernel's chain is right only for as long as each function keeps a frame pointer.
-    let records = registers
-        .get(cpu.frame)
+    let records = first_record
         .zip(walk.registers.get(cpu.frame))
         .filter(|_| cpu.keeps_frame_pointer(&last) || last == Step::Frameless);
     let Some(place) = records.and_then(|(first, wanted)| walk.place_in_chain(first, wanted)) else {

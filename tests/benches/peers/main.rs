@@ -13,7 +13,7 @@ use std::time::Duration;
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeValLike;
 
-const RUNS: usize = 5;
+const RUNS: usize = 3;
 
 /// The median, and a text of it with its range.
 fn summarize(mut runs: Vec<f64>) -> (f64, String) {

@@ -10,7 +10,7 @@ pub fn cost() {
     let holder = Rig::start().unwrap();
     let work = |cgroup: &Scratch| {
         drop(output_of(
-            &mut cgroup.shell(&format!("exec {} compute=7000", binary("stacks").display())),
+            &mut cgroup.shell(&format!("exec {} compute=8000", binary("stacks").display())),
         ))
     };
     let ours = || {

@@ -39,6 +39,8 @@ struct Round {
     branch_rows: KnownRows,
     counters: Vec<(usize, u64)>,
     unwound: Vec<u8>,
+    /// By the chain that unwinding found.
+    stacks: hashbrown::HashMap<(super::ImageId, Vec<u8>), Stack>,
 }
 
 impl Intake {
@@ -266,7 +268,7 @@ impl Intake {
                 .ip
                 .filter(|_| chain.len() <= size_of::<u64>())
                 .map(|ip| (sample.privilege, ip));
-            unwound = Some(self.namer.stack(image, leaf, &chain, point.time));
+
             if discarded.contains(SampleFields::STACK_USER)
                 && (outlet.is_open() || writer.absences.is_some())
             {
@@ -275,6 +277,12 @@ impl Intake {
                 raw = RawRecord::split(&round.unwound).ok()?.0;
                 sample = Sample::parse(raw, &writer.kept_attr()).ok()?;
             }
+            let mut name =
+                |(image, chain): &(_, Vec<u8>)| self.namer.stack(*image, leaf, chain, point.time);
+            unwound = Some(match leaf {
+                Some(_) => name(&(image, chain)),
+                None => round.stacks.entry((image, chain)).or_insert_with_key(name).clone(),
+            });
         }
         let (origin, address) = (
             &held.batch.tasks[point.task as usize],

@@ -66,7 +66,8 @@ impl Namer {
     /// The sample's call chain, with the user's part of it found by unwinding.
     pub fn unwind(&mut self, image: ImageId, sample: &Sample<'_>, time: Timestamp) -> Vec<u8> {
         let chain = sample.call_chain.unwrap_or_default();
-        let mut words: Vec<_> = chain.0.iter().collect();
+        let mut words = Vec::with_capacity(128);
+        words.extend(chain.0.iter());
         let kernels = words.split_off(chain.user_start());
         if words.last() != Some(&CallChain::USER_MARKER) {
             words.push(CallChain::USER_MARKER);
@@ -82,6 +83,6 @@ impl Namer {
             )
         });
         words.extend((!is_whole && words.len() > first).then_some(CallChain::TRUNCATED));
-        words.into_iter().flat_map(u64::to_le_bytes).collect()
+        words.into_iter().map(u64::to_le_bytes).collect::<Vec<_>>().into_flattened()
     }
 }
