@@ -51,6 +51,12 @@ fn main() -> Result<(), Box<dyn Error>> {
                 ("SessionSpec", "duration_ns") => {
                     options.push("rename = \"duration\", with = \"crate::text::duration\"".into());
                 }
+                (
+                    "SessionSpec",
+                    "frequency" | "period" | "ring_bytes" | "unwind_bytes" | "user_stack_bytes",
+                ) => {
+                    options.push("deserialize_with = \"crate::text::number\"".into());
+                }
                 ("SessionSpec", "events" | "branch_filter" | "user_regs" | "intr_regs") => {
                     options.push("deserialize_with = \"crate::text::one_or_many\"".into());
                 }

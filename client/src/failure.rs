@@ -68,7 +68,14 @@ impl Failure {
 }
 
 pub fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
-    std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error).to_string()
+    std::iter::successors(Some(error), |error| error.source())
+        .last()
+        .unwrap_or(error)
+        .to_string()
+        .split(": https://")
+        .next()
+        .unwrap_or_default()
+        .to_owned()
 }
 
 impl From<Status> for Failure {
@@ -78,7 +85,7 @@ impl From<Status> for Failure {
             let remedy = if cause.contains("alert") {
                 "check that your certificate is current, and from the daemon's client_ca"
             } else {
-                "check that cgperfd is still running"
+                "check that cgperfd is still running, and that its log has no refusal"
             };
             let message = format!("lost the connection to the daemon ({cause}); {remedy}");
             return Self::new(Code::Unavailable, message);

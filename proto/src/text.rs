@@ -87,6 +87,31 @@ pub fn parsed<'de, T, E: fmt::Display, D: Deserializer<'de>>(
     from.deserialize_str(Text(parse))
 }
 
+/// Templates put quotes around numbers.
+pub(crate) fn number<'de, T: std::str::FromStr, D: Deserializer<'de>>(
+    from: D,
+) -> Result<Option<T>, D::Error> {
+    struct Number<T>(std::marker::PhantomData<T>);
+    impl<T: std::str::FromStr> de::Visitor<'_> for Number<T> {
+        type Value = T;
+
+        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+            f.write_str("a whole number")
+        }
+
+        fn visit_u64<E: de::Error>(self, number: u64) -> Result<T, E> {
+            self.visit_str(&number.to_string())
+        }
+
+        fn visit_str<E: de::Error>(self, text: &str) -> Result<T, E> {
+            text.trim().parse().map_err(|_| {
+                E::custom(format!("`{text}` is not a whole number in range; write one like 99"))
+            })
+        }
+    }
+    from.deserialize_any(Number(std::marker::PhantomData)).map(Some)
+}
+
 /// Lets `events: cycles` stand for `events: [cycles]`.
 pub(crate) fn one_or_many<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
     struct Texts;

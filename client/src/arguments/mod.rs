@@ -1,5 +1,6 @@
 //! The command line.
 
+mod fleet;
 mod report;
 mod session;
 mod subject;
@@ -9,9 +10,10 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use cgperf_proto::text::{Named, duration};
-use cgperf_proto::{Attach, DEFAULT_SOCKET, QueryRequest};
+use cgperf_proto::{Attach, QueryRequest};
 use clap::{Args, Parser, Subcommand};
 
+pub use fleet::{Certs, Connection};
 pub use report::{Format, Grouping, ReportOptions};
 pub use session::{SessionOptions, Target};
 pub use subject::subject;
@@ -57,55 +59,6 @@ pub struct Arguments {
     pub json: bool,
     #[command(subcommand)]
     pub command: Command,
-}
-
-#[derive(Args)]
-pub struct Connection {
-    /// A daemon, as unix:PATH or HOST:PORT, or an @GROUP of the config. Repeat it for several
-    #[arg(long, global = true, env = "PERFCTL_ADDR", default_value = DEFAULT_SOCKET, value_delimiter = ',', help_heading = "Common")]
-    pub addr: Vec<String>,
-    /// Credentials and groups of hosts [default: ~/.config/cgperf/client.yaml]
-    #[arg(
-        long,
-        global = true,
-        env = "PERFCTL_CONFIG",
-        value_name = "FILE",
-        help_heading = "Common"
-    )]
-    pub config: Option<PathBuf>,
-    /// The authority that signed the hosts' certificates [default: the system's]
-    #[arg(long, global = true, env = "PERFCTL_CA", value_name = "FILE", help_heading = "Common")]
-    pub ca: Option<PathBuf>,
-    /// Your certificate
-    #[arg(long, global = true, env = "PERFCTL_CERT", value_name = "FILE", help_heading = "Common")]
-    pub cert: Option<PathBuf>,
-    /// Its key
-    #[arg(long, global = true, env = "PERFCTL_KEY", value_name = "FILE", help_heading = "Common")]
-    pub key: Option<PathBuf>,
-    /// A file with a bearer token, instead of a certificate
-    #[arg(
-        long,
-        global = true,
-        env = "PERFCTL_TOKEN_FILE",
-        value_name = "FILE",
-        help_heading = "Common"
-    )]
-    pub token_file: Option<PathBuf>,
-}
-
-#[derive(Args)]
-pub struct Certs {
-    /// Where they go. An authority that is there already signs the new ones
-    pub directory: PathBuf,
-    /// A daemon's DNS name or address, with any others that it is called by
-    #[arg(long, value_name = "NAME,...", required_unless_present = "user")]
-    pub host: Vec<String>,
-    /// A caller, as the daemons' configs are to name it
-    #[arg(long, value_name = "NAME")]
-    pub user: Vec<String>,
-    /// How long they are valid
-    #[arg(long, value_parser = duration::parse, default_value = "365d", value_name = "TIME")]
-    pub valid: Duration,
 }
 
 #[derive(Args)]

@@ -30,7 +30,7 @@ pub enum Format {
 #[derive(Args)]
 pub struct Grouping {
     /// The keys to group by; `perfctl show` lists a session's [default: function]
-    #[arg(long, value_name = "KEY,...")]
+    #[arg(long, alias = "sort", value_name = "KEY,...")]
     pub by: Vec<String>,
     /// Rank rows, and size flames, by this event or by `samples`
     #[arg(long, value_name = "EVENT")]
@@ -86,6 +86,17 @@ pub struct ReportOptions {
 }
 
 impl ReportOptions {
+    /// Whether the name given to -o promises what a table of text is not.
+    pub fn is_misnamed(&self, json: bool) -> bool {
+        let ending = self
+            .output
+            .as_ref()
+            .and_then(|path| Some(path.extension()?.to_str()?.to_lowercase()))
+            .unwrap_or_default();
+        self.format.is_none()
+            && (["png", "jpg", "pdf", "csv"].contains(&&*ending) || ending == "json" && !json)
+    }
+
     pub fn format(&self) -> Format {
         Format::choose(self.format, self.output.as_deref())
     }

@@ -67,7 +67,11 @@ pub fn moment(typed: &str) -> Result<u64, String> {
 /// `SUBJECT`, `SUBJECT@SINCE` or `SUBJECT@SINCE..UNTIL`.
 pub fn subject_in_range(typed: &str) -> Result<QueryRequest, String> {
     // Units have an `@` too, as in getty@tty1.service.
-    let is_range = |range: &str| range.contains("..") || moment(range).is_ok();
+    let is_range = |range: &str| {
+        range.contains("..")
+            || moment(range).is_ok()
+            || range.split_once('-').is_some_and(|(since, _)| moment(since).is_ok())
+    };
     let Some((what, range)) = typed
         .rsplit_once('@')
         .filter(|(what, range)| is_range(range) || subject(what).target.is_empty())
@@ -75,8 +79,13 @@ pub fn subject_in_range(typed: &str) -> Result<QueryRequest, String> {
         return Ok(subject(typed));
     };
     let (since, until) = range.split_once("..").unwrap_or((range, ""));
-    let time =
-        |text: &str| Some(text).filter(|text| !text.trim().is_empty()).map(moment).transpose();
+    let time = |text: &str| {
+        Some(text)
+            .filter(|text| !text.trim().is_empty())
+            .map(moment)
+            .transpose()
+            .map_err(|why| why + ", and a range like 2h..1h")
+    };
     Ok(QueryRequest {
         since_unix_ns: time(since)?.or(Some(0)),
         until_unix_ns: time(until)?,

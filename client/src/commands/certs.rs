@@ -151,7 +151,7 @@ pub fn make(options: &Certs, json: bool) -> Result<(), Failure> {
     }
     print(files.join("\n"))?;
     tell(
-        "\nKeep ca.key to yourself. Give each host ca.pem and its own pair, and add to its config:\n\n  listeners: {grpc: 0.0.0.0}\n  tls: {certificate: /etc/cgperf/HOST.pem, key: /etc/cgperf/HOST.key, client_ca: /etc/cgperf/ca.pem}\n  access: [{certificate: USER, role: operator}]\n\nThen: perfctl --config USER.yaml --addr HOST list",
+        "\nKeep ca.key to yourself. Give each host ca.pem and its own pair, and set these keys in its config:\n\n  listeners: {grpc: 0.0.0.0}\n  tls: {certificate: /etc/cgperf/HOST.pem, key: /etc/cgperf/HOST.key, client_ca: /etc/cgperf/ca.pem}\n  access: [{certificate: USER, role: operator}]\n\nThen: perfctl --config USER.yaml --addr HOST list",
     );
     Ok(())
 }

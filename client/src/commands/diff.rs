@@ -35,8 +35,14 @@ pub async fn diff(fleet: &Fleet, options: &Diff, json: bool) -> Result<(), Failu
         ..options.after.clone()
     };
     let after = if is_range_alone { &after } else { &options.after };
-    let ((mut first, a), (mut second, b)) =
+    let ((mut first, a), (mut second, mut b)) =
         tokio::try_join!(fleet.query(before, &by, false), fleet.query(after, &by, false))?;
+    let shared = (a.start_unix_ns + a.elapsed_ns)
+        .min(b.start_unix_ns + b.elapsed_ns)
+        .saturating_sub(a.start_unix_ns.max(b.start_unix_ns));
+    if shared > 0 && (&before.name, &before.target) == (&after.name, &after.target) {
+        b.notes.push(format!("It shares about {} with A, whose samples then count on both sides. Windows of ten seconds are read whole.", render::seconds(shared)));
+    }
     let common = first
         .events
         .iter()
@@ -51,7 +57,7 @@ pub async fn diff(fleet: &Fleet, options: &Diff, json: bool) -> Result<(), Failu
         return Err(Failure::new(
             tonic::Code::FailedPrecondition,
             format!(
-                "{side} has no samples, so it has no shares to compare; choose another range or target"
+                "{side} has no samples, so it has no shares to compare; choose another range or target; `perfctl list` says when each history starts"
             ),
         ));
     }
@@ -62,10 +68,21 @@ pub async fn diff(fleet: &Fleet, options: &Diff, json: bool) -> Result<(), Failu
         footnotes(session).into_iter().map(move |line| format!("{side}: {line}"))
     });
     if format == Format::Svg {
-        let subtitle = format!("A: {}. B: {}.", accounting(&a), accounting(&b));
+        let side = |it: &cgperf_proto::Session| {
+            format!(
+                "{} {} from {} for {}, {}",
+                it.name,
+                it.cgroup,
+                render::time(it.start_unix_ns),
+                render::seconds(it.elapsed_ns),
+                accounting(it)
+            )
+        };
+        let subtitle =
+            format!("A: {}. B: {}. {}", side(&a), side(&b), fleet.shortfall().unwrap_or_default());
         let wanted = FlameOptions {
             weight,
-            title: "B, in red where its share is larger than in A, and blue where smaller",
+            title: "B, in red where a frame's own share is larger than in A, and blue where smaller",
             subtitle: &subtitle,
             before: Some(&first),
         };

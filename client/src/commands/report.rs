@@ -32,6 +32,10 @@ impl<'a> Report<'a> {
         let is_grouped = !grouping.by.is_empty() || grouping.weight_by.is_some();
         let mistakes = [
             (
+                options.is_misnamed(json),
+                "that ending implies no format; end the name in .svg, .html, .folded or .pb.gz, or give --format or --json",
+            ),
+            (
                 !is_for_optimizer && (options.dso.is_some() || options.build_id.is_some()),
                 "--dso and --build-id choose the file for --format autofdo or bolt; to see each file's share, use --by dso",
             ),
@@ -106,7 +110,7 @@ impl<'a> Report<'a> {
                         tables.push(fleet.query(subject, &[key.to_string()], false).await?.0);
                     }
                 }
-                self.write_tables(tables, &session).map(|()| session)?
+                self.write_tables(tables, &session, fleet.shortfall()).map(|()| session)?
             }
         };
         match (&self.output.path, self.json) {
@@ -126,6 +130,7 @@ impl<'a> Report<'a> {
         &mut self,
         mut tables: Vec<Table>,
         session: &api::Session,
+        shortfall: Option<String>,
     ) -> Result<(), Failure> {
         let (grouping, is_terminal) = (&self.options.grouping, self.output.is_terminal());
         let weight = grouping.weight(
@@ -154,7 +159,11 @@ impl<'a> Report<'a> {
                 &FlameOptions {
                     weight,
                     title: &title,
-                    subtitle: &accounting(session),
+                    subtitle: &format!(
+                        "{}. {}",
+                        accounting(session),
+                        shortfall.unwrap_or_default()
+                    ),
                     before: None,
                 },
                 &mut out,

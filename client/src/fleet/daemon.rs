@@ -101,18 +101,32 @@ impl Daemon {
         };
         let failed = |error: tonic::transport::Error| {
             let cause = root_cause(&error);
-            let remedy = if cause.contains("ertificate") {
-                "check --ca, --cert and --key, and that the host's certificate has this name"
-            } else {
-                "check that cgperfd runs there with --listen"
+            let remedy = match () {
+                () if cause.contains("ertificate") => {
+                    "check --ca, and that the host's certificate is current and has this name"
+                }
+                () if cause.contains("corrupt message") => {
+                    "that port has no TLS, so give the one of --listen, usually 7470"
+                }
+                () => "check that cgperfd runs there with --listen",
             };
             Failure::new(Code::Unavailable, format!("cannot connect to {name} ({cause}); {remedy}"))
         };
         let tls = config.tls()?.domain_name(server_name).timeout(CONNECT_TIME);
+        let unusable = |error| {
+            Failure::new(
+                Code::InvalidArgument,
+                format!(
+                    "your credentials cannot be used ({}); check that --ca, --cert and --key are PEM files, and that the last two go together",
+                    root_cause(&error)
+                ),
+            )
+        };
         let endpoint = with_windows(
             Endpoint::from_shared(format!("https://{address}"))
-                .and_then(|it| it.tls_config(tls))
-                .map_err(failed)?,
+                .map_err(failed)?
+                .tls_config(tls)
+                .map_err(unusable)?,
         );
         let endpoint = endpoint
             .connect_timeout(CONNECT_TIME)

@@ -49,7 +49,21 @@ impl HostKey {
     }
 }
 
-pub fn merge_tables(tables: Vec<Table>) -> Result<Table, Failure> {
+/// A session's first window starts when it does, which differs from host to host.
+fn align_times(table: &mut Table) {
+    const WINDOW_MS: u64 = 10_000;
+    let Some(place) = table.keys.iter().position(|key| *key == Key::TIME) else { return };
+    for cell in table.rows.iter_mut().filter_map(|row| row.cells.get_mut(place)) {
+        if let cgperf_profile::Value::Number(time) = cell {
+            *time -= *time % WINDOW_MS;
+        }
+    }
+}
+
+pub fn merge_tables(mut tables: Vec<Table>) -> Result<Table, Failure> {
+    if tables.len() > 1 {
+        tables.iter_mut().for_each(align_times);
+    }
     if tables.windows(2).any(|pair| pair[0].keys != pair[1].keys) {
         return Err(Failure::new(
             Code::FailedPrecondition,

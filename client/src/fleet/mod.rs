@@ -32,7 +32,7 @@ use crate::failure::Failure;
 struct Members {
     /// One that fails is told of once, and left out from then on.
     daemons: Vec<Daemon>,
-    has_failures: bool,
+    failed: BTreeSet<String>,
 }
 
 #[derive(Clone)]
@@ -59,7 +59,10 @@ impl Absence {
 impl Fleet {
     pub fn of(daemon: Daemon) -> Self {
         Self {
-            members: Arc::new(Mutex::new(Members { daemons: vec![daemon], has_failures: false })),
+            members: Arc::new(Mutex::new(Members {
+                daemons: vec![daemon],
+                failed: BTreeSet::new(),
+            })),
             is_many: false,
             json: false,
         }
@@ -107,7 +110,14 @@ impl Fleet {
     }
 
     pub fn has_failures(&self) -> bool {
-        self.members().has_failures
+        !self.members().failed.is_empty()
+    }
+
+    /// For whoever gets a report without its standard error.
+    pub fn shortfall(&self) -> Option<String> {
+        let failed: Vec<_> = self.members().failed.iter().cloned().collect();
+        (!failed.is_empty())
+            .then(|| format!("Hosts that failed, and are missing: {}.", failed.join(", ")))
     }
 
     pub fn single(&self, what: &str) -> Result<Daemon, Failure> {
@@ -120,8 +130,9 @@ impl Fleet {
     fn give_up_on(&self, host: &str, failure: Failure) {
         let members = &mut *self.members();
         members.daemons.retain(|daemon| daemon.name != host);
-        members.has_failures = true;
-        failure.on_host(host).report(self.json);
+        if members.failed.insert(host.to_owned()) {
+            failure.on_host(host).report(self.json);
+        }
     }
 
     /// Fails only if every host did.
@@ -251,6 +262,8 @@ impl Fleet {
             .into_iter()
             .map(|(host, (table, session))| (host_key.add_to(table, &host), (host, session)))
             .unzip();
-        Ok((merge_tables(tables)?, merge_sessions(&sessions)))
+        let mut session = merge_sessions(&sessions);
+        session.notes.extend(self.shortfall());
+        Ok((merge_tables(tables)?, session))
     }
 }

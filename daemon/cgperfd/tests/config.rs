@@ -33,6 +33,8 @@ fn the_shipped_file_holds_the_defaults_however_it_was_saved() {
 fn a_mistake_is_reported_with_its_line_and_the_nearest_name() {
     let mistakes = [
         ("limits:\n  sessions: 3\n  expirey: 1h\n", ":3:", "did you mean `expiry`?"),
+        ("limits:\n\tspool: 1 GiB\n", ":2:", "not tabs"),
+        ("access:\n  - {user: root, role: admn}\n", ":2:", "did you mean `admin`?"),
         ("limits:\n  spool: lots\n", ":2:", "like 64 MiB"),
         ("sessions:\n  a:\n    cgroup: /a\n    attach: shard\n", ":4:", "did you mean `shared`?"),
         (
@@ -48,4 +50,19 @@ fn a_mistake_is_reported_with_its_line_and_the_nearest_name() {
         let (valid, message) = check(text);
         assert!(!valid && message.contains(line) && message.contains(remedy), "{text}{message}");
     }
+}
+
+#[test]
+fn quoted_numbers_and_capitals_mean_the_same() {
+    let parse = |number, role| {
+        ConfigFile::new(
+            Path::new("x"),
+            &format!(
+                "{{presets: {{p: {{period: {number}}}}}, access: [{{user: root, role: {role}}}]}}"
+            ),
+        )
+        .parse()
+        .unwrap()
+    };
+    assert_eq!(parse("' 7'", "Admin"), parse("7", "admin"));
 }

@@ -197,6 +197,7 @@ function drawChoices({ session, sessions = [], services = [], events = [], event
     byId("event").replaceChildren(...[...events, "samples"].map((name) => new Option(name, name, false, name === event)));
   }
   byId("range").value = state().has("since") ? "" : (state().get("last") ?? "15");
+  byId("range").value ||= "";
   byId("range").hidden = byId("history").hidden = !timeline;
   if (timeline && !isDragging) drawTimeline(timeline);
 }

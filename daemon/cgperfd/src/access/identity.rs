@@ -148,6 +148,14 @@ impl Rule {
 }
 
 pub fn check(config: &Config) -> Result<(), String> {
+    if config.access.iter().any(|grant| grant.certificate.is_some())
+        && config.tls.as_ref().is_some_and(|tls| tls.client_ca.is_none())
+    {
+        return Err(
+            "a grant names a certificate, and nothing says who may sign one; set tls.client_ca"
+                .into(),
+        );
+    }
     config.access.iter().try_for_each(|grant| {
         Rule::of(grant)
             .and_then(|_| grant.token_file.iter().try_for_each(|file| read_token(file).map(drop)))

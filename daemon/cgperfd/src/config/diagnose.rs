@@ -65,6 +65,13 @@ fn with_suggestion(message: String) -> String {
             let cause = message.split(", expected").next().unwrap_or_default();
             format!("{cause}; did you mean `{near}`?")
         }
+        None if message.contains("cannot start any token") => {
+            message
+                + "; indent with spaces and not tabs, and put quotes around a value that starts with a sign"
+        }
+        None if message.contains("duplicate") => {
+            message + "; the file has that key twice, so merge the two"
+        }
         None => message,
     }
 }

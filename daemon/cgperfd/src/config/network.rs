@@ -68,6 +68,7 @@ pub struct Grant {
     /// A client certificate's common name.
     pub certificate: Option<String>,
     pub token_file: Option<PathBuf>,
+    #[serde(deserialize_with = "values::in_any_case")]
     pub role: Role,
     /// Confines it to these subtrees.
     #[serde(default = "values::whole_hierarchy")]
@@ -84,6 +85,7 @@ pub enum Protocol {
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Push {
+    #[serde(deserialize_with = "values::in_any_case")]
     pub protocol: Protocol,
     pub url: String,
     /// A bearer token, or with `username` a password.

@@ -43,6 +43,16 @@ pub fn cpus<'de, D: Deserializer<'de>>(from: D) -> Result<Option<f64>, D::Error>
     })
 }
 
+pub fn in_any_case<'de, T: serde::de::DeserializeOwned, D: Deserializer<'de>>(
+    from: D,
+) -> Result<T, D::Error> {
+    parsed(from, |typed| {
+        T::deserialize(serde::de::value::StringDeserializer::<serde::de::value::Error>::new(
+            typed.trim().to_lowercase(),
+        ))
+    })
+}
+
 pub fn one_hour() -> Duration {
     Duration::from_hours(1)
 }

@@ -15,8 +15,11 @@ impl Scrape {
             "1 while a session that the config declares is running.",
             &["session"],
         )?;
-        for name in
-            registry.config().sessions.keys().filter(|name| !registry.forgone.lock().contains(name))
+        for name in registry
+            .config()
+            .sessions
+            .keys()
+            .filter(|name| !registry.forgone.lock().contains_key(*name))
         {
             declared
                 .with_label_values(&[name])

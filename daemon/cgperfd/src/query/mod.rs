@@ -138,10 +138,8 @@ pub fn answer(
         end: request.until_unix_ns.map_or(UnixMs::MAX, time),
     };
     if span.start > span.end {
-        return Err(Cause::Invalid.at(
-            "until_unix_ns",
-            "the range ends before it starts; give --since the earlier time",
-        ));
+        return Err(Cause::Invalid
+            .at("until_unix_ns", "the range ends before it starts; give the earlier time first"));
     }
     let selector = registry.selector_for(caller, &request.target, request.pid)?;
     let question = Question {
@@ -156,6 +154,7 @@ pub fn answer(
         // A mistyped target must not look like an idle one.
         if table.rows.is_empty() {
             registry.check_exists(caller, &request.target)?;
+            session.notes.extend((session.elapsed_ns > 0).then(|| "It has no samples in that time. `perfctl record --preset off-cpu` shows what a service waits for.".into()));
         }
         session.cgroup = request.target.trim().to_owned();
     }

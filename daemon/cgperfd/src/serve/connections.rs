@@ -108,11 +108,20 @@ impl Server {
             self.converse(stream, Peer::Network { address, certificate: None }).await;
             return Some(());
         }
-        let handshake = timeout(GREETING_TIME, self.daemon.credentials.acceptor()?.accept(stream))
-            .await
-            .ok()?;
-        let stream =
-            handshake.inspect_err(|error| self.daemon.gate.log_handshake(address, error)).ok()?;
+        let handshake = self.daemon.credentials.acceptor()?.accept(stream).into_fallible();
+        let stream = match timeout(GREETING_TIME, handshake).await.ok()? {
+            Ok(stream) => stream,
+            Err((error, mut stream)) => {
+                self.daemon.gate.log_handshake(address, &error);
+                // Closing with its request unread would reset the connection, and lose the alert that says why.
+                let _ = timeout(
+                    Duration::from_secs(1),
+                    tokio::io::copy(&mut stream, &mut tokio::io::sink()),
+                )
+                .await;
+                return None;
+            }
+        };
         let certificate = stream
             .get_ref()
             .1

@@ -4,12 +4,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use cgperf_history::Selector;
 use cgperf_kernel::cgroup::Cgroup;
 use cgperf_kernel::{CpuList, now, online_cpus};
 use cgperf_proto::{self as api, Attach, State};
 use cgperf_record::Timestamp;
 
+use super::Recipe;
 use super::outlets::Outlets;
 use super::starvation::StarvationMeter;
 use crate::collect::Inlet;
@@ -31,18 +31,6 @@ pub enum Freshness {
     /// With everything that happened before the round began.
     Now,
     Final,
-}
-
-/// All that it takes to open a session's events, at its start or again.
-#[derive(Clone)]
-pub struct Recipe {
-    pub spec: api::SessionSpec,
-    pub cgroup: Arc<Cgroup>,
-    /// Narrows the cgroup's descendants.
-    pub selector: Option<Selector>,
-    pub is_declared: bool,
-    /// By how much the CPU budget has divided the rate.
-    pub slowdown: u64,
 }
 
 /// What events that have been closed pass on to those that replace them.
@@ -74,13 +62,6 @@ pub struct Live {
     uncovered_cpus: CpuList,
     has_exact_loss: bool,
     _data: Option<DataLease>,
-}
-
-impl Recipe {
-    pub fn slowdown_note(&self) -> Option<String> {
-        let factor = self.slowdown;
-        (factor > 1).then(|| format!("To keep within limits.cpu, it samples at 1/{factor} of the rate asked for. Sums of events stay right; counts of samples do not compare."))
-    }
 }
 
 impl Drop for Live {

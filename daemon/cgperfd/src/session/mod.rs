@@ -2,6 +2,7 @@
 
 mod live;
 mod outlets;
+mod recipe;
 mod registry;
 mod starvation;
 mod streams;
@@ -19,6 +20,7 @@ use tokio::sync::{Notify, Semaphore, watch};
 
 use live::{Freshness, Live};
 use outlets::Outlets;
+use recipe::Recipe;
 use registry::Footprint;
 pub use registry::{Registry, StartRequest, Upkeep};
 pub use streams::SampleStream;

@@ -43,13 +43,13 @@ impl Registry {
             .config()
             .sessions
             .iter()
-            .filter(|(name, _)| !self.is_closing() && !self.forgone.lock().contains(name))
+            .filter(|(name, _)| !self.is_closing() && !self.forgone.lock().contains_key(*name))
         {
             match self.revive(name, spec) {
                 Ok(()) => drop(complaints.remove(name)),
                 Err(Refusal { cause: Cause::Precondition, message, .. }) if spec.optional => {
                     tracing::info!(session = name, "this host goes without it: {message}");
-                    self.forgone.lock().push(name.clone());
+                    self.forgone.lock().insert(name.clone(), message);
                 }
                 Err(Refusal { message, .. }) if complaints.get(name) != Some(&message) => {
                     tracing::warn!(session = name, "cannot start, and will keep trying: {message}");

@@ -61,8 +61,8 @@ pub struct Registry {
     /// Each open stream holds a clone.
     streams: Arc<()>,
     roster: Mutex<Roster>,
-    /// Sessions in the config that this host goes without.
-    pub forgone: Mutex<Vec<String>>,
+    /// Sessions in the config that this host goes without, and why.
+    pub forgone: Mutex<BTreeMap<String, String>>,
     /// Also makes starts take turns, so that a name and the limits are checked once.
     machinery: Mutex<Machinery>,
     tracker: Mutex<Weak<crate::tracker::Tracker>>,
@@ -141,7 +141,20 @@ impl Registry {
         let name = &name.trim()[..name.trim().floor_char_boundary(100)];
         let names: Vec<_> =
             self.visible_to(caller).iter().map(|session| session.name.clone()).collect();
-        let remedy = suggest(name, &names, "`perfctl list` shows those that exist");
+        let label = if name.contains('.') { "unit" } else { "service_name" };
+        let remedy = match self.forgone.lock().get(name) {
+            Some(why) => format!("the config declares it, but {why}"),
+            None if self.config().sessions.contains_key(name) => {
+                "the config declares it, and the daemon's log says what it waits for".into()
+            }
+            None => suggest(
+                name,
+                &names,
+                &format!(
+                    "`perfctl list` shows those that exist, and a service is written {label}={name}"
+                ),
+            ),
+        };
         Cause::NotFound.at("name", format!("there is no session `{name}`; {remedy}"))
     }
 

@@ -6,7 +6,8 @@ use cgperf_proto::{self as api, State};
 use super::Registry;
 use super::open::Machinery;
 use crate::refusal::{Cause, Refusal};
-use crate::session::live::{Carryover, Freshness, Recipe};
+use crate::session::Recipe;
+use crate::session::live::{Carryover, Freshness};
 use crate::session::{Session, Work};
 
 const MAX_GAPS: usize = 16;

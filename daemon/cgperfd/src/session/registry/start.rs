@@ -21,7 +21,7 @@ use crate::journal::Journal;
 use crate::plan::{self, Circumstances, Plan, Target};
 use crate::recording::Spool;
 use crate::refusal::{Cause, Refusal};
-use crate::session::live::Recipe;
+use crate::session::Recipe;
 use crate::session::outlets::Outlets;
 use crate::session::streams::live_reader;
 use crate::session::{SampleStream, Session, Work};

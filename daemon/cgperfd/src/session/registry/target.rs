@@ -28,7 +28,9 @@ fn path_of(
     let all = hierarchy()?;
     let path = pid.map_or_else(|| all.parse_path(typed), |pid| all.path_of(Pid(pid)));
     let path = path.map_err(|error| Refusal::of_cgroup(field, &error))?;
-    caller.check_cgroup(&path, field).map(|()| path)
+    // A query is narrowed afterwards, so it may start from above.
+    let is_above = field == "target" && caller.cgroups.iter().any(|own| path.contains(own));
+    if is_above { Ok(path) } else { caller.check_cgroup(&path, field).map(|()| path) }
 }
 
 impl Registry {
