@@ -261,7 +261,17 @@ impl Service<Request<Incoming>> for Authorized {
     }
 
     fn call(&mut self, request: Request<Incoming>) -> Self::Future {
+        let is_http_1 = request.version() < axum::http::Version::HTTP_2;
         let answer = self.clone().answer(request.map(Body::new));
-        Box::pin(async { Ok(answer.await) })
+        Box::pin(async move {
+            let mut response = answer.await;
+            // A body that was left unread ends the connection, and the client must not use it again.
+            if is_http_1 && !response.status().is_success() {
+                response
+                    .headers_mut()
+                    .insert(header::CONNECTION, HeaderValue::from_static("close"));
+            }
+            Ok(response)
+        })
     }
 }

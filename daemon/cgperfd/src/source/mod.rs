@@ -225,6 +225,8 @@ impl Source {
     fn close(&self, mut owner: Owner) {
         owner.disable();
         owner.read(&self.layout, self.shape.counting, &mut self.owners.lock().totals);
+        // A clone that was being made just now may write until its parent is closed.
+        owner.groups.clear();
         self.lanes.iter().for_each(|lane| lane.lock().disown(&owner.writers));
     }
 

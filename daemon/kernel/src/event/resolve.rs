@@ -316,7 +316,12 @@ fn unknown(text: &EventText<'_>, host: &Host) -> EventError {
              `perf list --details {name}` prints it"
         ));
     }
-    if text.terms.is_some() && !name.contains('.') && nearest(name, events.clone()).is_none() {
+    let is_core_pmu =
+        ["cpu", "cpu_core", "cpu_atom"].iter().any(|known| known.eq_ignore_ascii_case(name));
+    if text.terms.is_some()
+        && !name.contains('.')
+        && (is_core_pmu || nearest(name, events.clone()).is_none())
+    {
         let pmus: Vec<_> = host.pmus.iter().map(|pmu| pmu.name.as_str()).collect();
         let remedy = suggest(name, &pmus, &format!("use one that it has: {}", pmus.join(", ")));
         return Unavailable(format!("this host has no PMU `{name}`; {remedy}"));
