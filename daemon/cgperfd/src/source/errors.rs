@@ -58,7 +58,12 @@ impl OpenError {
         };
         let message =
             format!("the kernel will not open `{}` on CPU {cpu}: {error}; {why}", member.name);
-        Self { is_gone: errno == Some(Errno::SRCH), refusal: cause.at("spec.events", message) }
+        // An exit also revokes a leader that was opened a moment before.
+        let is_revoked = errno == Some(Errno::NODEV) && cgperf_kernel::online_cpus().contains(cpu);
+        Self {
+            is_gone: errno == Some(Errno::SRCH) || is_revoked,
+            refusal: cause.at("spec.events", message),
+        }
     }
 }
 

@@ -164,7 +164,12 @@ impl Coverage {
         }
         let id = match self.source.attach(Scope::Thread(tid)) {
             Ok(id) => id,
-            Err(error) if error.is_gone => return Ok(false),
+            Err(error)
+                if error.is_gone
+                    || procfs::status(tid).is_none_or(|it| matches!(it.state, 'Z' | 'X')) =>
+            {
+                return Ok(false);
+            }
             Err(error) => return Err(error.refusal),
         };
         let opened = now();
