@@ -148,7 +148,7 @@ impl Gate {
 }
 
 /// In the protocol that the request was in.
-fn deny<B>(request: &Request<B>, refusal: Refusal) -> Response {
+async fn deny(request: Request<Body>, refusal: Refusal) -> Response {
     if request
         .headers()
         .get(header::CONTENT_TYPE)
@@ -162,6 +162,12 @@ fn deny<B>(request: &Request<B>, refusal: Refusal) -> Response {
         return status.into_http();
     }
     let is_connect = request.uri().path().starts_with("/querier.");
+    // A client that is still sending would see a broken pipe instead of the answer.
+    let _ = tokio::time::timeout(
+        Duration::from_secs(1),
+        axum::body::to_bytes(request.into_body(), 64 << 10),
+    )
+    .await;
     let mut response =
         if is_connect { crate::grafana::connect_error(&refusal) } else { refusal.into_response() };
     if response.status() == StatusCode::UNAUTHORIZED {
@@ -219,9 +225,9 @@ impl Authorized {
             }
             Err(refusal) if refusal.cause == Cause::Limit => {
                 gate.refusals.fetch_add(1, Ordering::Relaxed);
-                return deny(&request, refusal);
+                return deny(request, refusal).await;
             }
-            Err(refusal) => (deny(&request, refusal.clone()), Some(refusal.message)),
+            Err(refusal) => (deny(request, refusal.clone()).await, Some(refusal.message)),
         };
         if let Some(mut status) =
             Status::from_header_map(response.headers()).filter(|status| status.code() != Code::Ok)

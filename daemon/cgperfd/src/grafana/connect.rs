@@ -83,6 +83,12 @@ pub async fn call(
 ) -> Response {
     static POOL: LazyLock<DescriptorPool> =
         LazyLock::new(|| DescriptorPool::decode(DESCRIPTORS).unwrap_or_default());
+    let Ok(bytes) = to_bytes(body, registry.config().limits.message_size.0 as usize).await else {
+        return connect_error(&Cause::Limit.at(
+            "",
+            "the request is cut short, or over limits.message_size; send less, or raise the limit",
+        ));
+    };
     let Some(method) = POOL
         .services()
         .flat_map(|service| service.methods().collect::<Vec<_>>())
@@ -105,12 +111,6 @@ pub async fn call(
             "invalid_argument",
             "the content type is not Connect's; send application/json or application/proto",
         );
-    };
-    let Ok(bytes) = to_bytes(body, registry.config().limits.message_size.0 as usize).await else {
-        return connect_error(&Cause::Limit.at(
-            "",
-            "the request is cut short, or over limits.message_size; send less, or raise the limit",
-        ));
     };
     let answer = crate::query::run(&registry, move |registry| {
         let querier = Querier { registry, caller: &caller };
