@@ -116,7 +116,8 @@ fn for_brief_threads_attributed_plus_unattributed_is_the_total() {
         let accounting = rig.json("stop s")["accounting"].take();
         let carried: u64 = lines_of(&reader.finish().0)
             .iter()
-            .map(|sample| number(&sample["counters"]["page-faults"]))
+            // After a lost reading a sample has none, and they are unattributed.
+            .filter_map(|sample| sample["counters"]["page-faults"].as_u64())
             .sum();
         let [counted, unattributed] =
             ["counted", "unattributed"].map(|key| number(&accounting[key]["page-faults"]));
