@@ -165,8 +165,13 @@ push: {{dead: {{protocol: pyroscope, url: 'http://{}'}}}}",
         (megabytes, descriptors)
     };
     let phases: Vec<_> = (0..PHASES).map(phase).collect();
-    let (early, last) = (phases[0].max(phases[1]), phases[phases.len() - 1]);
-    assert!(last.0 <= early.0 + early.0 / 4 + 10 && last.1 <= early.1 + 10, "{phases:?}");
+    let (megabytes, descriptors) = (phases[0].0.max(phases[1].0), phases[0].1.max(phases[1].1));
+    // Caches fill during the first minute, which a short run has not left behind at half time.
+    let slack = if seconds < 120 { 40 } else { 10 };
+    assert!(phases[phases.len() - 1].0 <= megabytes + megabytes / 4 + slack, "{phases:?}");
+    eventually("descriptors to be closed", || {
+        (rig.descriptors() <= descriptors + 10).then_some(())
+    });
 
     assert_eq!(list(&rig.json("list")["sessions"]).len(), 1);
     let (session, stored): (Value, _) =
