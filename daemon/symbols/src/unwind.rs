@@ -249,6 +249,13 @@ impl Walk<'_> {
         }
     }
 
+    /// The link register, unless the innermost frame record has it.
+    fn unsaved_link(&self) -> Option<u64> {
+        let link = self.registers.get(self.cpu.link?)? & self.cpu.address_bits;
+        let saved = self.read(self.registers.get(self.cpu.frame)?.checked_add(8)?)?;
+        (saved & self.cpu.address_bits != link).then_some(link)
+    }
+
     /// How many of the kernel's return addresses come before that of the frame `wanted`.
     fn place_in_chain(&self, first: u64, wanted: u64) -> Option<usize> {
         std::iter::successors(Some(first), |&record| self.read(record))
@@ -300,8 +307,15 @@ pub fn unwind(
         {
             return true;
         }
-        let Some(next) = walk
-            .caller(&step, is_interrupted, &mut changes)
+        // Code without rules, such as arm64's vDSO, may have made no frame. The link register then
+        // points into a caller with rules, and the frame pointer is still that caller's.
+        let unsaved_link = (is_interrupted && step == Step::FramePointer { ends_at_null: false })
+            .then(|| walk.unsaved_link())
+            .flatten()
+            .filter(|link| matches!(step_at(Address(link.wrapping_sub(1))), Some(Step::Rules(_))));
+        changes.extend(unsaved_link.map(|_| (cpu.stack, None)));
+        let Some(next) = unsaved_link
+            .or_else(|| walk.caller(&step, is_interrupted, &mut changes))
             .filter(|_| out.len() - first < MAX_FRAMES)
         else {
             break step;
