@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use cgperf_tests::{Pod, Rig, Scratch, Workload, assert_mentions, eventually, sum_where};
 
-use crate::{always_on, touches};
+use crate::{always_on, sleep_ms, touches};
 
 #[test]
 fn labels_select_in_sessions_and_in_the_history() {
@@ -97,8 +97,11 @@ fn pod_churn_stays_within_500_series_and_no_counter_goes_down() {
     let Some(rig) = Rig::start() else { return };
     let (top, mut highest, mut pods) = (Scratch::create(), std::collections::HashMap::new(), 0);
     assert!(rig.reload(&(always_on(&top) + "discovery: {log_dir: logs}")));
-    let mut has_functions = 0;
-    while pods < 400 || has_functions < 20 {
+    // The sums move when a window closes, and only the second is sure to be a whole one.
+    let mut sums = HashSet::from([0]);
+    while pods < 400 || sums.len() < 3 {
+        assert!(pods < 20_000, "no window closes");
+        sleep_ms(15);
         pods += 1;
         let pod = Pod::create(
             &top,
@@ -122,7 +125,8 @@ fn pod_churn_stays_within_500_series_and_no_counter_goes_down() {
                 "{name} went down"
             );
         }
-        has_functions += u32::from(metrics.contains("cgperf_function_samples_total{"));
+        assert!(!metrics.contains("[pod]"), "a window closed before it knew a pod:\n{metrics}");
+        sums.insert(highest.values().map(|value| *value as u64).sum());
     }
     assert!(
         highest

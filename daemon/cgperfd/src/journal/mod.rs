@@ -160,6 +160,8 @@ impl Journal {
         session: &api::Session,
         is_last: bool,
     ) {
+        // Its labels are for good, so a pod of the last second must have its name by now.
+        self.catalog.read_logs();
         let accounting = session.accounting.clone().unwrap_or_default();
         let (mut window, now) = (self.open_window(digest, shape, &accounting), UnixMs::now());
         let next = if now < window.span.start { now } else { now.floor(WINDOW) };
