@@ -212,11 +212,27 @@ impl Walk<'_> {
     }
 
     /// Returns where the caller goes on.
-    fn caller(&self, step: &Step, is_interrupted: bool, changes: &mut Changes) -> Option<u64> {
+    fn caller(
+        &self,
+        step: &Step,
+        is_interrupted: bool,
+        mut has_rules: impl FnMut(Address) -> bool,
+        changes: &mut Changes,
+    ) -> Option<u64> {
         let (cpu, stack) = (self.cpu, self.registers.get(self.cpu.stack));
         match (step, cpu.link) {
             (Step::Rules(rules), _) => self.by_rules(rules, is_interrupted, changes),
             (Step::Frameless, Some(link)) if is_interrupted => self.registers.get(link),
+            // Code without rules, such as arm64's vDSO, may have made no frame. The link register then
+            // points into a caller with rules, and the frame pointer is still that caller's.
+            (Step::FramePointer { ends_at_null: false }, Some(_))
+                if is_interrupted
+                    && let Some(link) = self.unsaved_link()
+                    && has_rules(Address(link.wrapping_sub(1))) =>
+            {
+                changes.push((cpu.stack, None));
+                Some(link)
+            }
             (Step::Frameless, None) if is_interrupted => {
                 changes.push((cpu.stack, stack?.checked_add(8)));
                 self.read(stack?)
@@ -307,19 +323,9 @@ pub fn unwind(
         {
             return true;
         }
-        // Code without rules, such as arm64's vDSO, may have made no frame. The link register then
-        // points into a caller with rules, and the frame pointer is still that caller's.
-        let unsaved_link = (is_interrupted && step == Step::FramePointer { ends_at_null: false })
-            .then(|| walk.unsaved_link())
-            .flatten()
-            .filter(|link| matches!(step_at(Address(link.wrapping_sub(1))), Some(Step::Rules(_))));
-        changes.extend(unsaved_link.map(|_| (cpu.stack, None)));
-        let Some(next) = unsaved_link
-            .or_else(|| walk.caller(&step, is_interrupted, &mut changes))
-            .filter(|_| out.len() - first < MAX_FRAMES)
-        else {
-            break step;
-        };
+        let has_rules = |address| matches!(step_at(address), Some(Step::Rules(_)));
+        let next = walk.caller(&step, is_interrupted, has_rules, &mut changes);
+        let Some(next) = next.filter(|_| out.len() - first < MAX_FRAMES) else { break step };
         changes.drain(..).for_each(|(number, value)| walk.registers.set(number, value));
         walk.registers.set(cpu.instruction, Some(next));
         (address, is_interrupted) = (next & cpu.address_bits, is_signal);
