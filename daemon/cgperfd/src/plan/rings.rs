@@ -9,7 +9,7 @@ use cgperf_record::{Rate, SampleFields as F};
 use super::attach::{CLONE_TIME, events_per_owner};
 use super::{Member, Planner, Role};
 use crate::refusal::{Cause, Refusal};
-use crate::tracker::SIDEBAND_RING_BYTES;
+use crate::tracker::sideband_ring_bytes;
 
 const SMALLEST_RING: u64 = 64 << 10;
 /// For an event whose rate only the workload knows.
@@ -137,7 +137,7 @@ impl Planner<'_> {
         else {
             return Ok(wanted);
         };
-        let sideband = host.cpus.len() as u64 * (SIDEBAND_RING_BYTES as u64 + page);
+        let sideband = host.cpus.len() as u64 * (sideband_ring_bytes(&host.cpus) as u64 + page);
         let free = lockable.saturating_sub(self.world.load.locked_bytes + sideband);
         let fitting = previous_power_of_two((free / rings).saturating_sub(page));
         if fitting >= wanted {

@@ -20,7 +20,7 @@ use cgperf_symbols::{AddressSpace, Backing, Layer, Settings, Symbolizer, procfs}
 use parking_lot::Mutex;
 use rustix::event::epoll;
 
-pub use sideband::SIDEBAND_RING_BYTES;
+pub use sideband::sideband_ring_bytes;
 use sideband::{News, Sideband};
 use threads::Chore;
 pub use world::World;

@@ -11,9 +11,13 @@ use cgperf_record::{
 use cgperf_symbols::Span;
 use rustix::event::epoll;
 
-pub const SIDEBAND_RING_BYTES: usize = 256 << 10;
 /// A path of PATH_MAX and the rest of its record.
 const LARGEST_RECORD: usize = 4096 + 128;
+
+/// For each CPU. They are read at once, so a large host can do with smaller ones.
+pub fn sideband_ring_bytes(cpus: &CpuList) -> usize {
+    ((8 << 20) / cpus.len().next_power_of_two()).clamp(64 << 10, 256 << 10)
+}
 
 pub enum News<'a> {
     Record(Record<'a>, Timestamp),
@@ -56,8 +60,10 @@ impl Sideband {
     pub fn open(cpus: &CpuList, wakeups: &OwnedFd) -> io::Result<Self> {
         let attr = attr(A::MMAP | A::MMAP2 | A::COMM | A::COMM_EXEC | A::TASK | A::CGROUP);
         let open = |cpu| {
-            let ring =
-                Ring::map(PerfEvent::open(&attr, Scope::Host, cpu, None)?, SIDEBAND_RING_BYTES)?;
+            let ring = Ring::map(
+                PerfEvent::open(&attr, Scope::Host, cpu, None)?,
+                sideband_ring_bytes(cpus),
+            )?;
             epoll::add(wakeups, &ring, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?;
             Ok(CpuRing { cpu, ring, whole_until: now(), awaits_notice: false })
         };
