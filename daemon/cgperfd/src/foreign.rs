@@ -6,12 +6,6 @@ pub mod cri {
     tonic::include_proto!("runtime.v1");
 }
 
-pub mod google {
-    pub mod v1 {
-        tonic::include_proto!("google.v1");
-    }
-}
-
 pub mod otlp {
     tonic::include_proto!("otlp");
 }

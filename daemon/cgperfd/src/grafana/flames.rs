@@ -2,12 +2,11 @@
 
 use std::time::{Duration, SystemTime};
 
-use cgperf_profile::export::{CallTree, PprofOptions, plain_pprof};
+use cgperf_profile::export::pprof_messages::Profile;
+use cgperf_profile::export::{CallTree, PprofOptions, pprof_message};
 use cgperf_profile::{Key, Stack, Table, Value};
-use prost::Message;
 
 use super::{Querier, span_of};
-use crate::foreign::google::v1::Profile;
 use crate::foreign::querier::v1::*;
 use crate::refusal::{Cause, Refusal};
 
@@ -32,7 +31,7 @@ struct Merged {
 }
 
 impl Merged {
-    fn pprof(&self) -> Result<Profile, Refusal> {
+    fn pprof(&self) -> Profile {
         let start = SystemTime::UNIX_EPOCH + Duration::from_nanos(self.session.start_unix_ns);
         let options = PprofOptions {
             weight: self.weight,
@@ -40,15 +39,14 @@ impl Merged {
             duration: Duration::from_nanos(self.session.elapsed_ns),
             comments: &self.session.notes,
         };
-        let mut profile = Profile::decode(&plain_pprof(&self.table, &options)[..])
-            .map_err(|error| Cause::Internal.at("", error))?;
+        let mut profile = pprof_message(&self.table, &options);
         // Grafana reads each sample's first value.
         let column = self.weight.map_or(0, |event| event + 1);
         profile.sample_type = profile.sample_type.get(column).copied().into_iter().collect();
         profile.sample.iter_mut().for_each(|sample| {
             sample.value = sample.value.get(column).copied().into_iter().collect()
         });
-        Ok(Profile { default_sample_type: 0, ..profile })
+        Profile { default_sample_type: 0, ..profile }
     }
 }
 
@@ -99,7 +97,7 @@ impl Querier<'_> {
                 .at("", "cgperfd does not write that format; ask for a flame graph or pprof")),
             ProfileFormat::Pprof => Ok(SelectMergeStacktracesResponse {
                 flamegraph: None,
-                pprof: Some(PprofProfile { profile: Some(self.merge(&asked)?.pprof()?) }),
+                pprof: Some(PprofProfile { profile: Some(self.merge(&asked)?.pprof()) }),
             }),
             ProfileFormat::Unspecified | ProfileFormat::Flamegraph => {
                 let (names, levels, [total, _], max_self) =
@@ -134,8 +132,8 @@ impl Querier<'_> {
             max_nodes,
             stack_trace_selector,
             format: 0,
-        })?
-        .pprof()
+        })
+        .map(|merged| merged.pprof())
     }
 
     pub fn diff(self, asked: DiffRequest) -> Result<DiffResponse, Refusal> {

@@ -4,7 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use aws_lc_rs::digest::{SHA256, digest};
 use cgperf_profile::Table;
-use cgperf_profile::export::{PprofOptions, plain_pprof};
+use cgperf_profile::export::{PprofOptions, pprof_message};
 use prost::Message;
 
 use super::series::{Origin, SeriesLabels};
@@ -19,7 +19,7 @@ pub fn encode(origin: &Origin<'_>, series: &[(&SeriesLabels, Table)]) -> Vec<u8>
         comments: &[],
     };
     let one = |(labels, table): &(&SeriesLabels, Table)| {
-        let raw_profile = plain_pprof(table, &options);
+        let raw_profile = pprof_message(table, &options).encode_to_vec();
         // The same when it is sent again, so that the receiver can tell.
         let hash = digest(
             &SHA256,

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use cgperf_history::Window;
-use cgperf_profile::{Counts, Key, Row, Stack, Table, Value};
+use cgperf_history::{Entry, Window};
+use cgperf_profile::{Counts, Key, Labels, Row, Stack, Table, Value};
 use indexmap::IndexMap;
 
 /// Half of what Pyroscope takes in a burst, and of the samples that it takes in a profile.
@@ -42,7 +42,6 @@ fn split(origin: &Origin<'_>, rows: &[(&SeriesLabels, Row)], encode: Encoder) ->
         )
     };
     match (rows.len() <= MAX_ROWS).then(whole) {
-        _ if rows.is_empty() => Vec::new(),
         Some(request) if request.len() <= MAX_REQUEST_BYTES || rows.len() == 1 => vec![request],
         _ => rows
             .chunks(rows.len().div_ceil(2))
@@ -51,29 +50,38 @@ fn split(origin: &Origin<'_>, rows: &[(&SeriesLabels, Row)], encode: Encoder) ->
     }
 }
 
+fn series_of(task: &Labels, host: &str) -> SeriesLabels {
+    let cut = |value: String| value[..value.floor_char_boundary(MAX_VALUE_BYTES)].to_owned();
+    let mut labels: Vec<_> = task
+        .iter()
+        .filter(|(key, _)| !UNSENT_LABELS.contains(&key.as_ref()))
+        .map(|(key, value)| (key.to_string(), cut(value.to_string())))
+        .collect();
+    labels.sort_by_key(|(name, _)| name != Key::SERVICE.as_ref());
+    let defaults = [(Key::HOST, host), (Key::SERVICE, Value::OTHER)]
+        .map(|(key, value)| (key.to_string(), value.to_owned()));
+    defaults.into_iter().chain(labels.into_iter().take(MAX_LABELS)).collect()
+}
+
 pub fn requests(origin: &Origin<'_>, encode: Encoder) -> Vec<Vec<u8>> {
+    let mut by_task = IndexMap::<_, Vec<_>>::new();
+    origin
+        .window
+        .entries
+        .iter()
+        .for_each(|entry| by_task.entry(&entry.task).or_default().push(entry));
     let mut series = BTreeMap::<SeriesLabels, IndexMap<Stack, Counts>>::new();
-    for entry in &origin.window.entries {
-        let mut labels: Vec<_> = entry
-            .task
-            .iter()
-            .filter(|(key, _)| !UNSENT_LABELS.contains(&key.as_ref()))
-            .map(|(key, value)| (key.to_string(), value.to_string()))
-            .collect();
-        labels.sort_by_key(|(name, _)| name != Key::SERVICE.as_ref());
-        labels
-            .iter_mut()
-            .for_each(|(_, value)| value.truncate(value.floor_char_boundary(MAX_VALUE_BYTES)));
-        let defaults = [(Key::HOST, origin.host), (Key::SERVICE, Value::OTHER)]
-            .map(|(key, value)| (key.to_string(), value.to_owned()));
-        // Receivers drop a sample that has no frames.
-        let stack = Some(entry.stack.clone())
-            .filter(|stack| !stack.frames().is_empty())
-            .unwrap_or_else(|| Stack::placeholder("[counted]"));
-        let stacks = series
-            .entry(defaults.into_iter().chain(labels.into_iter().take(MAX_LABELS)).collect())
-            .or_default();
-        stacks.entry(stack).or_default().add(entry.counts.samples, &entry.counts.values);
+    for (task, entries) in by_task {
+        let stacks = series.entry(series_of(task, origin.host)).or_default();
+        for Entry { stack, counts, .. } in entries {
+            // Receivers drop a sample that has no frames.
+            let stack = if stack.frames().is_empty() {
+                Stack::placeholder("[counted]")
+            } else {
+                stack.clone()
+            };
+            stacks.entry(stack).or_default().add(counts.samples, &counts.values);
+        }
     }
     let row = |(stack, own): (&Stack, &Counts)| Row {
         cells: vec![Value::Stack(stack.clone())],
@@ -84,5 +92,5 @@ pub fn requests(origin: &Origin<'_>, encode: Encoder) -> Vec<Vec<u8>> {
         .iter()
         .flat_map(|(labels, stacks)| stacks.iter().map(move |sum| (labels, row(sum))))
         .collect();
-    split(origin, &rows, encode)
+    if rows.is_empty() { Vec::new() } else { split(origin, &rows, encode) }
 }

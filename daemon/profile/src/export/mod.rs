@@ -9,5 +9,5 @@ mod tree;
 pub use folded::{FlameOptions, flame_graph, folded};
 pub use optimizer::{Execution, files};
 pub use page::{page, view};
-pub use pprof::{PprofOptions, plain_pprof, pprof, sample_types};
+pub use pprof::{PprofOptions, pprof, pprof_message, pprof_messages, sample_types};
 pub use tree::CallTree;

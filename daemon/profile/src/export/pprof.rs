@@ -7,106 +7,11 @@ use std::time::{Duration, SystemTime};
 use indexmap::IndexSet;
 use prost::Message;
 
+use self::pprof_messages::{Function, Label, Line, Location, Mapping, Profile, Sample, ValueType};
 use crate::{Dso, Frame, Hasher, Table, Value};
 
-#[derive(Clone, Message)]
-struct Profile {
-    #[prost(message, repeated, tag = "1")]
-    sample_type: Vec<ValueType>,
-    #[prost(message, repeated, tag = "2")]
-    sample: Vec<Sample>,
-    #[prost(message, repeated, tag = "3")]
-    mapping: Vec<Mapping>,
-    #[prost(message, repeated, tag = "4")]
-    location: Vec<Location>,
-    #[prost(message, repeated, tag = "5")]
-    function: Vec<Function>,
-    #[prost(string, repeated, tag = "6")]
-    string_table: Vec<String>,
-    #[prost(int64, tag = "9")]
-    time_nanos: i64,
-    #[prost(int64, tag = "10")]
-    duration_nanos: i64,
-    #[prost(message, optional, tag = "11")]
-    period_type: Option<ValueType>,
-    #[prost(int64, tag = "12")]
-    period: i64,
-    #[prost(int64, repeated, tag = "13")]
-    comment: Vec<i64>,
-    #[prost(int64, tag = "14")]
-    default_sample_type: i64,
-}
-
-#[derive(Clone, Copy, Message)]
-struct ValueType {
-    #[prost(int64, tag = "1")]
-    kind: i64,
-    #[prost(int64, tag = "2")]
-    unit: i64,
-}
-
-#[derive(Clone, Message)]
-struct Sample {
-    #[prost(uint64, repeated, tag = "1")]
-    location_id: Vec<u64>,
-    #[prost(int64, repeated, tag = "2")]
-    value: Vec<i64>,
-    #[prost(message, repeated, tag = "3")]
-    label: Vec<Label>,
-}
-
-#[derive(Clone, Message)]
-struct Label {
-    #[prost(int64, tag = "1")]
-    key: i64,
-    #[prost(int64, tag = "2")]
-    text: i64,
-}
-
-#[derive(Clone, Message)]
-struct Mapping {
-    #[prost(uint64, tag = "1")]
-    id: u64,
-    #[prost(uint64, tag = "3")]
-    memory_limit: u64,
-    #[prost(int64, tag = "5")]
-    filename: i64,
-    #[prost(int64, tag = "6")]
-    build_id: i64,
-    #[prost(bool, tag = "7")]
-    has_functions: bool,
-}
-
-#[derive(Clone, Message)]
-struct Location {
-    #[prost(uint64, tag = "1")]
-    id: u64,
-    #[prost(uint64, tag = "2")]
-    mapping_id: u64,
-    #[prost(uint64, tag = "3")]
-    address: u64,
-    #[prost(message, repeated, tag = "4")]
-    line: Vec<Line>,
-}
-
-#[derive(Clone, Message)]
-struct Line {
-    #[prost(uint64, tag = "1")]
-    function_id: u64,
-    #[prost(int64, tag = "2")]
-    line: i64,
-}
-
-#[derive(Clone, Message)]
-struct Function {
-    #[prost(uint64, tag = "1")]
-    id: u64,
-    #[prost(int64, tag = "2")]
-    name: i64,
-    #[prost(int64, tag = "4")]
-    filename: i64,
-    #[prost(int64, tag = "5")]
-    start_line: i64,
+pub mod pprof_messages {
+    include!(concat!(env!("OUT_DIR"), "/google.v1.rs"));
 }
 
 pub struct PprofOptions<'a> {
@@ -148,12 +53,12 @@ pub fn sample_types(events: &[crate::Event]) -> Vec<(String, &'static str)> {
 
 pub fn pprof(table: &Table, options: &PprofOptions<'_>, out: impl Write) -> io::Result<()> {
     let mut gzip = flate2::write::GzEncoder::new(out, flate2::Compression::default());
-    gzip.write_all(&plain_pprof(table, options))?;
+    gzip.write_all(&pprof_message(table, options).encode_to_vec())?;
     gzip.finish().map(drop)
 }
 
 /// Keys other than `stack` become labels. Addresses are file offsets, in mappings that start at 0.
-pub fn plain_pprof(table: &Table, options: &PprofOptions<'_>) -> Vec<u8> {
+pub fn pprof_message(table: &Table, options: &PprofOptions<'_>) -> Profile {
     let mut strings = Strings::default();
     strings.index("");
     let mut profile = Profile::default();
@@ -162,13 +67,13 @@ pub fn plain_pprof(table: &Table, options: &PprofOptions<'_>) -> Vec<u8> {
     for (name, unit) in [("samples".to_owned(), "count")].into_iter().chain(events) {
         profile
             .sample_type
-            .push(ValueType { kind: strings.index(&name), unit: strings.index(unit) });
+            .push(ValueType { r#type: strings.index(&name), unit: strings.index(unit) });
     }
     let sum = table.sum();
     profile.period_type = profile.sample_type.get(1).copied();
     profile.period = sum.weight(Some(0)).checked_div(sum.samples).unwrap_or(0) as i64;
     profile.default_sample_type =
-        profile.sample_type.get(1 + options.weight.unwrap_or(0)).map_or(0, |shown| shown.kind);
+        profile.sample_type.get(1 + options.weight.unwrap_or(0)).map_or(0, |shown| shown.r#type);
 
     let mut frames = IndexSet::<&[Arc<Frame>], Hasher>::default();
     for row in &table.rows {
@@ -187,7 +92,7 @@ pub fn plain_pprof(table: &Table, options: &PprofOptions<'_>) -> Vec<u8> {
                 }
                 other => sample.label.push(Label {
                     key: strings.index(key.as_ref()),
-                    text: strings.index(&other.to_string()),
+                    str: strings.index(&other.to_string()),
                 }),
             }
         }
@@ -238,6 +143,5 @@ pub fn plain_pprof(table: &Table, options: &PprofOptions<'_>) -> Vec<u8> {
         options.start.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_nanos() as i64;
     profile.duration_nanos = options.duration.as_nanos() as i64;
     profile.string_table = strings.0.into_iter().collect();
-
-    profile.encode_to_vec()
+    profile
 }
