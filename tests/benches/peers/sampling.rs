@@ -96,9 +96,10 @@ fn under_ours(count: usize) -> (f64, f64) {
     (storms(&cgroup, count), number(&rig.json("stop s")["accounting"]["samples"]) as f64)
 }
 
-fn under_perf(perf: &Perf, rig: &Rig, count: usize) -> (f64, f64) {
+fn under_perf(perf: &Perf, rig: &Rig, fields: &str, count: usize) -> (f64, f64) {
     let (cgroup, mut seconds) = (Scratch::create(), 0.0);
-    perf.record(rig, &cgroup, "-g -m 8M -e page-faults -c 1", || seconds = storms(&cgroup, count));
+    let options = format!("-g -m 8M {fields} -e page-faults -c 1");
+    perf.record(rig, &cgroup, &options, || seconds = storms(&cgroup, count));
     (seconds, perf.samples_in(rig))
 }
 
@@ -114,18 +115,22 @@ pub fn highest_rate() {
         "the highest rate, against record alone",
         "s for a million kept samples",
         || per_million("cgperf", under_ours(cpus)),
-        |perf| Some(per_million(&perf.name(), under_perf(perf, &rig, cpus))),
+        |perf| Some(per_million(&perf.name(), under_perf(perf, &rig, "", cpus))),
     );
 }
 
 pub fn slowdown() {
     let (rig, alone) = (Rig::start().unwrap(), median(|| storms(&Scratch::create(), 1)));
-    race(
-        "the workload's time, with every fault sampled",
-        "times unprofiled",
-        || under_ours(1).0 / alone,
-        |perf| Some(under_perf(perf, &rig, 1).0 / alone),
-    );
+    for (what, fields) in [("the same", "--all-cgroups -k monotonic"), ("its default", "")] {
+        race(
+            &format!(
+                "the workload's time with every fault sampled, against perf with {what} fields"
+            ),
+            "times unprofiled",
+            || under_ours(1).0 / alone,
+            |perf| Some(under_perf(perf, &rig, fields, 1).0 / alone),
+        );
+    }
 }
 
 pub fn filter() {

@@ -24,12 +24,11 @@ fn a_connect_client_gets_each_answer_in_both_encodings_and_grafanas_component_dr
     Workload::run(&services[0], "faults=3000");
     Workload::run(&services[1], "faults=1000");
     let web = crate::total(&rig.json("report unit=web"), "/samples");
-    output_of(
-        buf.arg("build")
-            .arg(repository().join("daemon/cgperfd/proto"))
-            .arg("-o")
-            .arg(rig.file("schema.binpb")),
-    );
+    for schema in ["daemon/cgperfd/proto/querier.proto", "daemon/profile/proto/pprof.proto"] {
+        let schema = repository().join(schema);
+        std::fs::copy(&schema, rig.file("").join(schema.file_name().unwrap())).unwrap();
+    }
+    output_of(buf.args(words("build -o schema.binpb")).current_dir(rig.file("")));
     let answers: Value = serde_json::from_str(&output_of(
         node.arg(format!("http://{}", rig.http)).arg(rig.token()).arg(rig.file("")),
     ))
