@@ -130,7 +130,9 @@ static void *fault_then_compute(void *argument)
 	pthread_barrier_wait(&gate);
 	pin(0);
 	faults(worker->faults, worker->migrates);
-	run_for(only_computes, 100 * MS);
+	/* In slices: an emulated CPU can stall for 100 ms, which the clock counts and no timer samples. */
+	for (int slice = 0; slice < 10; slice++)
+		run_for(only_computes, 10 * MS);
 	return NULL;
 }
 

@@ -36,7 +36,8 @@ fn check_pair(rig: &Rig) {
         let sampled = list(&report["rows"])
             .iter()
             .filter(|row| row["comm"] == comm && row["function"] != "[unattributed]");
-        assert_within(1.0, sampled.map(|row| number(&row["values"]["page-faults"])).sum(), faults);
+        let sampled: u64 = sampled.map(|row| number(&row["values"]["page-faults"])).sum();
+        assert!(sampled.abs_diff(faults) <= faults / 100, "{comm} has {sampled} in {report}");
     }
     assert_eq!(total(&report, FAULTS), number(&report["accounting"]["counted"]["page-faults"]));
     rig.run("rm s");
