@@ -167,7 +167,9 @@ impl Batch {
         ));
         let same = |&(_, index): &(u64, u32)| {
             let row = &self.rows[index as usize];
-            row.key == key && self.bytes[row.chain.clone()] == *chain
+            // An empty slice points nowhere, which makes glibc's masked loads very slow.
+            let are_empty = chain.is_empty() && row.chain.is_empty();
+            row.key == key && (are_empty || self.bytes[row.chain.clone()] == *chain)
         };
         if let Some(&(_, index)) = self.row_index.find(hash, same) {
             return Some(index);
@@ -190,7 +192,9 @@ impl Batch {
     ) {
         let starts = (self.bytes.len() as u32, self.deltas.len() as u32);
         write_record(&mut self.bytes);
-        self.deltas.extend_from_slice(deltas);
+        if !deltas.is_empty() {
+            self.deltas.extend_from_slice(deltas);
+        }
         self.points.push(Point {
             record: starts.0..self.bytes.len() as u32,
             deltas: starts.1..self.deltas.len() as u32,

@@ -5,12 +5,14 @@ use std::sync::Arc;
 use cgperf_profile::Stack;
 use cgperf_record::Timestamp;
 
+use super::detail::DetailWords;
 use super::ledger::Account;
 use super::{ImageId, NamedTask, Namer};
 use crate::collect::batch::Batch;
 
 /// A recording's clock can jump ahead, and must not pin a batch for good.
 const MAX_ROUNDS_HELD: u32 = 8;
+const MAX_ACCOUNTS_EXPECTED: usize = 1 << 12;
 
 pub struct Held {
     pub batch: Batch,
@@ -22,7 +24,7 @@ pub struct Held {
     /// For rows whose samples all go to one account.
     pub accounts: Vec<Option<Account>>,
     /// For the others.
-    pub detailed_accounts: hashbrown::HashMap<(u32, super::detail::DetailWords), Account>,
+    pub detailed_accounts: hashbrown::HashMap<(u32, DetailWords), Account>,
 }
 
 impl Held {
@@ -74,6 +76,13 @@ impl Held {
             self.stacks[index as usize] =
                 Some(namer.stack(image, row.key.leaf, &self.batch.bytes[row.chain], row.time));
         }
+    }
+
+    pub fn remember_account(&mut self, key: (u32, DetailWords), account: Account) {
+        if self.detailed_accounts.is_empty() {
+            self.detailed_accounts.reserve(self.batch.points.len().min(MAX_ACCOUNTS_EXPECTED));
+        }
+        self.detailed_accounts.insert(key, account);
     }
 
     /// `None` before [`Self::name_task`].

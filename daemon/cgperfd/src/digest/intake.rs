@@ -334,7 +334,9 @@ impl Intake {
             outlet.sample(&named, &mut self.namer);
         }
         held.accounts[row as usize] = account;
-        held.detailed_accounts.extend(words.zip(new_detailed));
+        if let (Some(key), Some(account)) = (words, new_detailed) {
+            held.remember_account(key, account);
+        }
         Some(())
     }
 }
