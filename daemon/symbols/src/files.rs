@@ -36,7 +36,7 @@ impl FileIdentity {
 pub struct OpenFile {
     pub identity: FileIdentity,
     pub file: File,
-    /// That of the process that first mapped it, where its debug file may be.
+    /// Where it was first found, and where its debug file may be.
     pub root: Option<Arc<OwnedFd>>,
 }
 
@@ -101,10 +101,10 @@ impl Backing {
         &*self.path_bytes == b"[vdso]" && self.mapped.1.0 > u32::MAX.into()
     }
 
-    fn open(&self, inode: Inode) -> Option<File> {
+    /// With the root that it lies in: the process's, or ours if the process is gone and the file is ours.
+    fn open(&self, inode: Inode) -> Option<(File, Option<OwnedFd>)> {
         let ((tid, start, end), path) = (self.mapped, OsStr::from_bytes(&self.path_bytes));
-        let locate_in =
-            |root: &str| confined::locate_in(confined::locate(root)?, path, OFlags::empty());
+        let locate_in = |root: &OwnedFd| confined::locate_in(root, path, OFlags::empty());
         // Overlayfs and btrfs give `stat` another device than they give mappings, so the device
         // is compared only where we look outside the process's own view.
         let verified = |located: OwnedFd, same_device: bool| {
@@ -113,10 +113,16 @@ impl Backing {
                 && (!same_device || stat.st_dev == rustix::fs::makedev(inode.major, inode.minor));
             matches.then(|| confined::open_regular(located))?
         };
+        // The root comes first, so that an exit cannot leave us the file without it.
+        let its_root = confined::locate(format!("/proc/{tid}/root"));
         let mapped = format!("/proc/{tid}/map_files/{:x}-{:x}", start.0, end.0);
-        (confined::locate(mapped).and_then(|fd| verified(fd, false)))
-            .or_else(|| verified(locate_in(&format!("/proc/{tid}/root"))?, false))
-            .or_else(|| verified(locate_in("/")?, true))
+        let through_process = (confined::locate(mapped).and_then(|fd| verified(fd, false)))
+            .or_else(|| verified(locate_in(its_root.as_ref()?)?, false));
+        if let Some(file) = through_process {
+            return Some((file, its_root));
+        }
+        let our_root = confined::locate("/")?;
+        Some((verified(locate_in(&our_root)?, true)?, its_root.or(Some(our_root))))
     }
 }
 
@@ -141,8 +147,7 @@ impl OpenFiles {
         }
     }
 
-    fn root_of(&self, tid: Tid) -> Option<Arc<OwnedFd>> {
-        let root = confined::locate(format!("/proc/{tid}/root"))?;
+    fn share_root(&self, root: OwnedFd) -> Option<Arc<OwnedFd>> {
         let place =
             rustix::fs::statx(&root, "", AtFlags::EMPTY_PATH, StatxFlags::INO | StatxFlags::MNT_ID)
                 .ok()?;
@@ -168,11 +173,11 @@ impl OpenFiles {
             let inode = backing.inode?;
             let shared = self.by_inode.lock().get(&inode).and_then(Weak::upgrade);
             shared.filter(|file| file.is_unchanged()).or_else(|| {
-                let file = self.has_room(self.limit).then(|| backing.open(inode))??;
+                let (file, root) = self.has_room(self.limit).then(|| backing.open(inode))??;
                 let file = Arc::new(OpenFile {
                     identity: FileIdentity::of(&file)?,
                     file,
-                    root: self.root_of(backing.mapped.0),
+                    root: root.and_then(|root| self.share_root(root)),
                 });
                 self.by_inode.lock().insert(inode, Arc::downgrade(&file));
                 Some(file)

@@ -72,6 +72,19 @@ fn every_way_to_link_and_to_strip_gives_names() {
 }
 
 #[test]
+fn a_program_that_is_gone_before_it_is_noticed_still_has_its_debug_file() {
+    let Some(rig) = Rig::start() else { return };
+    build(&rig, "gone", "-g");
+    rig.shell("objcopy --only-keep-debug gone gone.debug; strip gone");
+    rig.shell("objcopy --add-gnu-debuglink=gone.debug gone");
+    let cgroup = unwinding_faults(&rig);
+    rig.daemon.signal(Signal::STOP);
+    start_in(&rig, &cgroup, "exec ./gone faults").finish();
+    rig.daemon.signal(Signal::CONT);
+    assert_eq!(faults_in(&rig, "gone"), 100);
+}
+
+#[test]
 fn stripped_code_keeps_its_offset_and_build_id_until_debuginfod_has_it() {
     let server = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let (Some(plain), Some(asking)) = (
