@@ -155,8 +155,8 @@ static void reuse_pid(const char *program)
 	wait(NULL);
 }
 
-/* Runs new code, and adds it to the perf map unless it has no name. */
-static void run_generated(const char *name)
+/* Runs new code and returns it. It is added to the perf map unless it has no name. */
+static void *run_generated(const char *name)
 {
 #ifdef __aarch64__
 	static const uint32_t store[] = { 0x39000001, 0xd65f03c0 };
@@ -175,6 +175,24 @@ static void run_generated(const char *name)
 		fclose(map);
 	}
 	fault_in((void (*)(volatile char *))code);
+	return code;
+}
+
+/* Runs new code, and names it in a jitdump only after a pause, as a runtime that buffers does. */
+static void dump_late(void)
+{
+	char path[64];
+
+	sprintf(path, "jit-%d.dump", getpid());
+	FILE *dump = fopen(path, "w+");
+	CHECK(dump && mmap(NULL, PAGE, PROT_READ | PROT_EXEC, MAP_PRIVATE, fileno(dump), 0) != MAP_FAILED);
+	uintptr_t code = (uintptr_t)run_generated("");
+	uint64_t header[5] = { 0x14A695444, sizeof(header) };
+	uint64_t record[8] = { sizeof(record) << 32, 0, 0, code, code, 8 };
+
+	strcpy((char *)&record[7], "late");
+	pause_here();
+	CHECK(fwrite(header, sizeof(header), 1, dump) && fwrite(record, sizeof(record), 1, dump) && fclose(dump) == 0);
 }
 
 /* Runs a BPF program that is attached to nothing, and leaves it loaded. */
@@ -224,6 +242,7 @@ int main(int count, char **steps)
 		else if (IS("exec-from-thread")) in_thread(become, text), pause();
 		else if (IS("reuse-pid")) reuse_pid(text);
 		else if (IS("generated")) run_generated(text);
+		else if (IS("dump-late")) dump_late();
 		else if (IS("bpf")) run_bpf();
 		else if (IS("map-much-code")) map_much_code();
 		else return 98;

@@ -7,12 +7,13 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::sync::{Arc, OnceLock, Weak};
 
-use cgperf_record::{Address, BuildId, Inode, Mapping, Tid};
+use cgperf_record::{Address, BuildId, Inode, Mapping, Tid, Timestamp};
 use hashbrown::HashMap;
 use parking_lot::Mutex;
 use rustix::fs::{AtFlags, OFlags, StatxFlags};
 
 use crate::confined;
+use crate::file_times::FileTimes;
 
 /// Changes when a file is rewritten in place, or its inode number is used again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -38,6 +39,8 @@ pub struct OpenFile {
     pub file: File,
     /// Where it was first found, and where its debug file may be.
     pub root: Option<Arc<OwnedFd>>,
+    /// Mappings from this time on had its present contents.
+    settled: Timestamp,
 }
 
 impl OpenFile {
@@ -55,11 +58,13 @@ pub struct Backing {
     pub build_id: Option<BuildId>,
     /// Who mapped it and where, which is how /proc names it.
     mapped: (Tid, Address, Address),
+    /// `None` where the file's present contents are wanted, as for a mapping that /proc lists.
+    mapped_at: Option<Timestamp>,
     file: OnceLock<Option<Arc<OpenFile>>>,
 }
 
 impl Backing {
-    pub(crate) fn new(mapping: &Mapping<'_>, end: Address) -> Self {
+    pub(crate) fn new(mapping: &Mapping<'_>, end: Address, mapped_at: Option<Timestamp>) -> Self {
         let path = match mapping.path {
             b"" | b"//anon" => b"[anon]",
             path => path.strip_suffix(b" (deleted)").unwrap_or(path),
@@ -71,6 +76,8 @@ impl Backing {
             inode: mapping.inode,
             build_id,
             mapped,
+            // A jitdump file is mapped only to announce it, and grows afterwards.
+            mapped_at: mapped_at.filter(|_| !path.ends_with(b".dump")),
             file: OnceLock::new(),
         }
     }
@@ -116,13 +123,23 @@ impl Backing {
         // The root comes first, so that an exit cannot leave us the file without it.
         let its_root = confined::locate(format!("/proc/{tid}/root"));
         let mapped = format!("/proc/{tid}/map_files/{:x}-{:x}", start.0, end.0);
-        let through_process = (confined::locate(mapped).and_then(|fd| verified(fd, false)))
-            .or_else(|| verified(locate_in(its_root.as_ref()?)?, false));
-        if let Some(file) = through_process {
+        if let Some(file) = confined::locate(mapped).and_then(|fd| verified(fd, false)) {
+            return self.is_since(FileTimes::of(&file)?.written).then_some((file, its_root));
+        }
+        // Once it is unmapped, a file can be rewritten, or its number given to the next at its path.
+        let by_path = |root: &OwnedFd, same_device: bool| {
+            let file = verified(locate_in(root)?, same_device)?;
+            self.is_since(FileTimes::of(&file)?.settled).then_some(file)
+        };
+        if let Some(file) = its_root.as_ref().and_then(|root| by_path(root, false)) {
             return Some((file, its_root));
         }
         let our_root = confined::locate("/")?;
-        Some((verified(locate_in(&our_root)?, true)?, its_root.or(Some(our_root))))
+        Some((by_path(&our_root, true)?, its_root.or(Some(our_root))))
+    }
+
+    fn is_since(&self, time: Timestamp) -> bool {
+        self.mapped_at.is_none_or(|mapped_at| time <= mapped_at)
     }
 }
 
@@ -172,16 +189,22 @@ impl OpenFiles {
         let open = || {
             let inode = backing.inode?;
             let shared = self.by_inode.lock().get(&inode).and_then(Weak::upgrade);
-            shared.filter(|file| file.is_unchanged()).or_else(|| {
-                let (file, root) = self.has_room(self.limit).then(|| backing.open(inode))??;
-                let file = Arc::new(OpenFile {
-                    identity: FileIdentity::of(&file)?,
-                    file,
-                    root: root.and_then(|root| self.share_root(root)),
-                });
-                self.by_inode.lock().insert(inode, Arc::downgrade(&file));
-                Some(file)
-            })
+            shared.filter(|file| backing.is_since(file.settled) && file.is_unchanged()).or_else(
+                || {
+                    let (file, root) = self.has_room(self.limit).then(|| backing.open(inode))??;
+                    let settled = FileTimes::of(&file)?.settled;
+                    let file = Arc::new(OpenFile {
+                        identity: FileIdentity::of(&file)?,
+                        settled: backing
+                            .mapped_at
+                            .map_or(settled, |mapped_at| mapped_at.min(settled)),
+                        file,
+                        root: root.and_then(|root| self.share_root(root)),
+                    });
+                    self.by_inode.lock().insert(inode, Arc::downgrade(&file));
+                    Some(file)
+                },
+            )
         };
         backing.file.get_or_init(open).as_ref()
     }

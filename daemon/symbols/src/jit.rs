@@ -4,14 +4,15 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant, SystemTime};
 
 use cgperf_record::{Address, Pid, Words};
 use parking_lot::Mutex;
 use rustix::fs::OFlags;
 
+use crate::files::OpenFile;
 use crate::table::name_at;
 use crate::{confined, procfs};
 
@@ -149,6 +150,8 @@ pub struct JitCode {
     /// As the process itself knows it.
     pub(crate) own_pid: Pid,
     pub(crate) root: OwnedFd,
+    /// Kept, since a runtime may write it out only as it exits.
+    pub(crate) dump: OnceLock<Arc<OpenFile>>,
     uid: u32,
     started: SystemTime,
     allowance: Arc<Allowance>,
@@ -215,6 +218,7 @@ impl JitCode {
             pid,
             own_pid: status.own_pid,
             root,
+            dump: OnceLock::new(),
             uid: status.uid,
             started: procfs::start_time(pid)?,
             allowance: allowance.clone(),
@@ -240,8 +244,8 @@ impl JitCode {
     }
 
     /// Reads what the files have gained. The result changes when a name may have.
-    pub fn refresh(&self, dump: Option<&File>) -> u64 {
-        let State { functions, map, dump: of_dump, changes, .. } = &mut *self.state.lock();
+    pub fn refresh(&self) -> u64 {
+        let State { functions, map, dump, changes, .. } = &mut *self.state.lock();
         let before = functions.bytes;
         functions.room = before
             + self
@@ -251,7 +255,9 @@ impl JitCode {
                 .min((self.allowance.most / 2).saturating_sub(before));
         let grown = [
             self.open_map().and_then(|file| map.follow(&file, functions, Functions::add_map)),
-            dump.and_then(|file| of_dump.follow(file, functions, Functions::add_dump)),
+            self.dump
+                .get()
+                .and_then(|open| dump.follow(&open.file, functions, Functions::add_dump)),
         ];
         self.allowance.used.fetch_add(functions.bytes.wrapping_sub(before), Relaxed);
         *changes += u64::from(grown.contains(&Some(true)));

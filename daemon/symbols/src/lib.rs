@@ -11,6 +11,7 @@ mod confined;
 mod debug_file;
 mod demangle;
 mod elf;
+mod file_times;
 mod files;
 mod go;
 mod history;

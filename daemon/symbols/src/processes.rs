@@ -53,7 +53,7 @@ impl Processes {
     pub fn apply(&mut self, record: &Record<'_>, time: Timestamp) -> Option<Arc<Backing>> {
         match *record {
             Record::Mapping(ref mapping) => {
-                let region = Region::new(mapping, time);
+                let region = Region::new(mapping, Some(time));
                 let to_open = (mapping.executable && region.backing.is_file())
                     .then(|| region.backing.clone());
                 let layer = if mapping.executable { Layer::Code } else { Layer::Data };

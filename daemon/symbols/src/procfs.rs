@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use cgperf_record::{Address, FileOffset, Inode, Mapping, Pid, Tid, Timestamp};
+use cgperf_record::{Address, FileOffset, Inode, Mapping, Pid, Tid};
 
 use crate::{Layer, Region};
 
@@ -22,7 +22,7 @@ pub fn regions(pid: Pid, tid: Tid, layer: Layer) -> Option<Vec<Region>> {
     let mappings =
         maps.split(|&byte| byte == b'\n').filter_map(|line| parse_maps_line(line, pid, tid));
     let wanted = mappings.filter(|mapping| mapping.executable == (layer == Layer::Code));
-    Some(wanted.map(|mapping| Region::new(&mapping, Timestamp(0))).collect())
+    Some(wanted.map(|mapping| Region::new(&mapping, None)).collect())
 }
 
 /// Reads `start-end perms offset major:minor inode   path`.

@@ -19,16 +19,20 @@ pub struct Region {
     pub end: Address,
     offset: FileOffset,
     since: Timestamp,
+    is_file_code: bool,
     pub backing: Arc<Backing>,
 }
 
 impl Region {
-    pub fn new(mapping: &Mapping<'_>, since: Timestamp) -> Self {
+    /// Without a time, it has been there for as long as we know.
+    pub fn new(mapping: &Mapping<'_>, since: Option<Timestamp>) -> Self {
         let end = Address(mapping.start.0.saturating_add(mapping.length));
-        let backing = Arc::new(Backing::new(mapping, end));
+        let backing = Arc::new(Backing::new(mapping, end, since));
         // The kernel gives memory without a file its address as an offset.
         let offset = if backing.is_file() { mapping.offset } else { FileOffset(0) };
-        Self { start: mapping.start, end, offset, since, backing }
+        let is_file_code = mapping.executable && backing.is_file() && !backing.may_hold_jit();
+        let since = since.unwrap_or_default();
+        Self { start: mapping.start, end, offset, since, is_file_code, backing }
     }
 
     #[inline]
@@ -46,10 +50,13 @@ impl Region {
         (start < end).then(|| Self { start, end, offset: self.offset_of(start), ..self.clone() })
     }
 
-    /// Whether an address would get the same name from either, as after `mprotect`.
+    /// Whether an address would get the same name from either, as after `mprotect`. A library that
+    /// is loaded again may have been rebuilt, with the same path and inode number.
     fn agrees_with(&self, other: &Self) -> bool {
         let aligned = self.offset_of(Address(0)) == other.offset_of(Address(0));
-        self.backing.is_same_source(&other.backing) && (aligned || !self.backing.is_file())
+        !self.is_file_code
+            && self.backing.is_same_source(&other.backing)
+            && (aligned || !self.backing.is_file())
     }
 }
 

@@ -335,7 +335,10 @@ impl Symbolizer {
             .iter()
             .find(|file| file.path_bytes.ends_with(name.as_bytes()))
             .and_then(|file| self.open(file));
-        let changes = jit.refresh(dump.as_ref().map(|open| &open.file));
+        if let Some(dump) = dump {
+            jit.dump.get_or_init(|| dump);
+        }
+        let changes = jit.refresh();
         Some((jit, changes))
     }
 

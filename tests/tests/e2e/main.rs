@@ -65,11 +65,20 @@ fn faults_in(rig: &cgperf_tests::Rig, function: &str) -> u64 {
         .sum()
 }
 
+/// The copies are small so that a ring holds a workload's whole burst, however late the daemon wakes.
+const UNWIND_EVERY_FAULT: &str = "-e page-faults -c 1 --call-graph dwarf,2048";
+
 /// A session `s` that unwinds every fault in a new cgroup.
 fn unwinding_faults(rig: &cgperf_tests::Rig) -> cgperf_tests::Scratch {
     let cgroup = cgperf_tests::Scratch::create();
-    rig.run(&format!("start {cgroup} --name s -e page-faults -c 1 --call-graph dwarf"));
+    rig.run(&format!("start {cgroup} --name s {UNWIND_EVERY_FAULT}"));
+    let_files_settle();
     cgroup
+}
+
+/// A file that changed within a tick of being mapped has names only if the daemon opens it in time.
+fn let_files_settle() {
+    sleep_ms(20);
 }
 
 fn start_in(

@@ -8,7 +8,7 @@ use cgperf_tests::{
 };
 use rustix::process::Signal;
 
-use crate::{faults_in, list, start_in, unwinding_faults};
+use crate::{UNWIND_EVERY_FAULT, faults_in, let_files_settle, list, start_in, unwinding_faults};
 
 /// Builds `stacks.c` as the file `name`, with its faults in a function of that name.
 pub fn build(rig: &Rig, name: &str, flags: &str) {
@@ -66,6 +66,7 @@ fn every_way_to_link_and_to_strip_gives_names() {
     for (name, flags, then) in builds {
         build(&rig, name, flags);
         rig.shell(&format!("P={name}; {then}"));
+        let_files_settle();
         start_in(&rig, &cgroup, &format!("exec ./{name} faults")).finish();
         assert_eq!(faults_in(&rig, name), 100, "{name}: {}", rig.run("report s --format folded"));
     }
@@ -154,6 +155,35 @@ fn a_library_at_an_unloaded_ones_address_has_its_own_names() {
 }
 
 #[test]
+fn a_library_that_is_rewritten_and_loaded_again_has_its_new_names() {
+    let Some(rig) = Rig::start() else { return };
+    ["first", "other"].iter().for_each(|name| build(&rig, name, "-shared -fPIC"));
+    let cgroup = unwinding_faults(&rig);
+    let mut program = start_in(&rig, &cgroup, "exec $STACKS load=./first pause load=./first");
+    let address = program.line();
+    let program = program.paused();
+    assert_eq!(faults_in(&rig, "first"), 100);
+    rig.shell("cat other > first");
+    let_files_settle();
+    assert_eq!(program.resume().finish().trim(), address);
+    assert_eq!((faults_in(&rig, "first"), faults_in(&rig, "other")), (100, 100));
+}
+
+#[test]
+fn a_program_that_is_replaced_before_it_is_noticed_gets_no_name_of_its_successor() {
+    let Some(rig) = Rig::start() else { return };
+    ["first", "other"].iter().for_each(|name| build(&rig, name, ""));
+    let cgroup = unwinding_faults(&rig);
+    rig.daemon.signal(Signal::STOP);
+    for replace in ["rm app; cp other app", "cat other > app", "cp -p other app"] {
+        start_in(&rig, &cgroup, &format!("cp first app; ./app faults; {replace}")).finish();
+    }
+    let _successor = start_in(&rig, &cgroup, "exec ./app faults pause").paused();
+    rig.daemon.signal(Signal::CONT);
+    assert_eq!(sum_where(&rig.json("report s"), "function", "other", "/samples"), 100);
+}
+
+#[test]
 fn names_survive_a_main_threads_exit_an_exec_from_a_thread_and_a_reused_pid() {
     let Some(rig) = Rig::start() else { return };
     ["orphaned", "execed", "successor"].iter().for_each(|name| build(&rig, name, ""));
@@ -161,7 +191,7 @@ fn names_survive_a_main_threads_exit_an_exec_from_a_thread_and_a_reused_pid() {
     let cgroup = Scratch::create();
     cgroup.admit(orphaned.pid());
     let orphaned = orphaned.resume().paused();
-    rig.run(&format!("start {cgroup} --name s -e page-faults -c 1 --call-graph dwarf"));
+    rig.run(&format!("start {cgroup} --name s {UNWIND_EVERY_FAULT}"));
     orphaned.resume().finish();
     start_in(
         &rig,
@@ -239,6 +269,17 @@ fn containers_overlays_and_chroots_each_have_their_own_program_at_one_path() {
         [100, 100, 200]
     );
     running.into_iter().chain(others).for_each(|program| drop(program.resume().finish()));
+}
+
+#[test]
+fn a_jitdump_that_is_written_at_the_exit_names_earlier_samples() {
+    let Some(rig) = Rig::start() else { return };
+    let cgroup = unwinding_faults(&rig);
+    let named = || sum_where(&rig.json("report s"), "function", "late", "/samples");
+    let program = start_in(&rig, &cgroup, "exec $STACKS dump-late").paused();
+    assert_eq!(named(), 0);
+    program.resume().finish();
+    assert_eq!(named(), 100);
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::process::Command;
 use cgperf_tests::{Rig, Scratch, Workload, assert_mentions, binary, has_root, repository};
 use nix::libc::{SYS_bpf, SYS_io_uring_enter, SYS_io_uring_setup};
 
-use crate::{lines_of, touches};
+use crate::{UNWIND_EVERY_FAULT, lines_of, touches};
 
 /// As `setpriv` takes them.
 pub fn unit_capabilities() -> String {
@@ -45,9 +45,7 @@ fn main_path(forbidden: Option<i64>) -> Option<Rig> {
         .args(["exec", "sh", "-ec", &line])
         .arg(binary("cgperfd"));
     let (rig, cgroup) = (Rig::launch(daemon, ""), Scratch::create());
-    rig.run(&format!(
-        "start {cgroup} --name s -e page-faults -c 1 --call-graph dwarf --history --keep-samples"
-    ));
+    rig.run(&format!("start {cgroup} --name s {UNWIND_EVERY_FAULT} --history --keep-samples"));
     rig.run(&format!("start {cgroup} --name f -e page-faults -c 1 --filter 'uid == 4321'"));
     rig.run(&format!("start {cgroup} --name g --preset faults"));
     let reader = rig.subscribe("f", "", 1);

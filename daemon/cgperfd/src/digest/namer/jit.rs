@@ -100,7 +100,7 @@ impl Namer {
     /// Gives `rename` each frame that had no name and has one now.
     pub fn name_late(&mut self, mut rename: impl FnMut(&Arc<Frame>, Arc<Frame>)) {
         self.unnamed.by_source.retain(|_, (source, seen, frames)| {
-            let (is_alive, changes) = (source.is_alive(), source.refresh(None));
+            let (is_alive, changes) = (source.is_alive(), source.refresh());
             if std::mem::replace(seen, changes) != changes {
                 frames.retain(|&address, frame| {
                     let named =
