@@ -83,6 +83,11 @@ fn a_comparison_is_of_shares_with_ratios_and_has_a_flame_graph() {
     assert!(svg.contains("; -"), "{svg}");
 }
 
+fn windows_of(report: &serde_json::Value) -> BTreeMap<u64, u64> {
+    let window = |row: &serde_json::Value| (number(&row["time"]), number(&row["samples"]));
+    list(&report["rows"]).iter().map(window).collect()
+}
+
 #[test]
 fn fifty_kills_leave_every_closed_window() {
     let Some(mut rig) = Rig::start() else { return };
@@ -90,32 +95,33 @@ fn fifty_kills_leave_every_closed_window() {
         (Scratch::create(), fastrand::Rng::with_seed(8), BTreeMap::new());
     assert!(rig.reload(&always_on(&cgroup)));
     let _busy = start_in(&rig, &cgroup, "while :; do sleep 0.01; done");
-    for kill in 0..=50 {
-        let to_boundary = WINDOW_MS - unix_ms() % WINDOW_MS;
-        match (to_boundary < 1200, unix_ms() / WINDOW_MS % 2) {
-            // By turns while a window is being written, and just after.
-            (true, 0) => sleep_ms(to_boundary + random.u64(..8)),
-            (true, _) => sleep_ms(to_boundary + 200),
-            _ => sleep_ms(random.u64(..900)),
-        }
-        if (9950..).contains(&(WINDOW_MS - unix_ms() % WINDOW_MS)) && kill < 50 {
-            rig.restart(Signal::KILL);
-            continue;
-        }
+    for kills in 0.. {
         let report = rig.json("report always-on --by time");
-        let mut windows: BTreeMap<_, _> = list(&report["rows"])
-            .iter()
-            .map(|row| (number(&row["time"]), number(&row["samples"])))
-            .collect();
+        let windows = windows_of(&report);
         assert!(
             closed.iter().all(|(time, samples)| windows.get(time) == Some(samples)),
             "{closed:?} is not in {report}"
         );
-        windows.pop_last();
-        closed.extend(windows);
+        // A restart that spans a window's end closes nothing, so it can take more than fifty.
+        if kills >= 50 && closed.len() >= 2 {
+            break;
+        }
+        assert!(kills < 300, "no window closes");
+
+        let to_boundary = WINDOW_MS - unix_ms() % WINDOW_MS;
+        match (to_boundary < 1500, unix_ms() / WINDOW_MS % 2) {
+            // By turns while a window is being written, and just after.
+            (true, 0) => sleep_ms(to_boundary + random.u64(..8)),
+            (true, _) => {
+                sleep_ms(to_boundary + 200);
+                let mut windows = windows_of(&rig.json("report always-on --by time"));
+                windows.pop_last();
+                closed.extend(windows);
+            }
+            _ => sleep_ms(random.u64(..500)),
+        }
         rig.restart(Signal::KILL);
     }
-    assert!(!closed.is_empty());
 }
 
 #[test]
