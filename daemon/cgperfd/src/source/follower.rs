@@ -25,7 +25,7 @@ use crate::tracker::{Lineage, LineageQueue};
 /// The longest that a thread which no notice tells of goes uncovered.
 const SCAN_INTERVAL: Duration = Duration::from_millis(100);
 const RESCAN_INTERVAL: Duration = Duration::from_millis(2);
-/// How long a doubtful child has to exit by itself, and a new thread to be announced.
+/// How long a doubtful child has to exit by itself.
 const GRACE_NS: u64 = 20_000_000;
 /// A fork copies page tables at no less than this many bytes of memory a nanosecond.
 const FORK_BYTES_PER_NS: u64 = 1;
@@ -49,8 +49,8 @@ struct Coverage {
     members: HashMap<Tid, OwnerId>,
     /// Members that may lack events, and when their family's doubt began.
     doubtful: HashMap<Tid, Timestamp>,
-    /// Threads that seem to be in the middle of being born, and since when.
-    unannounced: HashMap<Tid, Timestamp>,
+    /// The last scan found a thread in the middle of being born.
+    awaits_birth: bool,
 }
 
 impl Coverage {
@@ -140,24 +140,29 @@ impl Coverage {
             self.families.keys().copied().filter(|id| !needed.contains(id)).collect();
         spent.into_iter().for_each(|id| self.close(id));
 
-        self.unannounced.retain(|tid, _| threads.contains(tid) && !self.members.contains_key(tid));
+        self.awaits_birth = false;
         let uncovered: Vec<_> =
             threads.into_iter().filter(|tid| !self.members.contains_key(tid)).collect();
         uncovered.into_iter().map(|tid| self.attach(tid).map(u64::from)).sum()
     }
 
     fn attach(&mut self, tid: Tid) -> Result<bool, Refusal> {
-        // Forks that are announced by now are no longer in doubt: they did not copy these events.
+        let Some(status) = procfs::status(tid) else { return Ok(false) };
+        // A cgroup lists a thread before it is announced, for however long its parent is held up.
+        // It runs only afterwards.
+        let is_born = status.switches > 0
+            || procfs::has_cpu_time(tid)
+            || self.source.tracker.world.lock().processes.saw_birth(tid);
+        // So this, coming second, finds its fork record. Its own forks that are announced by now
+        // are not in doubt: they did not copy these events.
         self.follow_lineage();
-        let Some(status) = procfs::status(tid).filter(|_| !self.members.contains_key(&tid)) else {
-            return Ok(false);
-        };
-        let announced =
-            status.switches > 0 || self.source.tracker.world.lock().processes.saw_birth(tid);
-        if !announced && self.unannounced.entry(tid).or_insert_with(now).0 + GRACE_NS > now().0 {
+        if self.members.contains_key(&tid) {
             return Ok(false);
         }
-        self.unannounced.remove(&tid);
+        if !is_born {
+            self.awaits_birth = true;
+            return Ok(false);
+        }
         if self.families.len() >= self.max_families {
             let message = "the cgroup's threads need more than limits.tasks_descriptors; raise it, or use --attach cgroup";
             return Err(Cause::Limit.at("spec.attach", message));
@@ -185,7 +190,7 @@ impl Coverage {
     }
 
     fn is_settled(&self) -> bool {
-        self.doubtful.is_empty() && self.unannounced.is_empty()
+        self.doubtful.is_empty() && !self.awaits_birth
     }
 }
 
@@ -212,7 +217,7 @@ impl Follower {
     ) -> Result<Self, Refusal> {
         let each: usize =
             source.layout.groups.iter().map(|group| group.cpus.len() * group.members.len()).sum();
-        let (families, members, doubtful, unannounced) = Default::default();
+        let (families, members, doubtful, awaits_birth) = Default::default();
         let mut coverage = Coverage {
             source: source.clone(),
             cgroup: cgroup.clone(),
@@ -221,7 +226,7 @@ impl Follower {
             families,
             members,
             doubtful,
-            unannounced,
+            awaits_birth,
         };
         // Without inotify, whose instances are few, the scans still find every thread.
         let mut watch = MembershipWatch::new().ok();
