@@ -3,8 +3,8 @@
 use cgperf_history::{Reader, Selector, Summary, UnixMs};
 
 fn read(segment: &[u8]) {
-    let (mut reader, all) = (Reader::new(segment), Selector::default());
-    let mut summaries = [&Summary::KEYS[..], &[]].map(|keys| Summary::new(keys, &all, 1 << 16));
+    let (mut reader, all, keys) = (Reader::new(segment), Selector::default(), Summary::KEYS);
+    let mut summaries = [&keys[..], &[]].map(|keys| Summary::new(keys, &all, 1 << 16));
     while let Ok(Some(mut window)) = reader.next(segment.len() as u64, UnixMs(0)) {
         window.compact();
         summaries.iter_mut().for_each(|summary| summary.add(window.clone()));

@@ -5,7 +5,7 @@ use cgperf_record::perf_data::{Reader, TraceChunk};
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let Ok(mut reader) = Reader::open(std::io::Cursor::new(bytes)) else { return };
     let (header, mut trace) = (reader.header.clone(), Vec::new());
-    (0..header.events.len()).for_each(|event| drop(header.group_of(event)));
+    (0..header.events.len()).for_each(|event| _ = header.group_of(event));
     // Compressed records can hold any number.
     for _ in 0..10_000 {
         let Ok(Some(raw)) = reader.next_record() else { return };
