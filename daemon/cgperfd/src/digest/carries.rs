@@ -82,6 +82,10 @@ impl Carries {
         }
     }
 
+    pub fn threads(&self) -> impl Iterator<Item = ThreadKey> {
+        self.by_thread.keys().copied()
+    }
+
     pub fn waiting(&self) -> impl Iterator<Item = &Carry> {
         self.by_thread.values()
     }

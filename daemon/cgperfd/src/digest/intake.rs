@@ -5,11 +5,12 @@ use std::time::{Duration, Instant};
 
 use cgperf_profile::{Access, Labels, Stack};
 use cgperf_record::{AttrFlags, RawRecord, Sample, SampleFields, Tid, Timestamp};
+use hashbrown::{HashMap, HashSet};
 use parking_lot::Mutex;
 
 use super::absences::Absences;
 use super::branches::KnownRows;
-use super::carries::{Carry, FILTERED, UNATTRIBUTED};
+use super::carries::{Carry, FILTERED, ThreadKey, UNATTRIBUTED};
 use super::detail::words_of;
 use super::held::Held;
 use super::ledger::Account;
@@ -40,7 +41,7 @@ struct Round {
     counters: Vec<(usize, u64)>,
     unwound: Vec<u8>,
     /// By the chain that unwinding found.
-    stacks: hashbrown::HashMap<(super::ImageId, Vec<u8>), Stack>,
+    stacks: HashMap<(super::ImageId, Vec<u8>), Stack>,
 }
 
 impl Intake {
@@ -64,6 +65,8 @@ impl Intake {
         digest: &mut Digest,
         outlet: &mut dyn Outlet,
     ) {
+        // Asked first: naming can take so long that the world forgets threads whose points are yet to come.
+        let exited = (self.swept.elapsed() >= SWEEP_INTERVAL).then(|| self.exited(horizon, digest));
         let (mut held, wanted_spares) = (std::mem::take(&mut self.held), batches.len());
         held.iter_mut().for_each(Held::begin_round);
         self.namer.begin_round();
@@ -101,8 +104,12 @@ impl Intake {
         if losses(digest) != earlier_losses {
             self.absences.forget(outlet);
         }
-        if self.swept.elapsed() >= SWEEP_INTERVAL || self.namer.is_full() {
-            self.sweep(horizon, digest);
+        if exited.is_some() || self.namer.is_full() {
+            self.namer.sweep();
+        }
+        if let Some(exited) = exited {
+            self.swept = Instant::now();
+            digest.carries.abandon(&mut digest.ledger, |thread| exited.contains(&thread));
         }
     }
 
@@ -116,7 +123,7 @@ impl Intake {
     ) {
         self.namer.name_late(|frame, named| digest.ledger.profile.rename(frame, named));
         if digest.shape.samplers().any(|writer| writer.absences.is_some()) {
-            let members: hashbrown::HashSet<_> = members().into_iter().collect();
+            let members: HashSet<_> = members().into_iter().collect();
             self.absences.book(until, |origin| !members.contains(&origin.task.tid), digest, outlet);
         }
         if is_last {
@@ -124,14 +131,12 @@ impl Intake {
         }
     }
 
-    fn sweep(&mut self, horizon: Timestamp, digest: &mut Digest) {
-        self.swept = Instant::now();
-        self.namer.sweep();
+    /// The threads with a carry that have no point after `horizon`.
+    fn exited(&self, horizon: Timestamp, digest: &Digest) -> HashSet<ThreadKey> {
         let (world, before) =
             (self.world.lock(), Timestamp(horizon.0.saturating_sub(AFTERLIFE_NS)));
-        digest.carries.abandon(&mut digest.ledger, |(tid, born)| {
-            world.processes.has_exited(tid, born, before)
-        });
+        let has_exited = |&(tid, born): &ThreadKey| world.processes.has_exited(tid, born, before);
+        digest.carries.threads().filter(has_exited).collect()
     }
 
     /// Takes in what the collector summed.
