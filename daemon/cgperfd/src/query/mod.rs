@@ -58,7 +58,7 @@ pub fn profile_name(
 
 /// An empty name stands for the always-on session.
 pub fn name_of(registry: &Registry, typed: &str) -> Result<String, Refusal> {
-    let message = "the daemon has no always-on session; name a session, use `perfctl record`, or start cgperfd with the shipped config";
+    let message = "the daemon has no always-on session; name a session, use `perfctl record`, or start cgperfd with the shipped config and see its log";
     Some(typed.trim().to_owned())
         .filter(|name| !name.is_empty())
         .or_else(|| always_on(registry))

@@ -30,7 +30,7 @@ pub enum CgroupError {
     )]
     NoProcess(cgperf_record::Pid),
     #[error(
-        "cannot open the cgroup {path}: {source}; check that the daemon may read the hierarchy"
+        "cannot open the cgroup {path}: {source}; check that the daemon may read the hierarchy, and that no seccomp filter forbids openat2"
     )]
     Unreadable { path: CgroupPath, source: std::io::Error },
 }
