@@ -35,6 +35,7 @@ fn submit(queue: &Queue, file: &Arc<File>, offset: u64, bytes: Vec<u8>) -> Writt
     written
 }
 
+#[cfg(not(target_env = "musl"))]
 fn write_through_ring(runtime: &tokio_uring::Runtime, mut writes: mpsc::UnboundedReceiver<Write>) {
     runtime.block_on(async {
         while let Some(Write { file, offset, bytes, done }) = writes.recv().await {
@@ -91,16 +92,17 @@ impl Disk {
 
     fn start() -> io::Result<Queue> {
         let (queue, writes) = mpsc::unbounded_channel();
-        let serve = move || match cgperf_kernel::may_enter_io_uring()
-            .then(|| tokio_uring::Runtime::new(&tokio_uring::builder()))
-        {
-            Some(Ok(runtime)) => write_through_ring(&runtime, writes),
-            _ => {
-                tracing::info!(
-                    "io_uring is not available, so files are written with plain system calls"
-                );
-                write_plainly(writes);
+        let serve = move || {
+            #[cfg(not(target_env = "musl"))]
+            if cgperf_kernel::may_enter_io_uring()
+                && let Ok(runtime) = tokio_uring::Runtime::new(&tokio_uring::builder())
+            {
+                return write_through_ring(&runtime, writes);
             }
+            tracing::info!(
+                "io_uring is not available, so files are written with plain system calls"
+            );
+            write_plainly(writes);
         };
         std::thread::Builder::new().name("cgperf-disk".into()).spawn(serve).map(|_| queue)
     }
