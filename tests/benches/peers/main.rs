@@ -133,29 +133,19 @@ impl Perf {
 fn race(
     what: &str,
     unit: &str,
-    ours: impl FnMut() -> f64,
-    theirs: impl FnMut(&Perf) -> Option<f64>,
-) {
-    race_for(RUNS, what, unit, ours, theirs);
-}
-
-fn race_for(
-    rounds: usize,
-    what: &str,
-    unit: &str,
     mut ours: impl FnMut() -> f64,
     mut theirs: impl FnMut(&Perf) -> Option<f64>,
 ) {
     let perfs = Perf::all();
     let mut runs = vec![Vec::new(); 1 + perfs.len()];
-    for _ in 0..rounds {
+    for _ in 0..RUNS {
         runs[0].push(ours());
         perfs.iter().zip(&mut runs[1..]).for_each(|(perf, runs)| runs.extend(theirs(perf)));
     }
     let names = ["cgperf".to_owned()].into_iter().chain(perfs.iter().map(Perf::name));
     let all: Vec<_> = names
         .zip(runs)
-        .filter(|(_, runs)| runs.len() == rounds)
+        .filter(|(_, runs)| runs.len() == RUNS)
         .map(|(name, runs)| (name, summarize(runs)))
         .collect();
     let texts: Vec<_> = all.iter().map(|(name, (_, text))| format!("{name} {text}")).collect();

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use cgperf_tests::{Owned, Rig, Scratch, Workload, eventually, number};
 
-use crate::{Perf, compare, cpu_of_children, median, race, race_for};
+use crate::{Perf, compare, cpu_of_children, median, race};
 
 const FAULTS: u64 = 2_000_000;
 
@@ -120,12 +120,9 @@ pub fn highest_rate() {
 }
 
 pub fn slowdown() {
-    // On a shared host, one round differs from the next by more than the tools do.
-    const ROUNDS: usize = 15;
     let (rig, alone) = (Rig::start().unwrap(), median(|| storms(&Scratch::create(), 1)));
     for (what, fields) in [("the same", "--all-cgroups -k monotonic"), ("its default", "")] {
-        race_for(
-            ROUNDS,
+        race(
             &format!(
                 "the workload's time with every fault sampled, against perf with {what} fields"
             ),
