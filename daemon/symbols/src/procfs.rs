@@ -80,19 +80,20 @@ impl Status {
 }
 
 /// Fields are numbered as in proc_pid_stat(5).
-fn stat_field(tid: Tid, number: usize) -> Option<u64> {
+fn stat_fields<const N: usize>(tid: Tid, numbers: [usize; N]) -> Option<[u64; N]> {
     let stat = std::fs::read(format!("/proc/{tid}/task/{tid}/stat")).ok()?;
     let after_name = std::str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?;
-    after_name.split_whitespace().nth(number - 3)?.parse().ok()
+    let field = |number: usize| after_name.split_whitespace().nth(number - 3)?.parse().ok();
+    numbers.into_iter().map(field).collect::<Option<Vec<_>>>()?.try_into().ok()
 }
 
 /// Whether the thread has had a clock tick's worth of user or system time.
 pub fn has_cpu_time(tid: Tid) -> bool {
-    [14, 15].into_iter().any(|number| stat_field(tid, number).is_some_and(|ticks| ticks > 0))
+    stat_fields(tid, [14, 15]).is_some_and(|[user, system]| user > 0 || system > 0)
 }
 
 pub fn start_time(pid: Pid) -> Option<SystemTime> {
-    let ticks = stat_field(Tid::leader_of(pid), 22)?;
+    let [ticks] = stat_fields(Tid::leader_of(pid), [22])?;
     let uptime =
         Duration::try_from(rustix::time::clock_gettime(rustix::time::ClockId::Boottime)).ok()?;
     Some(
