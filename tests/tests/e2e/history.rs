@@ -57,8 +57,7 @@ fn ranges_have_what_was_streamed_across_windows_and_a_restart() {
     let diff = rig.json(&format!("diff always-on@..{boundary} @{boundary}"));
     let row = list(&diff["rows"]).iter().find(|row| row["function"] == "touch").unwrap();
     assert_eq!([&row["before"]["samples"], &row["after"]["samples"]], [3000, 500]);
-    let share = row["after"]["share"].as_f64().unwrap();
-    assert_eq!((share * number(&diff["after"]["samples"]) as f64).round(), 500.0);
+    assert_eq!(row["after"]["share"], 500.0 / number(&diff["after"]["samples"]) as f64);
 }
 
 #[test]

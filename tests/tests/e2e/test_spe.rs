@@ -64,13 +64,13 @@ fn two_sessions_share_the_stream_and_each_gets_its_own_records() {
 #[ignore = "needs the test PMU"]
 fn the_ring_wraps_without_loss() {
     let (rig, cgroup) = (Rig::start().unwrap(), Scratch::create());
-    let workload = Workload::start(&cgroup, "pause compute=15000 pause").paused();
+    let workload = Workload::start(&cgroup, "pause compute=20000 pause").paused();
     // It takes over three seconds to fill, since an emulated CPU can stall for one.
     rig.run(&format!("start {cgroup} --name s -e arm_spe// -c 1048576 --ring-size 128KiB"));
     let workload = workload.resume().paused();
     rig.run("stop s");
     // A record has 35 bytes.
-    assert!(check_loads(&rig, "s", workload.pid()) * 35 > 3 * (128 << 10) / 2);
+    assert!(check_loads(&rig, "s", workload.pid()) * 35 > 2 * (128 << 10));
 }
 
 #[test]
