@@ -39,7 +39,8 @@ fn a_sibling_gives_no_sample_and_a_new_child_does() {
         let _busy = Workload::start(&sibling, "name=sibling pause compute=60000").paused().resume();
         rig.run(&format!("start {cgroup} --name s -e cpu-clock -F 499 --attach {attach}"));
         let child = cgroup.child("late");
-        Workload::run(&child, "name=child compute=300");
+        // An emulated CPU that takes turns with the sibling's can miss most of its timer's ticks.
+        Workload::run(&child, "name=child compute=900");
         let report = rig.json("report s --by comm,cgroup");
         assert_eq!(sum_where(&report, "comm", "sibling", "/samples"), 0);
         assert!(sum_where(&report, "comm", "child", "/samples") > 50, "{report}");

@@ -57,7 +57,8 @@ fn unwinding_that_runs_out_of_stack_is_marked_and_counted() {
     let Some(rig) = Rig::start() else { return };
     let cgroup = Scratch::create();
     rig.run(&format!("start {cgroup} --name s -e cpu-clock"));
-    start_in(&rig, &cgroup, "exec $STACKS deep=400").finish();
+    // On arm64, glibc's stub for lazy binding has a wrong unwind table.
+    start_in(&rig, &cgroup, "LD_BIND_NOW=1 exec $STACKS deep=400").finish();
     rig.run("stop s");
     let report = rig.json("report s --children");
     let (deep, marked) = (
