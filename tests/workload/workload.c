@@ -119,6 +119,7 @@ struct worker {
 	const char *name;
 	long faults;
 	int migrates;
+	pthread_t thread;
 };
 
 static void *fault_then_compute(void *argument)
@@ -136,20 +137,32 @@ static void *fault_then_compute(void *argument)
 	return NULL;
 }
 
+static struct worker workers[2] = { { .name = "small", .faults = 10000 }, { .name = "large", .faults = 50000 } };
+
+/* The two threads take their names, and wait. */
+static void ready_pair(int migrates)
+{
+	pthread_barrier_init(&gate, NULL, 3);
+	for (int index = 0; index < 2; index++) {
+		workers[index].migrates = migrates;
+		CHECK(pthread_create(&workers[index].thread, NULL, fault_then_compute, &workers[index]) == 0);
+	}
+	pthread_barrier_wait(&gate);
+}
+
+static void run_pair(void)
+{
+	pthread_barrier_wait(&gate);
+	for (int index = 0; index < 2; index++)
+		pthread_join(workers[index].thread, NULL);
+}
+
 /* Two threads that exist before the pause, and do their work after it. */
 static void pair(int migrates)
 {
-	struct worker workers[2] = { { "small", 10000, migrates }, { "large", 50000, migrates } };
-	pthread_t threads[2];
-
-	pthread_barrier_init(&gate, NULL, 3);
-	for (int index = 0; index < 2; index++)
-		CHECK(pthread_create(&threads[index], NULL, fault_then_compute, &workers[index]) == 0);
-	pthread_barrier_wait(&gate);
+	ready_pair(migrates);
 	pause_here();
-	pthread_barrier_wait(&gate);
-	for (int index = 0; index < 2; index++)
-		pthread_join(threads[index], NULL);
+	run_pair();
 }
 
 static void *live_briefly(void *argument)
@@ -278,6 +291,8 @@ int main(int count, char **steps)
 		else if (IS("faults")) faults(number, 0);
 		else if (IS("storm")) descend(5, number);
 		else if (IS("pair")) pair(number);
+		else if (IS("ready-pair")) ready_pair(number);
+		else if (IS("run-pair")) run_pair();
 		else if (IS("brief-threads")) threads(number, live_briefly);
 		else if (IS("empty-threads")) threads(number, do_nothing);
 		else if (IS("sleeping-threads")) threads(number, sleep_forever);

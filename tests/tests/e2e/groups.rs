@@ -37,7 +37,7 @@ fn check_pair(rig: &Rig) {
             .iter()
             .filter(|row| row["comm"] == comm && row["function"] != "[unattributed]");
         let sampled: u64 = sampled.map(|row| number(&row["values"]["page-faults"])).sum();
-        assert!(sampled.abs_diff(faults) <= faults / 100, "{comm} has {sampled} in {report}");
+        assert!(sampled.abs_diff(faults) <= faults / 100, "{comm} has {sampled} in\n{report}");
     }
     assert_eq!(total(&report, FAULTS), number(&report["accounting"]["counted"]["page-faults"]));
     rig.run("rm s");

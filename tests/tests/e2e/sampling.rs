@@ -1,4 +1,5 @@
 use cgperf_tests::{Rig, Scratch, Workload, assert_mentions, binary, number, sum_where};
+use rustix::process::Signal;
 
 use crate::{list, total};
 
@@ -70,6 +71,26 @@ fn processes_that_were_there_first_or_are_moved_in_get_their_names() {
             "{folded}"
         );
     }
+}
+
+#[test]
+fn an_older_process_has_all_its_threads_named_at_its_first_sample() {
+    let Some(rig) = Rig::start() else { return };
+    let cgroup = Scratch::create();
+    let workload = Workload::outside("ready-pair pause faults=1000 pause run-pair").paused();
+    rig.run(&format!("start {cgroup} --name s -e page-faults -c 100"));
+    // No notice tells of a move into a descendant.
+    let child = cgroup.child("unwatched");
+    child.admit(workload.pid());
+    let workload = workload.resume().paused();
+    assert!(total(&rig.json("report s"), "/samples") > 0);
+    // The two threads are gone by the time that their samples are read.
+    rig.daemon.signal(Signal::STOP);
+    workload.resume().finish();
+    rig.daemon.signal(Signal::CONT);
+    let report = rig.json("report s --by comm");
+    let comms: Vec<_> = list(&report["rows"]).iter().map(|row| &row["comm"]).collect();
+    assert_eq!(comms, ["large", "small", "workload"]);
 }
 
 #[test]

@@ -69,6 +69,13 @@ impl Held {
             .1
     }
 
+    pub fn name_sampled_tasks(&mut self, namer: &mut Namer) {
+        for index in 0..self.batch.rows.len() {
+            let row = &self.batch.rows[index];
+            self.name_task(row.key.task, row.time, namer);
+        }
+    }
+
     pub fn name_row(&mut self, index: u32, namer: &mut Namer) {
         if self.stacks[index as usize].is_none() {
             let row = self.batch.rows[index as usize].clone();

@@ -72,12 +72,15 @@ impl Intake {
         self.namer.begin_round();
         let losses = |digest: &Digest| digest.tally.lost.wrapping_add(digest.tally.turns_dropped);
         let earlier_losses = losses(digest);
+        let first_new = held.len();
+        // Tasks before stacks: /proc tells of them only while they live, and symbols can take seconds.
         for batch in batches {
             let mut new = Held::new(batch);
             new.begin_round();
-            self.add_sums(&mut new, digest, outlet);
+            new.name_sampled_tasks(&mut self.namer);
             held.push(new);
         }
+        held[first_new..].iter_mut().for_each(|new| self.add_sums(new, digest, outlet));
         let mut order = Vec::new();
         for (index, held) in held.iter_mut().enumerate() {
             held.release(horizon, |time, point| order.push((time, index as u32, point)));
@@ -178,7 +181,6 @@ impl Intake {
         };
         for index in 0..held.batch.rows.len() as u32 {
             let row = held.batch.rows[index as usize].clone();
-            held.name_task(row.key.task, row.time, &mut self.namer);
             if row.samples > 0 {
                 held.name_row(index, &mut self.namer);
             }

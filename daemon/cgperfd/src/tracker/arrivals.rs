@@ -7,13 +7,15 @@ use std::time::{Duration, Instant};
 use cgperf_kernel::cgroup::{Cgroup, MembershipWatch};
 use cgperf_kernel::now;
 use cgperf_record::{Pid, Tid};
-use cgperf_symbols::{Layer, Task, procfs};
+use cgperf_symbols::{Backing, Layer, Task, procfs};
 use rustix::event::epoll;
 
 use super::Tracker;
 
 /// How long one cgroup's processes may take. The rest are read when they are sampled.
 const PRELOAD_TIME: Duration = Duration::from_millis(200);
+/// Of one process. The rest are read when they are sampled.
+const MAX_THREADS_MET: usize = 4096;
 
 /// The sessions' own cgroups. Their descendants are too many to watch.
 pub struct Arrivals {
@@ -47,19 +49,30 @@ impl Tracker {
     pub(super) fn preload(&self, processes: Vec<Pid>) {
         let deadline = Instant::now() + PRELOAD_TIME;
         self.catch_up();
-        for pid in processes.into_iter().take_while(|_| Instant::now() < deadline) {
-            let task_of = |tid| self.world.lock().processes.task(pid, tid, now());
-            let leader = task_of(Tid::leader_of(pid));
-            let files = self.complete(&leader.space, leader.tid, Layer::Code);
+        for pid in processes {
+            let leader = self.world.lock().processes.task(pid, Tid::leader_of(pid), now());
+            let files = self.meet(&leader);
             files.iter().for_each(|file| self.symbolizer.open_early(file));
-            let threads = procfs::threads(pid)
-                .into_iter()
-                .take_while(|_| !files.is_empty() && Instant::now() < deadline);
-            threads
-                .map(task_of)
-                .filter(|task| task.thread.comm.get().is_none())
-                .for_each(|task| drop(self.comm(&task)));
+            // Checked last, so that a daemon that was held up still reads the one that just arrived.
+            if !files.is_empty() && Instant::now() > deadline {
+                break;
+            }
         }
+    }
+
+    /// Reads the code and the threads' names of a process that is new to us, and returns its files.
+    /// A thread can be gone by the time that its own first sample is read.
+    pub fn meet(&self, task: &Task) -> Vec<Arc<Backing>> {
+        let files = self.complete(&task.space, task.tid, Layer::Code);
+        if !files.is_empty() {
+            for tid in procfs::threads(task.pid).into_iter().take(MAX_THREADS_MET) {
+                let thread = self.world.lock().processes.task(task.pid, tid, now());
+                if thread.thread.comm.get().is_none() {
+                    self.comm(&thread);
+                }
+            }
+        }
+        files
     }
 
     /// The name of a thread that no record has named, unless it has changed since `task` was.

@@ -134,9 +134,7 @@ impl Namer {
             .entry((Arc::as_ptr(&task.space).addr(), task.space.unchanged_around(time).from));
         let id = ImageId(entry.index());
         let image = entry.or_insert_with(|| {
-            self.tracker
-                .iter()
-                .for_each(|tracker| drop(tracker.complete(&task.space, task.tid, Layer::Code)));
+            self.tracker.iter().for_each(|tracker| drop(tracker.meet(task)));
             self.images_made += 1;
             let (used_regions, used_starts, code, jit) = Default::default();
             Image {
