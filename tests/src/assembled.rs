@@ -53,6 +53,21 @@ pub fn branch_recording(branch_filter: u64, ip: u64, branches: &[(u64, u64)]) ->
     Some([preamble(&attr)?, record(9, 2, &bytes(&sample)).repeat(100)].concat())
 }
 
+/// Samples of `{cpu-clock,page-faults}:S` by one tid, each with these two running totals.
+pub fn group_recording(is_inherited: bool, totals: &[[u64; 2]]) -> Vec<u8> {
+    // IP, TID, READ and ID. The read has GROUP and ID.
+    let attr = |config: u64, period: u64, id: u64| {
+        let words =
+            [1 | 64 << 32, config, period, 0x53, 0xc, u64::from(is_inherited) << 1, 0, 0, id];
+        record(64, 0, &bytes(&words))
+    };
+    let sample = |&[clock, faults]: &[u64; 2]| {
+        record(9, 2, &bytes(&[LOAD_ADDRESS, 1 | 1 << 32, 1, 2, clock, 1, faults, 2]))
+    };
+    let samples = totals.iter().flat_map(sample).collect();
+    [b"PERFILE2".to_vec(), bytes(&[16]), attr(0, 1000, 1), attr(2, 0, 2), samples].concat()
+}
+
 /// A memory access by thread 1 or 2 of the workload. Addresses are the linker's.
 pub struct SpeAccess {
     pub tid: u64,

@@ -13,7 +13,9 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-pub use assembled::{SpeAccess, address_of, branch_recording, branches_in, spe_recording};
+pub use assembled::{
+    SpeAccess, address_of, branch_recording, branches_in, group_recording, spe_recording,
+};
 pub use container::Container;
 pub use needs::{captures, client, has_hardware, has_root, kernel_is_at_least, skip, tool};
 pub use rig::{Rig, sum_where};

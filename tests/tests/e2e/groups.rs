@@ -1,6 +1,6 @@
 use cgperf_tests::{
-    Rig, Scratch, Workload, assert_mentions, assert_within, eventually, kernel_is_at_least, number,
-    sum_where,
+    Rig, Scratch, Workload, assert_mentions, assert_within, eventually, group_recording,
+    kernel_is_at_least, number, sum_where,
 };
 use rustix::process::Signal;
 use serde_json::Value;
@@ -158,6 +158,35 @@ fn counts_across_a_loss_go_to_no_sample() {
         assert_within(1.0, total(&report, FAULTS), 20_000);
         rig.run("rm s");
     }
+}
+
+/// The sums of `cpu-clock` and `page-faults` in a recording with these running totals.
+fn imported_sums(rig: &Rig, is_inherited: bool, totals: &[[u64; 2]]) -> [u64; 2] {
+    std::fs::write(rig.file("group.data"), group_recording(is_inherited, totals)).unwrap();
+    rig.run("import group.data --name s");
+    let report = rig.json("report s");
+    rig.run("rm s");
+    ["/values/cpu-clock", FAULTS].map(|event| total(&report, event))
+}
+
+#[test]
+fn a_total_that_steps_back_is_not_counted_again() {
+    let Some(rig) = Rig::start() else { return };
+    let clock_steps_back = [[1000, 10], [2000, 20], [1999, 20], [3000, 30]];
+    let readings_swapped = [[1000, 10], [2001, 21], [2000, 20], [3000, 30]];
+    let starts_below_zero = [[u64::MAX, 0], [3000, 30]];
+    for totals in [&clock_steps_back[..], &readings_swapped, &starts_below_zero] {
+        for is_inherited in [false, true] {
+            assert_eq!(imported_sums(&rig, is_inherited, totals), [3000, 30], "{totals:?}");
+        }
+    }
+}
+
+#[test]
+fn a_tid_that_is_reused_unannounced_counts_from_zero() {
+    let Some(rig) = Rig::start() else { return };
+    let totals = [[1000, 10], [2000, 20], [3000, 30], [1000, 40], [2000, 50]];
+    assert_eq!(imported_sums(&rig, true, &totals), [3000 + 2000, 30 + 50]);
 }
 
 #[test]

@@ -17,6 +17,7 @@ struct Instance {
 
 #[derive(Debug, Default)]
 struct Totals {
+    /// The highest that each counter has been read at.
     values: Vec<u64>,
     /// The clones that have read these counters: the leader's, and the context-switch reader's.
     streams: [Option<EventId>; 2],
@@ -59,17 +60,23 @@ impl Deltas {
         };
         let totals = self.totals.entry(instance).or_insert_with(fresh);
         let reader = usize::from(writer.event.is_none());
-        let other_clone = totals.streams[reader].is_some_and(|known| Some(known) != stream);
-        let fell = read.values().zip(&totals.values).any(|(now, before)| now.count < *before);
-        if other_clone || fell {
+        // Where no stream id tells, a reused tid shows as a leader that has started over.
+        let started_over = || {
+            let leader = read.values().zip(&totals.values).next();
+            thread.is_some() && leader.is_some_and(|(now, before)| now.count < before / 2)
+        };
+        if totals.streams[reader].map_or_else(started_over, |known| Some(known) != stream) {
             *totals = fresh();
         }
         totals.streams[reader] = stream;
         totals.thread = thread.unwrap_or_default();
         totals.values.resize(read.values().len(), 0);
         self.rises.clear();
-        let rise = |(now, before): (cgperf_record::CounterValue, &mut u64)| {
-            now.count - std::mem::replace(before, now.count)
+        // A total can dip: a clock steps back, or a sample interrupts a reading and overtakes it.
+        let rise = |(now, highest): (cgperf_record::CounterValue, &mut u64)| {
+            let rise = now.count.wrapping_sub(*highest).cast_signed().max(0).cast_unsigned();
+            *highest = highest.wrapping_add(rise);
+            rise
         };
         self.rises.extend(read.values().zip(&mut totals.values).map(rise));
         std::mem::replace(&mut totals.losses, ring.losses) != ring.losses
