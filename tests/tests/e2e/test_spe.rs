@@ -86,10 +86,11 @@ fn an_overflow_is_counted_and_the_session_carries_on() {
     });
     let reader = rig.subscribe("s", "", 1);
     Workload::run(&cgroup, "name=later compute=300");
-    assert_mentions(
-        &rig.get("/metrics").1,
-        &["cgperf_aux_truncated_total", "spe_event=\"l1d_refill\"", "cgperf_latency_cycles_bucket"],
-    );
+    // A scrape shows the last round that has ended, and one that loads symbols is slow.
+    let metrics = eventually("the records to be scraped", || {
+        Some(rig.get("/metrics").1).filter(|text| text.contains("spe_event=\"l1d_refill\""))
+    });
+    assert_mentions(&metrics, &["cgperf_aux_truncated_total", "cgperf_latency_cycles_bucket"]);
     rig.run("stop s");
     let later: Vec<_> = crate::lines_of(&reader.finish().0)
         .into_iter()

@@ -53,7 +53,7 @@ impl Scrape {
         self.single(
             "history_bytes",
             "The history's size on disk.",
-            registry.history.contents().values().map(|(_, bytes)| *bytes as f64).sum(),
+            registry.history.contents().values().map(|(_, bytes)| bytes).sum::<u64>() as f64,
         )?;
         self.single(
             "config_current",
