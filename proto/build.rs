@@ -8,11 +8,15 @@ const PLAIN: &str = "SessionSpec Plan PlannedGroup PlannedEvent ImpliedField Cos
     StreamAccounting Starvation GetHostInfoResponse Capability KnownEvent KnownCgroup Gap StoredHistory";
 
 /// Fields that are left out when unset.
-const OPTIONAL: [(&str, &str); 4] = [
+const OPTIONAL: [(&str, &str); 5] = [
     ("SessionSpec", ""),
+    ("Session", "reach"),
     ("PlannedEvent", "sample_period sample_freq"),
     ("Cost", "threads fork_ns"),
-    ("Starvation", "quota_cpus throttled_ns throttled_periods pressure_some_ns pressure_full_ns"),
+    (
+        "Starvation",
+        "quota_cgroup quota_cpus throttled_ns throttled_periods pressure_some_ns pressure_full_ns",
+    ),
 ];
 
 fn main() -> Result<(), Box<dyn Error>> {
@@ -25,9 +29,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .boxed(".cgperf.v1.Sample.detail")
         .boxed(".cgperf.v1.SampleDetail.spe")
         .btree_map(".")
-        .type_attribute(".cgperf.v1.SessionSpec", "#[derive(serde::Deserialize)]")
-        .type_attribute(".cgperf.v1.Accounting", "#[derive(serde::Deserialize)]")
-        .type_attribute(".cgperf.v1.StreamAccounting", "#[derive(serde::Deserialize)]");
+        .type_attribute(".cgperf.v1.SessionSpec", "#[derive(serde::Deserialize)]");
     for message in PLAIN.split_whitespace() {
         builder =
             builder.type_attribute(format!(".cgperf.v1.{message}"), "#[derive(serde::Serialize)]");

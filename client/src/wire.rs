@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use cgperf_profile::{
-    Counts, Dso, Event, Frame, Key, LinkLayout, Ratio, Row, SourceLine, Stack, Table, Value,
+    Counts, Detail, Dso, Event, Frame, Key, LinkLayout, Ratio, Row, SourceLine, Stack, Table, Value,
 };
 use cgperf_proto as api;
 
@@ -23,6 +23,7 @@ impl Code {
                 code_start: at.code_start,
                 image_start: at.image_start,
             }),
+            detail: Detail::default(),
         };
         let dsos: Vec<_> = tables.dsos.into_iter().map(dso).collect();
         let frame = |frame: api::Frame| {
@@ -87,6 +88,15 @@ pub fn append(table: &mut Table, part: api::Table) {
     table.ratios = part.ratios.into_iter().map(ratio).collect();
     let counts = |sums: api::Sums| Counts { samples: sums.samples, values: sums.values };
     table.whole = part.whole.map(counts);
+    table.remarks.is_exact = part.is_exact;
+    table.remarks.details.extend(part.files.into_iter().map(|file| {
+        let detail = match file {
+            _ if file.has_inlined_calls => Detail::Inlined,
+            _ if file.is_stripped => Detail::Stripped,
+            _ => Detail::Symbols,
+        };
+        (file.name.into(), detail)
+    }));
     table.rows.extend(part.rows.into_iter().map(|row| Row {
         cells: row.cells.iter().map(|cell| code.value(cell)).collect(),
         own: counts(row.own.unwrap_or_default()),

@@ -1,5 +1,6 @@
 //! The `cgperf.v1` gRPC API, generated from the `.proto` files beside this crate.
 
+mod accounting;
 pub mod text;
 
 tonic::include_proto!("cgperf.v1");

@@ -82,16 +82,27 @@ pub struct Diff {
 #[derive(Args)]
 pub struct Subject {
     /// A session; a cgroup's path or labels, in the always-on session; or NAME:TARGET
-    #[arg(value_name = "NAME|TARGET", required_unless_present = "pid")]
+    #[arg(value_name = "NAME|TARGET", required_unless_present_any = ["pid", "tid", "cgroup_of"])]
     subject: Option<String>,
-    /// The cgroup that this process is in
+    /// Only this process. The history has no pids
     #[arg(short, long)]
     pid: Option<u32>,
+    /// Only this thread
+    #[arg(short, long)]
+    tid: Option<u32>,
+    /// The whole cgroup that this process is in
+    #[arg(long, value_name = "PID")]
+    cgroup_of: Option<u32>,
 }
 
 impl Subject {
     pub fn request(&self) -> QueryRequest {
-        QueryRequest { pid: self.pid, ..subject(self.subject.as_deref().unwrap_or_default()) }
+        QueryRequest {
+            process: self.pid,
+            thread: self.tid,
+            pid: self.cgroup_of,
+            ..subject(self.subject.as_deref().unwrap_or_default())
+        }
     }
 }
 

@@ -11,7 +11,7 @@ use crate::failure::Failure;
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Format {
     Table,
-    /// comm;root;...;leaf COUNT
+    /// comm;root;...;leaf WEIGHT
     Folded,
     Pprof,
     /// An interactive flame graph
@@ -32,7 +32,7 @@ pub struct Grouping {
     /// The keys to group by; `perfctl show` lists a session's [default: function]
     #[arg(long, alias = "sort", value_name = "KEY,...")]
     pub by: Vec<String>,
-    /// Rank rows, and size flames, by this event or by `samples`
+    /// Rank rows, and size flames, by this event or by `samples` [default: the first event]
     #[arg(long, value_name = "EVENT")]
     pub weight_by: Option<String>,
     /// The most rows in a table [default: all, or on a terminal a screenful]

@@ -13,16 +13,24 @@ pub struct Target {
     /// A cgroup's path, or labels such as unit=nginx.service or pod=prod/checkout-7d9
     #[arg(value_name = "TARGET")]
     pub cgroup: Option<String>,
-    /// The cgroup that this process is in
+    /// A process, with the threads and processes that it starts from now on
     #[arg(short, long)]
     pub pid: Option<u32>,
+    /// One thread
+    #[arg(short, long)]
+    pub tid: Option<u32>,
+    /// The whole cgroup that this process is in
+    #[arg(long, value_name = "PID")]
+    pub cgroup_of: Option<u32>,
 }
 
 impl Target {
     pub fn spec(&self) -> SessionSpec {
         SessionSpec {
             cgroup: self.cgroup.clone().unwrap_or_default(),
-            pid: self.pid,
+            process: self.pid,
+            thread: self.tid,
+            pid: self.cgroup_of,
             ..SessionSpec::default()
         }
     }
@@ -40,7 +48,7 @@ pub struct SessionOptions {
     /// Events in perf's syntax [default: cycles, or without a PMU cpu-clock]
     #[arg(short, long = "event", value_name = "EVENTS")]
     events: Vec<String>,
-    /// Samples a second [default: 99]
+    /// Samples a second [default: 99, or every occurrence of a tracepoint or a software event such as page-faults]
     #[arg(short = 'F', long = "freq", value_name = "HZ", conflicts_with = "period")]
     frequency: Option<u64>,
     /// One sample for this many occurrences
@@ -52,9 +60,9 @@ pub struct SessionOptions {
     /// Read no source lines or inlined calls, which take much memory
     #[arg(long, alias = "no-inline")]
     symbols_only: bool,
-    /// The same as --call-graph fp
+    /// The same as --call-graph auto
     #[arg(short = 'g', conflicts_with = "call_graph")]
-    frame_pointers: bool,
+    stacks: bool,
     /// Stop after this long, such as 30s
     #[arg(long, value_parser = duration::parse, value_name = "TIME")]
     duration: Option<Duration>,
@@ -149,7 +157,7 @@ impl SessionOptions {
             call_graph: self
                 .call_graph
                 .map(|(kind, _)| kind)
-                .or(self.frame_pointers.then_some(CallGraph::Fp))
+                .or(self.stacks.then_some(CallGraph::Auto))
                 .unwrap_or_default()
                 .into(),
             attach: self.attach.unwrap_or_default().into(),

@@ -3,13 +3,13 @@
 use std::io::Write;
 
 use cgperf_profile::export::{self, FlameOptions};
-use cgperf_profile::{Comparison, Key};
+use cgperf_profile::{Comparison, Detail, Key, files_that_differ};
 use cgperf_proto::QueryRequest;
 
 use super::output::Output;
 use crate::arguments::{Diff, Format};
 use crate::failure::Failure;
-use crate::fleet::Fleet;
+use crate::fleet::{Fleet, notes_on_detail};
 use crate::render::session::{accounting, footnotes};
 use crate::render::{self, changes, rows, tell};
 
@@ -35,8 +35,18 @@ pub async fn diff(fleet: &Fleet, options: &Diff, json: bool) -> Result<(), Failu
         ..options.after.clone()
     };
     let after = if is_range_alone { &after } else { &options.after };
-    let ((mut first, a), (mut second, mut b)) =
-        tokio::try_join!(fleet.query(before, &by, false), fleet.query(after, &by, false))?;
+    let ask = async |files: &[String]| {
+        let [before, after] = [before, after]
+            .map(|side| QueryRequest { symbols_only_files: files.to_vec(), ..side.clone() });
+        tokio::try_join!(fleet.query(&before, &by, false), fleet.query(&after, &by, false))
+    };
+    let mut sides = ask(&[]).await?;
+    let differing = files_that_differ([&sides.0.0, &sides.1.0], Detail::Inlined);
+    if !differing.is_empty() {
+        sides = ask(&differing).await?;
+    }
+    let ((mut first, mut a), (mut second, mut b)) = sides;
+    b.notes.extend(notes_on_detail([&first, &second], &differing));
     let shared = (a.start_unix_ns + a.elapsed_ns)
         .min(b.start_unix_ns + b.elapsed_ns)
         .saturating_sub(a.start_unix_ns.max(b.start_unix_ns));
@@ -63,6 +73,8 @@ pub async fn diff(fleet: &Fleet, options: &Diff, json: bool) -> Result<(), Failu
     }
     first.align_with(&mut second);
     let weight = grouping.weight(&first, rows::default_weight(&first).and(common))?;
+    a.notes.extend(first.too_few_samples(weight));
+    b.notes.extend(second.too_few_samples(weight));
     let (is_terminal, mut out) = (output.is_terminal(), output.writer()?);
     let notes = [("A", &a), ("B", &b)].into_iter().flat_map(|(side, session)| {
         footnotes(session).into_iter().map(move |line| format!("{side}: {line}"))

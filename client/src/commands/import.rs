@@ -46,8 +46,11 @@ pub async fn import(
             "standard input is a terminal; pipe a recording in, or name its file",
         ));
     }
-    let size =
-        file.metadata().ok().filter(std::fs::Metadata::is_file).map(|metadata| metadata.len());
+    let metadata = file.metadata().ok().filter(std::fs::Metadata::is_file);
+    let size = metadata.as_ref().map(std::fs::Metadata::len);
+    let modified =
+        metadata.and_then(|it| it.modified().ok()?.duration_since(std::time::UNIX_EPOCH).ok());
+    let modified_unix_ns = modified.map(|time| time.as_nanos() as u64);
     let progress = Progress::new(
         if size.is_some() {
             "{spinner} {msg} {bar:30} {bytes} of {total_bytes}"
@@ -60,7 +63,8 @@ pub async fn import(
         (mpsc::channel(2), oneshot::channel(), progress.0.clone().with_message("uploading"));
     // If the parts merely ended on an error, the daemon would take the file for a truncated one.
     std::thread::spawn(move || {
-        let mut part = api::ImportRecordingRequest { name, filter, size, data: Vec::new() };
+        let mut part =
+            api::ImportRecordingRequest { name, filter, size, modified_unix_ns, data: Vec::new() };
         while parts.blocking_send(std::mem::take(&mut part)).is_ok() {
             part.data.reserve_exact(PART_BYTES as usize);
             match (&file).take(PART_BYTES).read_to_end(&mut part.data) {

@@ -98,7 +98,7 @@ impl<'a> Report<'a> {
                 optimizer::export(fleet, subject, self.options, &mut self.output).await?
             }
             _ => {
-                let (table, session) = self.query(fleet, subject).await?;
+                let (table, mut session) = self.query(fleet, subject).await?;
                 // The default for SPE reads better as two histograms than as their product.
                 let mut tables = vec![table];
                 if self.format == Format::Table
@@ -110,7 +110,7 @@ impl<'a> Report<'a> {
                         tables.push(fleet.query(subject, &[key.to_string()], false).await?.0);
                     }
                 }
-                self.write_tables(tables, &session, fleet.shortfall()).map(|()| session)?
+                self.write_tables(tables, &mut session, fleet.shortfall()).map(|()| session)?
             }
         };
         match (&self.output.path, self.json) {
@@ -129,17 +129,13 @@ impl<'a> Report<'a> {
     fn write_tables(
         &mut self,
         mut tables: Vec<Table>,
-        session: &api::Session,
+        session: &mut api::Session,
         shortfall: Option<String>,
     ) -> Result<(), Failure> {
         let (grouping, is_terminal) = (&self.options.grouping, self.output.is_terminal());
-        let weight = grouping.weight(
-            &tables[0],
-            rows::default_weight(&tables[0]).filter(|_| {
-                matches!(self.format, Format::Table | Format::Html)
-                    || session.events.first().is_some_and(|event| event == "off-cpu")
-            }),
-        )?;
+        let weight = grouping.weight(&tables[0], rows::default_weight(&tables[0]))?;
+        session.notes.extend(tables[0].too_few_samples(weight));
+        let session = &*session;
         tables.iter_mut().for_each(|table| table.sort(weight));
         if self.format == Format::Table && tables[0].keys.first() == Some(&Key::TIME) {
             tables[0].rows.sort_by_key(|row| {
@@ -147,11 +143,14 @@ impl<'a> Report<'a> {
             });
         }
         let (table, mut out) = (&tables[0], self.output.writer()?);
-        let title = format!(
-            "{}: {}",
-            if session.cgroup.is_empty() { &session.name } else { &session.cgroup },
-            session.events.join(", ")
-        );
+        let title =
+            format!(
+                "{}: {}",
+                render::session::task_of(session).as_ref().unwrap_or(
+                    if session.cgroup.is_empty() { &session.name } else { &session.cgroup }
+                ),
+                session.events.join(", ")
+            );
         match self.format {
             Format::Folded => export::folded(table, weight, &mut out)?,
             Format::Svg => export::flame_graph(
@@ -162,14 +161,18 @@ impl<'a> Report<'a> {
                     subtitle: &format!(
                         "{}. {}",
                         accounting(session),
-                        shortfall.unwrap_or_default()
+                        shortfall
+                            .into_iter()
+                            .chain(table.too_few_samples(weight))
+                            .collect::<Vec<_>>()
+                            .join(" ")
                     ),
                     before: None,
                 },
                 &mut out,
             )?,
             Format::Html => {
-                let mut view = export::view(table, weight);
+                let mut view = export::view(table, weight, true);
                 (view["title"], view["accounting"], view["notes"]) = (
                     title.into(),
                     serde_json::json!(session.accounting),

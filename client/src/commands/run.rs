@@ -142,8 +142,9 @@ pub async fn run(
 ) -> Result<ExitCode, Failure> {
     let (report, mut interrupts) = (Report::prepare(report, json)?, Interrupts::catch()?);
     let (private, daemon) = find_daemon(socket).await?;
-    let plan =
-        daemon.plan(&options.spec(&Target { cgroup: None, pid: Some(std::process::id()) })).await?;
+    let plan = daemon
+        .plan(&options.spec(&Target { cgroup_of: Some(std::process::id()), ..Target::default() }))
+        .await?;
     if options.dry_run {
         if json { render::print_json(&plan) } else { render::plan::print(&plan) }?;
         return Ok(ExitCode::SUCCESS);

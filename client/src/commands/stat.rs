@@ -29,6 +29,8 @@ fn with_target_row(mut table: Table, session: &api::Session) -> Table {
 }
 
 fn print_counts(table: &Table, session: &api::Session, heading: &str) -> std::io::Result<()> {
+    let task =
+        render::session::task_of(session).map_or(String::new(), |task| format!("{task} in "));
     let line = |counts: &Counts, cgroup: String| {
         let values = table
             .events
@@ -41,10 +43,12 @@ fn print_counts(table: &Table, session: &api::Session, heading: &str) -> std::io
             .map(|ratio| ratio.of(counts).map_or("-".into(), |value| format!("{value:.3}")));
         values.chain(ratios).chain([cgroup]).collect::<Vec<_>>()
     };
-    let each = table
-        .rows
-        .iter()
-        .map(|row| line(&row.own, row.cells.iter().map(ToString::to_string).collect()));
+    let each = table.rows.iter().map(|row| {
+        line(
+            &row.own,
+            task.clone() + &row.cells.iter().map(ToString::to_string).collect::<String>(),
+        )
+    });
     let all =
         (table.rows.len() > 1).then(|| line(&table.sum(), format!("all of {}", session.cgroup)));
     let names: Vec<_> = table
@@ -72,25 +76,28 @@ async fn follow(
         })
         .await?;
     let mut progress = interval.is_none().then(|| Progress::of(started, "Ctrl-C ends"));
-    let mut previous_ns = 0;
-    while let Some(Interval { table, session, .. }) = intervals.next().await? {
+
+    while let Some(Interval { table, session, end_ns }) = intervals.next().await? {
         drop(progress.take());
 
         let table = with_target_row(table, &session);
         if interval.is_some() && json {
             let mut line = rows::report_json(&table, &session);
-            line["interval_ns"] = (session.elapsed_ns - previous_ns).into();
+            (line["interval_ns"], line["elapsed_ns"]) = (session.elapsed_ns.into(), end_ns.into());
             line["values"] = rows::sums_json(&table, &table.sum())["values"].take();
             render::print_json(&line)?;
         } else if interval.is_some() {
             print_counts(
                 &table,
                 &session,
-                &format!("cgroup, {} to {}", seconds(previous_ns), seconds(session.elapsed_ns)),
+                &format!(
+                    "cgroup, {} to {}",
+                    seconds(end_ns.saturating_sub(session.elapsed_ns)),
+                    seconds(end_ns)
+                ),
             )?;
             render::print("")?;
         }
-        previous_ns = session.elapsed_ns;
     }
     let (totals, last) = fleet.query(&super::whole(&started.name), &[], false).await?;
     let totals = with_target_row(totals, &last);

@@ -72,17 +72,64 @@ impl Drop for Screen {
     }
 }
 
-/// The latest intervals, each with its length.
 struct View {
-    recent: VecDeque<(Table, u64)>,
+    recent: VecDeque<Interval>,
+    /// For the title.
     session: api::Session,
+}
+
+/// The quota to show is the latest that held it back.
+fn add_starvation(
+    earlier: Option<api::Starvation>,
+    later: Option<api::Starvation>,
+) -> Option<api::Starvation> {
+    let (Some(a), Some(b)) = (&earlier, &later) else { return later.or(earlier) };
+    let sum = |of: fn(&api::Starvation) -> Option<u64>| {
+        of(a).into_iter().chain(of(b)).reduce(u64::saturating_add)
+    };
+    let shown = if b.throttled_ns() == 0 && a.throttled_ns() > 0 { a } else { b };
+    Some(api::Starvation {
+        throttled_ns: sum(|it| it.throttled_ns),
+        throttled_periods: sum(|it| it.throttled_periods),
+        pressure_some_ns: sum(|it| it.pressure_some_ns),
+        pressure_full_ns: sum(|it| it.pressure_full_ns),
+        ..shown.clone()
+    })
 }
 
 impl View {
     fn lines(&self, options: &Top, height: Option<usize>) -> Result<Vec<String>, Failure> {
-        let (mut table, session) = (Table::default(), &self.session);
-        self.recent.iter().for_each(|(interval, _)| table.merge(interval.clone()));
-        let span = self.recent.iter().map(|(_, length)| length).sum();
+        let mut table = Table::default();
+        let (mut accounting, mut notes, mut cpu) = (api::Accounting::default(), Vec::new(), None);
+        for interval in &self.recent {
+            table.merge(interval.table.clone());
+            interval.session.accounting.iter().for_each(|more| accounting.add(more));
+            let new: Vec<_> = interval
+                .session
+                .notes
+                .iter()
+                .filter(|note| !notes.contains(*note))
+                .cloned()
+                .collect();
+            notes.extend(new);
+            cpu = add_starvation(cpu, interval.session.cpu.clone());
+        }
+        let weight = if self.recent.is_empty() {
+            None
+        } else {
+            options.grouping.weight(&table, rows::default_weight(&table))?
+        };
+        notes.extend(table.too_few_samples(weight));
+        let span = self.recent.iter().map(|interval| interval.session.elapsed_ns).sum();
+        let gaps = self.recent.iter().flat_map(|interval| interval.session.gaps.clone()).collect();
+        let session = &api::Session {
+            accounting: Some(accounting),
+            elapsed_ns: span,
+            notes,
+            cpu,
+            gaps,
+            ..self.session.clone()
+        };
         let title = format!(
             "{} {} {}, the last {}{}",
             session.name,
@@ -95,7 +142,6 @@ impl View {
             [vec![printable(&title).into_owned()], footnotes(session), vec![String::new()]]
                 .concat();
         if !self.recent.is_empty() {
-            let weight = options.grouping.weight(&table, rows::default_weight(&table))?;
             table.sort(weight);
             let room = height.map(|height| height.saturating_sub(lines.len() + 2));
             let limit = options.grouping.limit.or(room).unwrap_or(PIPED_ROWS);
@@ -120,21 +166,23 @@ async fn watch(
         if screen.is_some() {
             Screen::draw(&view.lines(options, Some(terminal::size()?.1.into()))?)?;
         }
-        let Interval { table, session, length_ns } = tokio::select! {
+        let interval = tokio::select! {
             interval = intervals.next() => match interval? { Some(interval) => interval, None => break },
             Some(leaves) = async { screen.as_mut()?.keys.recv().await } => if leaves { return Ok(()) } else { continue },
             _ = interrupts.next() => return Ok(()),
         };
         left -= 1;
         if json {
-            render::print_json(&rows::report_json(&table, &session))?;
+            render::print_json(&rows::report_json(&interval.table, &interval.session))?;
             continue;
         }
         // The first interval goes back to the session's start, which may be long ago.
-        view.recent.retain(|(_, length)| {
-            screen.is_some() && u128::from(*length) < 2 * options.interval.as_nanos()
+        view.recent.retain(|earlier| {
+            screen.is_some()
+                && u128::from(earlier.session.elapsed_ns) < 2 * options.interval.as_nanos()
         });
-        view.recent.push_back((table, length_ns));
+        let session = interval.session.clone();
+        view.recent.push_back(interval);
         view.recent.drain(..view.recent.len().saturating_sub(INTERVALS_ON_SCREEN));
         let target = options.subject.request().target;
         view.session = api::Session {
@@ -152,7 +200,7 @@ async fn watch(
 }
 
 pub async fn top(fleet: &Fleet, options: &Top, json: bool) -> Result<(), Failure> {
-    let (interrupts, api::QueryRequest { name, target, pid, .. }) =
+    let (interrupts, api::QueryRequest { name, target, pid, process, thread, .. }) =
         (Interrupts::catch()?, options.subject.request());
     let (by, interval_ns) = (options.grouping.by.clone(), options.interval.as_nanos() as u64);
     let request = api::StreamAggregatesRequest {
@@ -162,6 +210,9 @@ pub async fn top(fleet: &Fleet, options: &Top, json: bool) -> Result<(), Failure
         callers: !json,
         target: target.clone(),
         pid,
+        process,
+        thread,
+        symbols_only: false,
     };
     match fleet.intervals(request.clone()).await {
         // Without an always-on session, it has one of its own.
@@ -180,12 +231,19 @@ pub async fn top(fleet: &Fleet, options: &Top, json: bool) -> Result<(), Failure
             return watch(intervals, session, options, interrupts, json).await;
         }
     }
-    let session = owned::start(fleet, "", Target { cgroup: Some(target), pid }.spec()).await?;
+    let session = owned::start(
+        fleet,
+        "",
+        Target { cgroup: Some(target), pid: process, tid: thread, cgroup_of: pid }.spec(),
+    )
+    .await?;
     let name = session.name.clone();
     let request = api::StreamAggregatesRequest {
         name: name.clone(),
         target: String::new(),
         pid: None,
+        process: None,
+        thread: None,
         ..request
     };
     let watched =

@@ -1,9 +1,8 @@
 //! A session's sums from every host, interval by interval.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
-use cgperf_profile::Table;
+use cgperf_profile::{Key, Table};
 use cgperf_proto as api;
 use tokio::time::{Instant, timeout_at};
 use tonic::Streaming;
@@ -19,8 +18,10 @@ const STRAGGLING: Duration = Duration::from_millis(900);
 
 pub struct Interval {
     pub table: Table,
+    /// With the times, accounting and notes of just this interval.
     pub session: api::Session,
-    pub length_ns: u64,
+    /// The session's age at its end.
+    pub end_ns: u64,
 }
 
 struct Parts {
@@ -36,14 +37,15 @@ impl Source for Parts {
         let mut table = Table::default();
         while let Some(part) = self.parts.message().await? {
             wire::append(&mut table, part.table.unwrap_or_default());
-            let Some(mut session) = part.session else { continue };
-            let mut length_ns = session.elapsed_ns.saturating_sub(part.start_elapsed_ns);
+            let Some(mut session) = part.interval else { continue };
+            let end_ns = part.start_elapsed_ns.saturating_add(session.elapsed_ns);
             if std::mem::take(&mut self.follows_break) {
                 // It may go back to the session's start, and so have what was shown before.
-                (table.rows, table.whole, length_ns) = Default::default();
+                (table.rows, table.whole, session.elapsed_ns, session.accounting, session.cpu) =
+                    Default::default();
                 session.notes.push("The connection was lost, and some intervals are missing; `perfctl report` has them.".into());
             }
-            return Ok(Some(Interval { table, session, length_ns }));
+            return Ok(Some(Interval { table, session, end_ns }));
         }
         Ok(None)
     }
@@ -58,9 +60,7 @@ impl Source for Parts {
 pub struct Intervals {
     feed: Feed<Interval>,
     host_key: HostKey,
-    /// Each host's as it last was.
-    sessions: BTreeMap<String, api::Session>,
-    gathered: Vec<(String, Table, u64)>,
+    gathered: Vec<(String, Interval)>,
     deadline: Option<Instant>,
 }
 
@@ -77,20 +77,24 @@ impl Intervals {
                 Some(deadline) => timeout_at(deadline, self.feed.next()).await.unwrap_or(Ok(None)),
                 None => self.feed.next().await,
             };
-            let Some((host, Interval { table, session, length_ns })) = next? else { break };
+            let Some((host, mut interval)) = next? else { break };
             self.deadline.get_or_insert(Instant::now() + STRAGGLING);
-            self.gathered.push((host.clone(), self.host_key.add_to(table, &host), length_ns));
-            self.sessions.insert(host, session);
+            interval.table = self.host_key.add_to(interval.table, &host);
+            self.gathered.push((host, interval));
         }
         self.deadline = None;
-        let Some(length_ns) = self.gathered.iter().map(|(.., length)| *length).max() else {
+        let Some(end_ns) = self.gathered.iter().map(|(_, interval)| interval.end_ns).max() else {
             return Ok(None);
         };
-        let table = merge_tables(self.gathered.drain(..).map(|(_, table, _)| table).collect())?;
+        let (tables, sessions): (Vec<_>, Vec<_>) = self
+            .gathered
+            .drain(..)
+            .map(|(host, interval)| (interval.table, (host, interval.session)))
+            .unzip();
         Ok(Some(Interval {
-            table,
-            session: merge_sessions(&self.sessions.clone().into_iter().collect::<Vec<_>>()),
-            length_ns,
+            table: merge_tables(tables)?,
+            session: merge_sessions(&sessions),
+            end_ns,
         }))
     }
 }
@@ -101,18 +105,15 @@ impl Fleet {
         request: api::StreamAggregatesRequest,
     ) -> Result<Intervals, Failure> {
         let (host_key, by) = HostKey::take_from(&request.by);
-        let request = &api::StreamAggregatesRequest { by, ..request };
+        // Which hosts have debug information is known only afterwards, and an interval comes just once.
+        let symbols_only =
+            self.is_many && !by.iter().any(|key| key.eq_ignore_ascii_case(Key::LINE.as_ref()));
+        let request = &api::StreamAggregatesRequest { by, symbols_only, ..request };
         let open = |daemon: Daemon| async move {
             let parts = daemon.rpc().stream_aggregates(request.clone()).await?.into_inner();
             Ok((daemon, Parts { request: request.clone(), parts, follows_break: false }))
         };
         let feed = Feed::new(self, self.each(Absence::IsNormal, open).await?);
-        Ok(Intervals {
-            feed,
-            host_key,
-            sessions: BTreeMap::new(),
-            gathered: Vec::new(),
-            deadline: None,
-        })
+        Ok(Intervals { feed, host_key, gathered: Vec::new(), deadline: None })
     }
 }

@@ -1,8 +1,8 @@
 //! Several hosts' answers as one.
 
-use cgperf_profile::{Key, Table};
+use cgperf_profile::{Detail, Key, Table, files_that_differ};
 use cgperf_proto::{self as api, State};
-use serde_json::Value as Json;
+
 use tonic::Code;
 
 use crate::failure::Failure;
@@ -60,6 +60,28 @@ fn align_times(table: &mut Table) {
     }
 }
 
+/// Inlined calls can be left out on every side, but missing names cannot be made up.
+pub fn notes_on_detail<'a>(
+    tables: impl IntoIterator<Item = &'a Table>,
+    without_inlines: &[String],
+) -> Vec<String> {
+    let stripped = files_that_differ(tables, Detail::Stripped);
+    let note = |files: &[String], text: &str| {
+        (!files.is_empty()).then(|| text.replace("FILES", &files.join(", ")))
+    };
+    let notes = [
+        note(
+            without_inlines,
+            "Inlined calls count as their callers in FILES, since only some of the samples had them.",
+        ),
+        note(
+            &stripped,
+            "Only some of the samples in FILES had symbols, so the same function can be in two rows; compare those with --by dso.",
+        ),
+    ];
+    notes.into_iter().flatten().collect()
+}
+
 pub fn merge_tables(mut tables: Vec<Table>) -> Result<Table, Failure> {
     if tables.len() > 1 {
         tables.iter_mut().for_each(align_times);
@@ -78,30 +100,17 @@ pub fn merge_tables(mut tables: Vec<Table>) -> Result<Table, Failure> {
     Ok(tables.into_iter().reduce(merge).unwrap_or_default())
 }
 
-/// Adds counts, takes the least of shares, and joins lists.
-fn add(sum: &mut Json, other: Json) {
-    match (sum, other) {
-        (Json::Object(sum), Json::Object(other)) => other
-            .into_iter()
-            .for_each(|(key, value)| add(sum.entry(key).or_insert(Json::Null), value)),
-        (Json::Array(sum), Json::Array(other)) => sum.extend(other),
-        (sum, other) => {
-            match (sum.as_u64().zip(other.as_u64()), sum.as_f64().zip(other.as_f64())) {
-                (Some((a, b)), _) => *sum = a.saturating_add(b).into(),
-                (_, Some((a, b))) => *sum = a.min(b).into(),
-                _ => *sum = other,
-            }
-        }
-    }
-}
-
 pub fn merge_sessions(all: &[(String, api::Session)]) -> api::Session {
     let [(_, first), _, ..] = all else {
         return all.first().map(|(_, only)| only.clone()).unwrap_or_default();
     };
-    let (mut accounting, mut notes, mut gaps) = (Json::Null, Vec::new(), Vec::new());
+    let (mut accounting, mut notes, mut gaps) =
+        (api::Accounting::default(), Vec::new(), Vec::new());
     for (host, session) in all {
-        add(&mut accounting, serde_json::json!(session.accounting.clone().unwrap_or_default()));
+        if let Some(more) = &session.accounting {
+            accounting.add(more);
+            accounting.streams.extend(&more.streams);
+        }
         let is_common = |note: &&String| all.iter().all(|(_, other)| other.notes.contains(note));
         notes.extend(
             session
@@ -139,7 +148,7 @@ pub fn merge_sessions(all: &[(String, api::Session)]) -> api::Session {
             .min()
             .unwrap_or(0),
         elapsed_ns: sessions().map(|it| it.elapsed_ns).max().unwrap_or(0),
-        accounting: serde_json::from_value(accounting).ok(),
+        accounting: Some(accounting),
         cpu: None,
         notes,
         gaps,

@@ -10,7 +10,7 @@ mod samples;
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use cgperf_profile::Table;
+use cgperf_profile::{Detail, Table, files_that_differ};
 use cgperf_proto::text::is_labels;
 use cgperf_proto::{self as api, SessionSpec};
 use futures_util::future::join_all;
@@ -21,8 +21,8 @@ pub use addresses::socket_in;
 pub use daemon::Daemon;
 pub use feed::Feed;
 pub use intervals::{Interval, Intervals};
-pub use merge::merge_sessions;
 use merge::{HostKey, merge_tables};
+pub use merge::{merge_sessions, notes_on_detail};
 pub use samples::Arrival;
 
 use crate::arguments::Connection;
@@ -249,10 +249,24 @@ impl Fleet {
         callers: bool,
     ) -> Result<(Table, api::Session), Failure> {
         let (host_key, by) = HostKey::take_from(by);
-        let request = &api::QueryRequest { by, callers, ..subject.clone() };
-        let answers = self
-            .each(Absence::IsNormal, |daemon| async move { daemon.query(request.clone()).await })
-            .await?;
+        let mut request = api::QueryRequest { by, callers, ..subject.clone() };
+        let ask = async |request: &api::QueryRequest| {
+            self.each(
+                Absence::IsNormal,
+                |daemon| async move { daemon.query(request.clone()).await },
+            )
+            .await
+        };
+        let (mut answers, mut notes) = (ask(&request).await?, Vec::new());
+        if answers.len() > 1 {
+            let differing =
+                files_that_differ(answers.iter().map(|(_, (table, _))| table), Detail::Inlined);
+            notes = notes_on_detail(answers.iter().map(|(_, (table, _))| table), &differing);
+            if !differing.is_empty() {
+                request.symbols_only_files.extend(differing);
+                answers = ask(&request).await?;
+            }
+        }
         let host_key = host_key.for_tables(
             &request.by,
             answers.len(),
@@ -263,7 +277,7 @@ impl Fleet {
             .map(|(host, (table, session))| (host_key.add_to(table, &host), (host, session)))
             .unzip();
         let mut session = merge_sessions(&sessions);
-        session.notes.extend(self.shortfall());
+        session.notes.extend(notes.into_iter().chain(self.shortfall()));
         Ok((merge_tables(tables)?, session))
     }
 }

@@ -14,6 +14,14 @@ fn is_counting(session: &api::Session) -> bool {
     session.spec.as_ref().is_some_and(|spec| spec.counting)
 }
 
+/// Such as `process 812`, where it is not of whole cgroups.
+pub fn task_of(session: &api::Session) -> Option<String> {
+    let spec = session.spec.as_ref()?;
+    spec.process
+        .map(|pid| format!("process {pid}"))
+        .or(spec.thread.map(|tid| format!("thread {tid}")))
+}
+
 /// What became of the samples. The rarer reasons appear only when they apply.
 pub fn accounting(session: &api::Session) -> String {
     let it = session.accounting.clone().unwrap_or_default();
@@ -47,13 +55,17 @@ pub fn accounting(session: &api::Session) -> String {
         .join(", ")
 }
 
-fn starvation(cpu: &api::Starvation) -> String {
+fn starvation(cpu: &api::Starvation, cgroup: &str) -> String {
+    let holder = cpu.quota_cgroup.as_ref().filter(|holder| *holder != cgroup);
     let parts = [
-        Some(format!(
-            "cpu.max {}{}",
-            cpu.max,
-            cpu.quota_cpus.map_or(String::new(), |cpus| format!(" ({cpus:.2} CPUs)"))
-        )),
+        (!cpu.max.is_empty()).then(|| {
+            format!(
+                "cpu.max {}{}{}",
+                cpu.max,
+                cpu.quota_cpus.map_or(String::new(), |cpus| format!(" ({cpus:.2} CPUs)")),
+                holder.map_or(String::new(), |path| format!(" on {path}"))
+            )
+        }),
         cpu.throttled_ns.map(|ns| format!("quota-throttled {}", seconds(ns))),
         cpu.pressure_some_ns.map(|ns| format!("pressure some {}", seconds(ns))),
         cpu.pressure_full_ns.map(|ns| format!("full {}", seconds(ns))),
@@ -88,7 +100,7 @@ pub fn footnotes(session: &api::Session) -> Vec<String> {
     lines.extend(multiplexed.map(|(event, share)| {
         format!("`{event}` was on the PMU {:.0}% of the time, and {effect}.", share * 100.0)
     }));
-    lines.extend(session.cpu.as_ref().map(starvation));
+    lines.extend(session.cpu.as_ref().map(|cpu| starvation(cpu, &session.cgroup)));
     lines.extend(
         (session.state() == api::State::Failed)
             .then(|| format!("The session failed: {}.", session.reason)),
@@ -116,6 +128,7 @@ pub fn show(session: &api::Session) -> io::Result<()> {
         ("state", session.state().name().into()),
         ("reason", session.reason.clone()),
         ("cgroup", session.cgroup.clone()),
+        ("only", task_of(session).unwrap_or_default()),
         ("owner", session.owner.clone()),
         ("events", session.events.join(", ")),
         ("attach", session.attach().name().into()),
@@ -175,7 +188,7 @@ pub fn list(hosts: &[(String, api::ListSessionsResponse)], names_hosts: bool) ->
                 attach,
                 count(it.samples),
                 lost,
-                target.clone(),
+                task_of(session).unwrap_or(target.clone()),
                 session.events.join(","),
                 history(&session.name),
             ]);

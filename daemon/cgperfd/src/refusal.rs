@@ -45,7 +45,7 @@ impl Cause {
 impl Refusal {
     pub fn of_cgroup(field: &'static str, error: &CgroupError) -> Self {
         let cause = match error {
-            CgroupError::NoHierarchy => Cause::Precondition,
+            CgroupError::NoHierarchy | CgroupError::OutsideNamespace(_) => Cause::Precondition,
             CgroupError::Escapes(_) => Cause::Invalid,
             CgroupError::Missing { .. } | CgroupError::NoProcess(_) => Cause::NotFound,
             CgroupError::Unreadable { .. } => Cause::Privilege,

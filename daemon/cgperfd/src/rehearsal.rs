@@ -6,7 +6,7 @@ use std::error::Error;
 use std::sync::Arc;
 use std::time::Duration;
 
-use cgperf_kernel::cgroup::{CgroupPath, Hierarchy};
+use cgperf_kernel::cgroup::Hierarchy;
 use cgperf_kernel::{Host, PerfEvent, Ring, Scope, now};
 use cgperf_proto::SessionSpec;
 use cgperf_record::{Attr, AttrFlags, CpuId, Tid, Timestamp};
@@ -39,13 +39,7 @@ pub fn sample_faults(
     work: impl FnOnce() + Send,
 ) -> Result<u64, Box<dyn Error>> {
     let (host, config) = (Host::probe(Default::default()), Config::default());
-    let target = Target {
-        path: CgroupPath::root(),
-        threads: 1,
-        has_children: false,
-        cpuset: None,
-        is_v2: true,
-    };
+    let target = Target::whole_host();
     let spec = SessionSpec {
         events: vec!["page-faults".into()],
         period: Some(1),
@@ -85,6 +79,7 @@ pub fn sample_faults(
     let inlet = Arc::new(Inlet {
         claim: Claim::All,
         membership: None,
+        task: None,
         filter: None,
         wants_points: in_order.into(),
         wants_credentials: false.into(),
@@ -93,10 +88,12 @@ pub fn sample_faults(
     });
     lanes.iter().for_each(|lane| lane.lock().router.join(inlet.clone()));
 
-    let mut intake = Intake::new(
-        Namer::new(tracker.symbolizer.clone(), Some(tracker.clone()), &shape),
+    let mut intake = Intake::new(Namer::new(
+        tracker.symbolizer.clone(),
+        Some(tracker.clone()),
         tracker.world.clone(),
-    );
+        &shape,
+    ));
     let mut digest = Digest::new(&shape, None, &config.limits);
     let mut round = |horizon| {
         let take = |lane: &Arc<parking_lot::Mutex<crate::collect::Lane>>| {

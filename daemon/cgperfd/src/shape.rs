@@ -3,7 +3,7 @@
 use cgperf_profile::{Event, Text};
 use cgperf_record::registers::RegisterSet;
 use cgperf_record::tracepoint::Format;
-use cgperf_record::{Attr, BranchCounters, BranchFilter, SampleFields as F};
+use cgperf_record::{Attr, BranchCounters, BranchFilter, Rate, SampleFields as F};
 
 /// Fields that become keys of their own.
 const DETAIL_FIELDS: F = F::ADDR
@@ -44,6 +44,8 @@ pub struct Writer {
     pub is_tracepoint: bool,
     /// Its stack copies are unwound, and these fields are then discarded.
     pub unwinding: Option<F>,
+    /// Its chains are the kernel's walk along frame pointers, which stops after this many frames.
+    pub frame_pointer_limit: Option<u16>,
     pub absences: Option<AbsenceRole>,
 }
 
@@ -104,6 +106,13 @@ impl Writer {
         self.has_detail() || self.has_other_values() || self.unwinding.is_some()
     }
 
+    /// Whether the user's part of its chains is left to the kernel's walk along frame pointers.
+    pub fn walks_frame_pointers(&self) -> bool {
+        self.attr.fields.contains(F::CALLCHAIN)
+            && self.unwinding.is_none()
+            && !self.stacks_from_branches()
+    }
+
     pub fn stacks_from_branches(&self) -> bool {
         self.attr.branch_filter.contains(BranchFilter::CALL_STACK)
     }
@@ -155,6 +164,12 @@ impl Shape {
     /// Whether the event's values come from group reads, and not from periods.
     pub fn is_read(&self, event: usize) -> bool {
         self.samplers().any(|writer| writer.reads.contains(&Some(event)))
+    }
+
+    /// Whether its sums have no sampling error. A group's are exact by thread, but not by code.
+    pub fn is_exact(&self, by_code: bool) -> bool {
+        self.samplers()
+            .all(|writer| writer.attr.rate == Rate::Period(1) || writer.reads_group() && !by_code)
     }
 
     /// The index of a new event, whose name is made unique: with `modifiers`, or else a number.

@@ -4,9 +4,11 @@ use std::fs::{DirBuilder, File};
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Instant;
 
 use crate::segment::Writer;
-use crate::store::{Grain, SegmentId};
+use crate::store::{Grain, Segment, SegmentId};
 use crate::{Store, UnixMs, Window};
 
 /// Bounds the memory that writing or reading a segment takes.
@@ -20,6 +22,7 @@ struct Open {
     file: Arc<File>,
     writer: Writer,
     end: UnixMs,
+    serial: u64,
 }
 
 pub struct Appender {
@@ -55,13 +58,18 @@ impl Appender {
             .recursive(true)
             .mode(0o700)
             .create(self.store.directory_of(&self.session))?;
-        let id = SegmentId { start, grain: Grain::Fine };
+        let mut id = SegmentId { start, grain: Grain::Fine };
+        // A clock that was set back comes to the same times again.
+        while self.store.path_of(&self.session, id).exists() {
+            id.start.0 += 1;
+        }
         let file = File::options()
             .write(true)
             .create_new(true)
             .mode(0o600)
             .open(self.store.path_of(&self.session, id))?;
-        Ok(Open { id, file: Arc::new(file), writer: Writer::default(), end: start })
+        let serial = self.store.next_serial.fetch_add(1, Ordering::Relaxed);
+        Ok(Open { id, file: Arc::new(file), writer: Writer::default(), end: start, serial })
     }
 
     /// A failure costs this window alone.
@@ -80,12 +88,18 @@ impl Appender {
             }
             return Err(error);
         }
+        let segment = Segment {
+            length: open.writer.length,
+            end: window.span.end,
+            serial: open.serial,
+            written: Some(Instant::now()),
+        };
         self.store
             .sessions
             .lock()
             .entry(self.session.clone())
             .or_default()
-            .insert(open.id, open.writer.length);
+            .insert(open.id, segment);
         self.open = Some(Open { end: window.span.end, ..open });
         self.store.trim(window.span.end);
         Ok(())

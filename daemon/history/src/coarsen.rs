@@ -6,7 +6,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::time::Duration;
 
 use crate::segment::Writer;
-use crate::store::{Grain, SegmentId};
+use crate::store::{Grain, Segment, SegmentId};
 use crate::{Span, Store, UnixMs, Window};
 
 pub const UNFINISHED: &str = "unfinished";
@@ -22,7 +22,12 @@ impl Window {
         }
         self.span.end = next.span.end;
         self.entries.extend(next.entries);
-        self.throttled.extend(next.throttled);
+        for (task, more) in next.starvation {
+            match self.starvation.iter_mut().find(|(known, _)| *known == task) {
+                Some((_, known)) => known.add(&more),
+                None => self.starvation.push((task, more)),
+            }
+        }
         self.notes.extend(next.notes);
         self.notes.dedup();
         next.losses
@@ -74,7 +79,8 @@ impl Store {
         let mut sessions = self.sessions.lock();
         let segments = sessions.entry(session.clone()).or_default();
         segments.retain(|id, _| !id.span().overlaps(span));
-        segments.insert(merged, length);
+        let end = sources.iter().map(|(_, source)| source.end).max().unwrap_or(span.end);
+        segments.insert(merged, Segment::closed(length, end));
         drop(sessions);
         sources
             .into_iter()

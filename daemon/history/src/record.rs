@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
-use cgperf_profile::{Counts, Dso, Event, Frame, Key, Labels, Stack, Text, Value};
+use cgperf_profile::{Counts, Detail, Dso, Event, Frame, Hint, Key, Labels, Stack, Text, Value};
 use indexmap::{IndexMap, IndexSet};
 use prost::Message;
 
-use crate::{Column, Entry, Hasher, Span, UnixMs, Window};
+use crate::{Column, Entry, Hasher, Pressure, Quota, Span, Starvation, UnixMs, Window};
 
 /// Far more than any unwinder gives.
 const MAX_DEPTH: usize = 1 << 14;
@@ -50,6 +51,72 @@ pub struct Record {
     losses: BTreeMap<String, u64>,
     #[prost(string, repeated, tag = "14")]
     notes: Vec<String>,
+    /// Three for each new frame: 1 if it was inlined, its file's `Detail`, and its `Hint` or 0.
+    /// Records of the first release have none.
+    #[prost(uint64, repeated, tag = "15")]
+    new_frame_facts: Vec<u64>,
+    /// One for each of `throttled`, except in records of the first release.
+    #[prost(message, repeated, tag = "16")]
+    starvation: Vec<StoredStarvation>,
+}
+
+#[derive(Clone, Copy, Message)]
+struct StoredStarvation {
+    /// 0 for no quota.
+    #[prost(uint64, optional, tag = "1")]
+    runtime_us: Option<u64>,
+    #[prost(uint64, tag = "2")]
+    period_us: u64,
+    #[prost(uint64, tag = "3")]
+    throttled_periods: u64,
+    #[prost(uint64, optional, tag = "4")]
+    pressure_some_us: Option<u64>,
+    #[prost(uint64, tag = "5")]
+    pressure_full_us: u64,
+    #[prost(bool, tag = "6")]
+    is_above: bool,
+}
+
+impl StoredStarvation {
+    fn of(starvation: &Starvation) -> Self {
+        let (runtime_us, period_us) = match starvation.quota {
+            Quota::Unknown => (None, 0),
+            Quota::Unlimited => (Some(0), 0),
+            Quota::Limited { runtime, period } => {
+                (Some(runtime.as_micros() as u64), period.as_micros() as u64)
+            }
+        };
+        Self {
+            runtime_us,
+            period_us,
+            throttled_periods: starvation.throttled_periods,
+            pressure_some_us: starvation.pressure.map(|it| it.some_ns / 1000),
+            pressure_full_us: starvation.pressure.map_or(0, |it| it.full_ns / 1000),
+            is_above: starvation.is_above,
+        }
+    }
+
+    fn with_time(self, throttled_ns: u64) -> Starvation {
+        let quota = match self.runtime_us {
+            None => Quota::Unknown,
+            Some(0) => Quota::Unlimited,
+            Some(runtime) => Quota::Limited {
+                runtime: Duration::from_micros(runtime),
+                period: Duration::from_micros(self.period_us),
+            },
+        };
+        let pressure = self.pressure_some_us.map(|some| Pressure {
+            some_ns: some.saturating_mul(1000),
+            full_ns: self.pressure_full_us.saturating_mul(1000),
+        });
+        Starvation {
+            quota,
+            throttled_ns,
+            throttled_periods: self.throttled_periods,
+            pressure,
+            is_above: self.is_above,
+        }
+    }
 }
 
 #[derive(Clone, Message)]
@@ -101,6 +168,11 @@ impl Encoder {
                 [&*frame.name, &frame.dso.path, frame.dso.build_id.as_deref().unwrap_or_default()]
                     .map(|text| self.text(text, record));
             record.new_frames.extend(texts.into_iter().chain([frame.offset, frame.kernel.into()]));
+            record.new_frame_facts.extend([
+                frame.inlined.into(),
+                frame.dso.detail as u64,
+                frame.hint.map_or(0, |hint| hint as u64),
+            ]);
             self.frames.insert_full(frame.clone()).0
         }) as u64
     }
@@ -167,9 +239,10 @@ impl Encoder {
                 period,
             });
         }
-        for (task, time) in &window.throttled {
+        for (task, starvation) in &window.starvation {
             let task = self.task(task, &mut record);
-            record.throttled.extend([task, *time]);
+            record.throttled.extend([task, starvation.throttled_ns]);
+            record.starvation.push(StoredStarvation::of(starvation));
         }
         record
     }
@@ -191,18 +264,19 @@ fn item<T: Clone>(items: &[T], index: u64) -> Option<T> {
 impl Decoder {
     fn learn(&mut self, record: &Record) -> Option<()> {
         self.texts.extend(record.new_texts.iter().map(|text| text.as_str().into()));
+        let mut facts = record.new_frame_facts.as_chunks().0.iter();
         for &[name, path, build_id, offset, kernel] in record.new_frames.as_chunks().0 {
+            let [inlined, detail, hint] = facts.next().copied().unwrap_or_default();
             let dso = Dso {
                 path: item(&self.texts, path)?,
                 build_id: Some(item(&self.texts, build_id)?).filter(|id| !id.is_empty()),
                 layout: None,
+                detail: Detail::from_number(detail),
             };
-            self.frames.push(Arc::new(Frame::new(
-                dso,
-                offset,
-                Some(item(&self.texts, name)?),
-                kernel == 1,
-            )));
+            let frame = Frame::new(dso, offset, Some(item(&self.texts, name)?), kernel == 1);
+            self.frames.push(Arc::new(
+                frame.with_source(None, inlined == 1).with_hint(Hint::from_number(hint)),
+            ));
         }
         for &[distance, frame] in record.new_stacks.as_chunks().0 {
             let caller = (self.stacks.len() as u64).checked_sub(distance.checked_sub(1)?)?;
@@ -262,18 +336,16 @@ impl Decoder {
                 },
             });
         }
-        let throttled = record
-            .throttled
-            .as_chunks()
-            .0
-            .iter()
-            .map(|&[task, time]| Some((item(&self.tasks, task)?, time)));
+        let mut more = record.starvation.iter().copied();
+        let starvation = record.throttled.as_chunks().0.iter().map(|&[task, time]| {
+            Some((item(&self.tasks, task)?, more.next().unwrap_or_default().with_time(time)))
+        });
         let column = |stored: StoredColumn| Column {
             event: Event { is_time: stored.is_time, ..Event::counting(&stored.name) },
             generic_name: stored.generic_name,
         };
         Some(Window {
-            throttled: throttled.collect::<Option<_>>()?,
+            starvation: starvation.collect::<Option<_>>()?,
             columns: record.columns.into_iter().map(column).collect(),
             losses: record.losses,
             notes: record.notes,

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::str::FromStr;
 
 use cgperf_profile::Labels;
-use regex::{Regex, RegexBuilder};
+use regex_automata::meta::Regex;
 use winnow::ascii::multispace0;
 use winnow::combinator::{alt, delimited, opt, preceded, repeat, separated, terminated};
 use winnow::error::EmptyError;
@@ -13,7 +13,11 @@ use winnow::token::{any, none_of, take_till, take_while};
 
 const MAX_BYTES: usize = 8192;
 const MAX_MATCHERS: usize = 32;
-const MAX_REGEX_BYTES: usize = 1 << 20;
+const MAX_SELECTORS: usize = 256;
+/// For all of one request's regular expressions, once compiled. `\w` alone takes some 50 KiB.
+const MAX_REGEX_BYTES: usize = 2 << 20;
+/// What each takes to run, which it does not tell.
+const REGEX_OVERHEAD_BYTES: usize = 4 << 10;
 /// As short as container tools print ids.
 const SHORT_ID: usize = 12;
 
@@ -67,31 +71,57 @@ fn matchers<'a>(input: &mut &'a str) -> Parsed<Vec<(String, &'a str, String)>> {
     terminated(separated(0.., matcher, ','), (opt(','), multispace0)).parse_next(input)
 }
 
+/// Takes the memory that it needs from `room`.
+fn compile(pattern: &str, room: &mut usize) -> Result<Regex, String> {
+    let too_large = || {
+        "the request's regular expressions take over 2 MiB together; send fewer, or write [a-z0-9_] for \\w".to_owned()
+    };
+    let config =
+        Regex::config().nfa_size_limit(Some(*room)).hybrid(false).onepass(false).backtrack(false);
+    let regex = match Regex::builder().configure(config).build(&format!("^(?s:{pattern})$")) {
+        Ok(regex) => regex,
+        Err(error) if error.size_limit().is_some() => return Err(too_large()),
+        Err(_) => {
+            return Err(format!("`{pattern}` is not a regular expression; write one like web-.*"));
+        }
+    };
+    *room = room.checked_sub(regex.memory_usage() + REGEX_OVERHEAD_BYTES).ok_or_else(too_large)?;
+    Ok(regex)
+}
+
+fn parse(typed: &str, regex_room: &mut usize) -> Result<Selector, String> {
+    if typed.len() > MAX_BYTES {
+        return Err("the selector is over the limit of 8 KiB; shorten it".into());
+    }
+    let typed = typed.trim();
+    let parsed = alt((delimited('{', matchers, '}'), matchers)).parse(typed).map_err(|_| {
+        format!("`{typed}` is not a selector; write one like unit=nginx.service, or {{namespace=\"prod\",pod=~\"web-.*\"}}")
+    })?;
+    if parsed.len() > MAX_MATCHERS {
+        return Err(format!("a selector may have {MAX_MATCHERS} labels; name fewer"));
+    }
+    let mut selector = Selector::default();
+    for (label, operator, value) in parsed {
+        let test = if operator.ends_with('~') {
+            Test::Matches(compile(&value, regex_room)?)
+        } else {
+            Test::Equals(value)
+        };
+        selector.0.push(Matcher {
+            label: label.to_lowercase(),
+            test,
+            is_negated: operator.starts_with('!'),
+        });
+    }
+    Ok(selector)
+}
+
 impl FromStr for Selector {
     type Err = String;
 
     fn from_str(typed: &str) -> Result<Self, String> {
-        if typed.len() > MAX_BYTES {
-            return Err("the selector is over the limit of 8 KiB; shorten it".into());
-        }
-        let typed = typed.trim();
-        let parsed = alt((delimited('{', matchers, '}'), matchers)).parse(typed).map_err(|_| {
-            format!("`{typed}` is not a selector; write one like unit=nginx.service, or {{namespace=\"prod\",pod=~\"web-.*\"}}")
-        })?;
-        if parsed.len() > MAX_MATCHERS {
-            return Err(format!("a selector may have {MAX_MATCHERS} labels; name fewer"));
-        }
-        let build = |(label, operator, value): (String, &str, String)| {
-            let pattern = || {
-                RegexBuilder::new(&format!("^(?s:{value})$")).size_limit(MAX_REGEX_BYTES).build()
-            };
-            let test = match operator.ends_with('~') {
-                true => Test::Matches(pattern().map_err(|_| format!("`{value}` is not a regular expression of modest size; write one like web-.*"))?),
-                false => Test::Equals(value),
-            };
-            Ok(Matcher { label: label.to_lowercase(), test, is_negated: operator.starts_with('!') })
-        };
-        parsed.into_iter().map(build).collect::<Result<_, _>>().map(Self)
+        let mut regex_room = MAX_REGEX_BYTES;
+        parse(typed, &mut regex_room)
     }
 }
 
@@ -119,6 +149,15 @@ impl Matcher {
 }
 
 impl Selector {
+    /// The selectors of one request, which share its limits.
+    pub fn parse_all(typed: &[String]) -> Result<Vec<Self>, String> {
+        if typed.len() > MAX_SELECTORS {
+            return Err(format!("a request may have {MAX_SELECTORS} selectors; send fewer"));
+        }
+        let mut regex_room = MAX_REGEX_BYTES;
+        typed.iter().map(|typed| parse(typed, &mut regex_room)).collect()
+    }
+
     fn and(mut self, label: &str, test: Test) -> Self {
         self.0.push(Matcher { label: label.into(), test, is_negated: false });
         self

@@ -1,21 +1,15 @@
-//! The directory of segments: which there are, which a range needs, and when they go.
+//! The directory of segments: which there are, and which a range needs.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::sync::atomic::AtomicU64;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use crate::{Reader, Span, UnixMs, Window};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Retention {
-    pub max_age: Duration,
-    pub max_bytes: u64,
-    pub coarsen_after: Duration,
-}
+use crate::{Moment, Reader, Retention, Span, UnixMs, Window};
 
 /// Every window of a segment starts in the same aligned block of time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -57,13 +51,32 @@ impl SegmentId {
     }
 }
 
-/// With their lengths.
-pub type Segments = BTreeMap<SegmentId, u64>;
+#[derive(Clone, Copy, Debug)]
+pub struct Segment {
+    pub length: u64,
+    /// Of its last window, as far as that is known without reading it.
+    pub end: UnixMs,
+    /// The order in which this run began them, which is not that of their times once the clock
+    /// has been set back. It is 0 for the others.
+    pub serial: u64,
+    /// When this run wrote its last window.
+    pub written: Option<Instant>,
+}
+
+impl Segment {
+    /// One that this run has not appended to.
+    pub fn closed(length: u64, end: UnixMs) -> Self {
+        Self { length, end, serial: 0, written: None }
+    }
+}
+
+pub type Segments = BTreeMap<SegmentId, Segment>;
 
 pub struct Store {
     root: PathBuf,
     pub(crate) sessions: Mutex<BTreeMap<String, Segments>>,
     pub retention: Mutex<Retention>,
+    pub(crate) next_serial: AtomicU64,
 }
 
 fn list(directory: &Path) -> impl Iterator<Item = PathBuf> + use<> {
@@ -85,7 +98,8 @@ fn scan(directory: &Path) -> Segments {
         if id.grain == Grain::Fine && merged.is_some_and(|(_, written, _)| written >= modified) {
             let _ = fs::remove_file(path);
         } else {
-            segments.insert(id, *length);
+            let end = UnixMs::of(*modified).clamp(id.start, id.span().end);
+            segments.insert(id, Segment::closed(*length, end));
         }
     }
     segments
@@ -101,6 +115,7 @@ impl Store {
             root: root.to_owned(),
             sessions: Mutex::new(sessions),
             retention: Mutex::new(retention),
+            next_serial: AtomicU64::new(1),
         }
     }
 
@@ -115,12 +130,13 @@ impl Store {
     /// Each session with its earliest time and its bytes.
     pub fn contents(&self) -> BTreeMap<String, (UnixMs, u64)> {
         let describe = |(name, segments): (&String, &Segments)| {
-            Some((name.clone(), (segments.first_key_value()?.0.start, segments.values().sum())))
+            let bytes = segments.values().map(|segment| segment.length).sum();
+            Some((name.clone(), (segments.first_key_value()?.0.start, bytes)))
         };
         self.sessions.lock().iter().filter_map(describe).collect()
     }
 
-    pub(crate) fn segments(&self, session: &str, span: Span) -> Vec<(SegmentId, u64)> {
+    pub(crate) fn segments(&self, session: &str, span: Span) -> Vec<(SegmentId, Segment)> {
         let from =
             SegmentId { start: span.start.floor(Grain::Coarse.block()), grain: Grain::Coarse };
         let sessions = self.sessions.lock();
@@ -128,7 +144,7 @@ impl Store {
         later
             .take_while(|(id, _)| id.start < span.end)
             .filter(|(id, _)| id.span().end > span.start)
-            .map(|(id, length)| (*id, *length))
+            .map(|(id, segment)| (*id, *segment))
             .collect()
     }
 
@@ -137,13 +153,13 @@ impl Store {
         let files = self
             .segments(session, span)
             .into_iter()
-            .map(|(id, length)| (self.path_of(session, id), length));
+            .map(|(id, segment)| (self.path_of(session, id), segment.length));
         Selection { files: files.collect(), span }
     }
 
     /// A window of the session's last segment that can be read.
     pub fn recent_window(&self, session: &str) -> Option<Window> {
-        let first_of = |(id, length)| {
+        let first_of = |(id, Segment { length, .. })| {
             Reader::new(File::open(self.path_of(session, id)).ok()?)
                 .next(length, UnixMs::MAX)
                 .ok()?
@@ -161,22 +177,14 @@ impl Store {
         let _ = is_last.then(|| fs::remove_dir(self.directory_of(session)));
     }
 
-    /// Removes the oldest segments until the rest are young and small enough.
-    pub fn trim(&self, now: UnixMs) {
-        let Retention { max_age, max_bytes, .. } = *self.retention.lock();
-        let mut bytes: u64 = self.contents().values().map(|(_, bytes)| bytes).sum();
-        loop {
-            let first = |(name, segments): (&String, &Segments)| {
-                segments.first_key_value().map(|(id, length)| (*id, *length, name.clone()))
-            };
-            let oldest = self.sessions.lock().iter().filter_map(first).min();
-            let Some((id, length, session)) =
-                oldest.filter(|(id, ..)| bytes > max_bytes || id.span().end <= now.minus(max_age))
-            else {
-                return;
-            };
-            self.remove(&session, id);
-            bytes = bytes.saturating_sub(length);
+    /// How long ago a window began: by the steady clock if this run wrote it, else by the wall clock.
+    pub fn age_of(&self, session: &str, window: Span, now: Moment) -> Duration {
+        let holder = self.segments(session, window).into_iter().max_by_key(|(_, it)| it.serial);
+        match holder {
+            Some((_, Segment { written: Some(written), end, .. })) => {
+                now.steady.duration_since(written) + end.since(window.start)
+            }
+            _ => now.wall.since(window.start),
         }
     }
 }

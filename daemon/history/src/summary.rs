@@ -2,10 +2,12 @@
 
 use std::time::Duration;
 
-use cgperf_profile::{Event, Key, Labels, Profile, RowKey, Snapshot, Stack, Table, Value};
+use cgperf_profile::{
+    Event, Key, Labels, Profile, Query, Remarked, Remarks, RowKey, Snapshot, Stack, Table, Value,
+};
 use indexmap::{IndexMap, IndexSet};
 
-use crate::{Column, Hasher, Losses, Selector, Span, Window};
+use crate::{Column, Hasher, Losses, Selector, Span, Starvations, Window};
 
 const MAX_NOTES: usize = 16;
 const MAX_CACHED_TASKS: usize = 1 << 16;
@@ -23,13 +25,15 @@ pub struct Coverage {
     pub columns: Vec<Column>,
     pub samples: u64,
     pub losses: Losses,
+    pub starvation: Starvations,
     pub notes: IndexSet<String, Hasher>,
 }
 
 pub struct Summary<'a> {
-    keys: &'a [Key],
+    query: &'a Query,
     selector: &'a Selector,
     profile: Profile,
+    remarks: Remarks,
     /// The labels that are keys, for each task that is selected.
     tasks: IndexMap<Labels, Option<Labels>, Hasher>,
     coverage: Coverage,
@@ -39,10 +43,12 @@ impl<'a> Summary<'a> {
     pub const KEYS: [Key; 7] =
         [Key::FUNCTION, Key::DSO, Key::STACK, Key::COMM, Key::CGROUP, Key::EVENT, Key::TIME];
 
-    pub fn new(keys: &'a [Key], selector: &'a Selector, budget: usize) -> Self {
+    /// The query's own test of tasks is not asked.
+    pub fn new(query: &'a Query, selector: &'a Selector, budget: usize) -> Self {
         Self {
-            keys,
+            query,
             selector,
+            remarks: Remarks::default(),
             profile: Profile::new(Vec::new(), budget),
             tasks: IndexMap::default(),
             coverage: Coverage::default(),
@@ -50,7 +56,7 @@ impl<'a> Summary<'a> {
     }
 
     fn has_any(&self, keys: &[Key]) -> bool {
-        keys.iter().any(|key| self.keys.contains(key))
+        keys.iter().any(|key| self.query.keys.contains(key))
     }
 
     fn column(&mut self, column: &Column) -> usize {
@@ -67,17 +73,16 @@ impl<'a> Summary<'a> {
             self.tasks.clear();
         }
         let narrow = || {
-            self.selector
-                .matches(task)
-                .then(|| task.iter().filter(|(key, _)| self.keys.contains(key)).cloned().collect())
+            self.selector.matches(task).then(|| {
+                task.iter().filter(|(key, _)| self.query.keys.contains(key)).cloned().collect()
+            })
         };
         self.tasks.entry(task.clone()).or_insert_with(narrow).clone()
     }
 
     pub fn add(&mut self, window: Window) {
         let columns: Vec<_> = window.columns.iter().map(|column| self.column(column)).collect();
-        let (has_stacks, no_stack) =
-            (self.has_any(&[Key::FUNCTION, Key::DSO, Key::STACK]), Stack::new(&[]));
+        let (has_stacks, no_stack) = (self.query.has_code(), Stack::new(&[]));
         let detail: Labels = self
             .has_any(&[Key::TIME])
             .then_some((Key::TIME, Value::Number(window.span.start.0)))
@@ -86,6 +91,16 @@ impl<'a> Summary<'a> {
         for entry in &window.entries {
             let Some(task) = self.task(&entry.task) else { continue };
             let stack = if has_stacks { &entry.stack } else { &no_stack }.clone();
+            let (samples, values) = (entry.counts.samples, &entry.counts.values[..]);
+            let events = window.columns.iter().map(|column| &column.event);
+            self.remarks.add(
+                &Remarked { task: &entry.task, stack: &entry.stack, samples, values },
+                events,
+                has_stacks,
+            );
+            if entry.stack.has_root(Value::OTHER) {
+                self.remarks.folded += samples;
+            }
             let row = self.profile.row(&RowKey {
                 event: columns[entry.event],
                 cpu: None,
@@ -102,7 +117,9 @@ impl<'a> Summary<'a> {
         }
         // Throttling belongs to a cgroup, and to no function or thread.
         if !has_stacks && !self.has_any(&[Key::COMM, Key::EVENT]) {
-            for (task, time) in &window.throttled {
+            for (task, starvation) in
+                window.starvation.iter().filter(|(_, it)| it.throttled_ns > 0 && !it.is_above)
+            {
                 let Some(task) = self.task(task) else { continue };
                 let event = Event { is_time: true, ..Event::counting("quota_throttled") };
                 let column = self.column(&Column { event, generic_name: String::new() });
@@ -113,16 +130,37 @@ impl<'a> Summary<'a> {
                     task,
                     detail: detail.clone(),
                 });
-                self.profile.add_value(row, column, *time);
+                self.profile.add_value(row, column, starvation.throttled_ns);
             }
         }
+        self.add_starvation(&window);
         self.coverage.add(window);
     }
 
-    pub fn finish(mut self, callers: bool) -> (Table, Coverage) {
+    fn add_starvation(&mut self, window: &Window) {
+        let (mut all, mut selected) = (Starvations::default(), IndexSet::<_, Hasher>::default());
+        for (task, starvation) in &window.starvation {
+            let cgroup = task.text(Key::CGROUP.as_ref());
+            all.add(cgroup, starvation);
+            selected.extend(self.task(task).map(|_| cgroup));
+        }
+        self.coverage.starvation.merge(&all.narrowed(|cgroup| selected.contains(cgroup)));
+    }
+
+    pub fn finish(mut self) -> (Table, Coverage) {
         let folded = self.coverage.losses.entry("folded".into()).or_default();
         *folded = folded.saturating_add(self.profile.folded_samples());
-        (self.profile.query(self.keys, &Snapshot::default(), callers), self.coverage)
+        let mut table = self
+            .profile
+            .query(&Query { selects: None, ..self.query.clone() }, &Snapshot::default());
+        // Its rows lack the stacks and threads that no key asks for, so the rest is from the windows.
+        let Remarks { folded, details, .. } = table.remarks;
+        table.remarks = Remarks {
+            folded: (self.remarks.folded + folded).min(self.coverage.samples),
+            details,
+            ..self.remarks
+        };
+        (table, self.coverage)
     }
 }
 

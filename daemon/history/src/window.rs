@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 use cgperf_profile::{Counts, Event, Labels, Stack};
 use indexmap::IndexMap;
 
-use crate::Hasher;
+use crate::{Hasher, Starvation};
 
 /// Milliseconds since 1970.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -17,7 +17,11 @@ impl UnixMs {
     pub const MAX: Self = Self(u64::MAX);
 
     pub fn now() -> Self {
-        Self::default().plus(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default())
+        Self::of(SystemTime::now())
+    }
+
+    pub fn of(time: SystemTime) -> Self {
+        Self::default().plus(time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default())
     }
 
     pub fn plus(self, time: Duration) -> Self {
@@ -97,8 +101,8 @@ pub struct Window {
     pub span: Span,
     pub columns: Vec<Column>,
     pub entries: Vec<Entry>,
-    /// Nanoseconds in which its quota kept a cgroup off a CPU.
-    pub throttled: Vec<(Labels, u64)>,
+    /// Of each cgroup in which something ran, and of those above.
+    pub starvation: Vec<(Labels, Starvation)>,
     pub losses: Losses,
     pub notes: Vec<String>,
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cgperf_history::*;
-use cgperf_profile::{Counts, Event, Frame, Key, Labels, Stack};
+use cgperf_profile::{Counts, Detail, Dso, Event, Frame, Hint, Key, Labels, Query, Stack};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -38,7 +38,10 @@ fn window(number: u64) -> Window {
             entry("/a", &["leaf", "main"], 3, 30),
             entry("/b", &[&format!("f{}", number % 7), "main"], number, 7),
         ],
-        throttled: vec![(labels(&[("cgroup", "/a")]), 5)],
+        starvation: vec![(
+            labels(&[("cgroup", "/a")]),
+            Starvation { throttled_ns: 5, ..Starvation::default() },
+        )],
         losses: [("lost".into(), 1)].into(),
         notes: Vec::new(),
     }
@@ -68,6 +71,30 @@ fn a_store_of_version_1_opens_whole() {
 }
 
 #[test]
+fn inlining_hints_and_quotas_are_stored() {
+    let dso = Dso { detail: Detail::Inlined, ..Dso::named("/app") };
+    let frame = Frame::new(dso, 0, Some("helper".into()), false)
+        .with_source(None, true)
+        .with_hint(Some(Hint::SymbolMemory));
+    let mut written = window(0);
+    written.entries[0].stack = Stack::new(&[frame.into()]);
+    written.starvation[0].1 = Starvation {
+        quota: Quota::Limited {
+            runtime: Duration::from_millis(10),
+            period: Duration::from_millis(100),
+        },
+        throttled_ns: 9,
+        throttled_periods: 2,
+        pressure: Some(Pressure { some_ns: 5000, full_ns: 3000 }),
+        is_above: true,
+    };
+    let root = tempfile::tempdir().unwrap();
+    let store = Arc::new(Store::open(root.path(), KEEP));
+    appender(&store).append(&written).unwrap();
+    assert_eq!(read(&store, Span::ALL).0, [written]);
+}
+
+#[test]
 fn a_range_opens_only_its_own_files_and_a_damaged_one_costs_only_itself() {
     let root = tempfile::tempdir().unwrap();
     filled(root.path(), KEEP, 180);
@@ -80,7 +107,7 @@ fn a_range_opens_only_its_own_files_and_a_damaged_one_costs_only_itself() {
     assert_eq!(windows, (0..60).chain(120..180).map(window).collect::<Vec<_>>());
     assert!(damage.len() == 1 && damage[0].contains(second.to_str().unwrap()), "{damage:?}");
 
-    let mut cursor = Cursor::at(window(59).span.start);
+    let mut cursor = Cursor::at(&store, window(59).span.start);
     let followed = [0; 3].map(|_| cursor.next(&store, "s").ok());
     assert_eq!(followed, [Some(Some(window(59))), None, Some(Some(window(120)))]);
 }
@@ -94,11 +121,12 @@ fn coarsening_keeps_every_sum_even_when_cut_short() {
     store.coarsen(START.plus(2 * HOUR), &mut |_, _| false).unwrap();
     std::fs::rename(root.path().join("spare"), first).unwrap();
     for store in [&store, &Store::open(root.path(), KEEP)] {
-        let (windows, all, keys) = (read(store, Span::ALL).0, Selector::default(), [Key::CGROUP]);
+        let (windows, all, keys) =
+            (read(store, Span::ALL).0, Selector::default(), Query::by(&[Key::CGROUP]));
         assert_eq!(windows.len(), 60 + 40);
         let mut summary = Summary::new(&keys, &all, 1 << 20);
         windows.into_iter().for_each(|window| summary.add(window));
-        let (table, coverage) = summary.finish(false);
+        let (table, coverage) = summary.finish();
         assert_eq!(
             table.sum(),
             Counts { samples: 399 * 200 + 1200, values: vec![37 * 400, 5 * 400] }
@@ -119,6 +147,62 @@ fn the_oldest_go_first_by_age_and_by_size() {
         .sum();
     assert!((14_000..=16_000).contains(&on_disk), "{on_disk}");
     assert_eq!(read(&small, Span::ALL).0.last(), Some(&window(479)));
+}
+
+/// The window of that number, as a clock that is `ahead` would have stamped it.
+fn stamped_ahead(number: u64, ahead: Duration) -> Window {
+    let Span { start, end } = window(number).span;
+    Window { span: Span { start: start.plus(ahead), end: end.plus(ahead) }, ..window(number) }
+}
+
+#[test]
+fn a_clock_that_is_ahead_ages_nothing_but_the_size_limit_still_holds() {
+    let root = tempfile::tempdir().unwrap();
+    let store = filled(root.path(), Retention { max_age: HOUR, ..KEEP }, 300);
+    let future = stamped_ahead(300, 360 * HOUR);
+    appender(&store).append(&future).unwrap();
+    assert_eq!(read(&store, Span::ALL).0.len(), 301);
+    let reopened = Store::open(root.path(), Retention { max_age: HOUR, ..KEEP });
+    reopened.trim(future.span.end);
+    assert_eq!(read(&reopened, Span::ALL).0.len(), 301);
+
+    // Forty minutes were recorded after the first file, so it goes after twenty more.
+    let mut later = appender(&store);
+    (301..419).for_each(|number| later.append(&stamped_ahead(number, 360 * HOUR)).unwrap());
+    assert_eq!(read(&store, Span::ALL).0.first(), Some(&window(0)));
+    later.append(&stamped_ahead(419, 360 * HOUR)).unwrap();
+    assert_eq!(read(&store, Span::ALL).0.first(), Some(&window(60)));
+
+    store.retention.lock().max_bytes = 0;
+    store.trim(START);
+    assert_eq!(read(&store, Span::ALL).0, []);
+}
+
+#[test]
+fn a_cursor_gives_every_window_once_however_the_clock_is_set() {
+    let root = tempfile::tempdir().unwrap();
+    let store = Arc::new(Store::open(root.path(), KEEP));
+    let (mut appender, mut cursor) = (appender(&store), Cursor::at(&store, START));
+    // Ahead, back to the right time, and then back to a time that has a file already.
+    for written in
+        [window(0), stamped_ahead(1, 360 * HOUR), window(2), window(3), window(0), window(1)]
+    {
+        appender.append(&written).unwrap();
+        assert_eq!(cursor.next(&store, "s"), Ok(Some(written)));
+        cursor.close_file();
+        assert_eq!(cursor.next(&store, "s"), Ok(None));
+    }
+    let ahead = Moment { wall: START.plus(360 * HOUR), ..Moment::now() };
+    assert!(store.age_of("s", window(1).span, ahead) < HOUR);
+}
+
+#[test]
+fn a_requests_selectors_share_one_limit() {
+    let many = |count, selector: &str| Selector::parse_all(&vec![selector.to_owned(); count]);
+    assert_eq!(many(256, r#"{pod=~"web-.*"}"#).unwrap().len(), 256);
+    assert!(many(257, "pod=web").unwrap_err().contains("256 selectors"));
+    assert!(many(1, r"{pod=~`\w{8}`}").is_ok());
+    assert!(many(100, r"{pod=~`\w{8}`}").unwrap_err().contains("2 MiB together"));
 }
 
 #[test]

@@ -12,6 +12,11 @@ const MAX_CPU: u32 = 1 << 16;
 pub struct CpuList(BTreeSet<CpuId>);
 
 impl CpuList {
+    /// For a thread's event that follows it to every CPU, which can count but cannot have a ring.
+    pub fn any() -> Self {
+        Self([CpuId(-1_i32 as u32)].into())
+    }
+
     pub fn iter(&self) -> impl ExactSizeIterator<Item = CpuId> + '_ {
         self.0.iter().copied()
     }
@@ -59,6 +64,9 @@ impl FromStr for CpuList {
 
 impl fmt::Display for CpuList {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if *self == Self::any() {
+            return f.write_str("any");
+        }
         let cpus: Vec<u32> = self.iter().map(|cpu| cpu.0).collect();
         let ranges = cpus.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
             [first, .., last] => format!("{first}-{last}"),

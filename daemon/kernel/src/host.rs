@@ -10,6 +10,9 @@ use rustix::thread::CapabilitySet;
 use crate::event::{Software, VendorEvents};
 use crate::{CpuList, PerfEvent, Pmu, Scope, Tracefs, read_value};
 
+/// The inode number that the kernel always gives it.
+const HOSTS_PID_NAMESPACE: u64 = 0xefff_fffc;
+
 /// Found by opening events, because stable kernels backport.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Features {
@@ -122,6 +125,8 @@ pub struct Host {
     pub vendor_events: Arc<VendorEvents>,
     pub features: Features,
     pub privileges: Privileges,
+    /// The kernel then gives every process outside it the number 0.
+    pub has_own_pid_namespace: bool,
     pub paranoid: i32,
     pub max_sample_rate: u64,
     pub max_stack: u64,
@@ -137,6 +142,8 @@ impl Host {
             features: Features::probe(),
             nodes: crate::topology::nodes(),
             branch_unit: BranchUnit::of_this_cpu(),
+            has_own_pid_namespace: rustix::fs::stat("/proc/self/ns/pid")
+                .is_ok_and(|it| it.st_ino != HOSTS_PID_NAMESPACE),
             ..Self::default()
         };
         fixed.refreshed()

@@ -8,6 +8,8 @@
  * @property {string[]} names
  * @property {number[][]} levels for each node its gap, total, own weight and name
  * @property {[string, number, number][]} functions name, own weight and total
+ * @property {number} label_levels how many levels below the root are of services or threads, and not of functions
+ * @property {number[] | null} calls for a search, every stack: for each node its parent, function and own weight
  * @property {Record<string, unknown>} accounting
  * @property {string[]} notes
  * @property {string} [session]
@@ -98,7 +100,7 @@ function colourOf(name) {
   return `hsl(${12 + (hash % 38)} 90% ${64 + (hash % 11)}%)`;
 }
 
-/** @param {Frame} root @param {(name: string) => boolean} matches */
+/** @param {Frame} root @param {(frame: Frame) => boolean} matches */
 function drawFlame(root, matches) {
   let focus = root;
   for (const name of state().get("zoom")?.split("\n") ?? []) {
@@ -111,12 +113,12 @@ function drawFlame(root, matches) {
   const boxes = shown.map((frame) => {
     const title = `${frame.name}\n${amount(frame.total)}, ${percent(frame.total, root.total)}; self ${amount(frame.own)}`;
     const onclick = () => go({ zoom: pathOf(frame).join("\n") });
-    const box = element("div", [frame.name], { title, onclick, className: matches(frame.name) ? "match" : "" });
+    const box = element("div", [frame.name], { title, onclick, className: matches(frame) ? "match" : "" });
     Object.assign(box.style, {
       top: `${frame.depth * ROW_PIXELS}px`,
       left: percent(Math.max(0, frame.start - focus.start), focus.total),
       width: percent(Math.min(frame.total, focus.total), focus.total),
-      background: matches(frame.name) ? "#c9a0ff" : frame.depth < focus.depth || frame === root ? "#ccc" : colourOf(frame.name),
+      background: matches(frame) ? "#c9a0ff" : frame.depth < focus.depth || frame === root ? "#ccc" : colourOf(frame.name),
     });
     return box;
   });
@@ -124,17 +126,28 @@ function drawFlame(root, matches) {
   byId("flame").style.height = `${(1 + Math.max(...shown.map((frame) => frame.depth))) * ROW_PIXELS}px`;
 }
 
+/** The weight of the stacks that have a matching function. @param {number[]} calls @param {boolean[]} isMatch for each function */
+function matchedWeight(calls, isMatch) {
+  const isUnderMatch = [false];
+  let sum = 0;
+  for (let at = 0; at < calls.length; at += 3) {
+    const isUnder = isUnderMatch[calls[at]] || isMatch[calls[at + 1]];
+    isUnderMatch.push(isUnder);
+    if (isUnder) sum += calls[at + 2];
+  }
+  return sum;
+}
+
 /** @param {View} view */
 function drawProfile(view) {
   const [root, search] = [treeOf(view), state().get("search") ?? ""];
-  /** @param {string} name */
-  const matches = (name) => search !== "" && name.toLowerCase().includes(search.toLowerCase());
-  /** @param {Frame} frame @returns {number} */
-  const matched = (frame) => (matches(frame.name) ? frame.total : frame.children.reduce((sum, child) => sum + matched(child), 0));
+  const isMatch = view.functions.map(([name]) => name.toLowerCase().includes(search.toLowerCase()));
+  const found = view.functions.filter((_, index) => isMatch[index]);
+  const names = new Set(search ? found.map(([name]) => name) : []);
   byId("search").value = search;
-  byId("matched").textContent = search && `${percent(matched(root), root.total)} of ${view.event} matches.`;
-  drawFlame(root, matches);
-  const rows = view.functions.filter(([name]) => !search || matches(name)).slice(0, 50).map(([name, own, total]) => {
+  byId("matched").textContent = search && view.calls ? `${percent(matchedWeight(view.calls, isMatch), root.total)} of ${view.event} matches.` : "";
+  drawFlame(root, (frame) => frame.depth > view.label_levels && names.has(frame.name));
+  const rows = found.slice(0, 50).map(([name, own, total]) => {
     const cells = [percent(own, root.total), amount(own), percent(total, root.total), name];
     return element("tr", cells.map((cell) => element("td", [cell])), { onclick: () => go({ search: name }) });
   });
@@ -204,7 +217,9 @@ function drawChoices({ session, sessions = [], services = [], events = [], event
 
 /** @param {boolean} isRefresh */
 async function show(isRefresh) {
-  const query = `api/view?${new URLSearchParams([...state()].filter(([key]) => ASKED_OF_DAEMON.includes(key)))}`;
+  const parameters = new URLSearchParams([...state()].filter(([key]) => ASKED_OF_DAEMON.includes(key)));
+  if (state().get("search")) parameters.set("searchable", "true");
+  const query = `api/view?${parameters}`;
   if (isServed && (isRefresh || query !== asked)) {
     asked = query;
     const token = new URLSearchParams(location.search).get("token");

@@ -3,7 +3,7 @@
 use std::hash::{BuildHasher, Hash, Hasher};
 use std::sync::Arc;
 
-use cgperf_record::{LinkLayout, SourceLine};
+use cgperf_record::{Detail, Hint, LinkLayout, SourceLine};
 use foldhash::fast::FixedState;
 
 use crate::Text;
@@ -15,31 +15,48 @@ pub struct Dso {
     pub build_id: Option<Text>,
     /// Known where the file could be read.
     pub layout: Option<LinkLayout>,
+    pub detail: Detail,
 }
 
 impl Dso {
+    /// One that is known only by its name.
+    pub fn named(path: &str) -> Self {
+        Self { path: path.into(), build_id: None, layout: None, detail: Detail::default() }
+    }
+
     pub fn file_name(&self) -> &str {
         self.path.rsplit('/').next().unwrap_or_default()
     }
 }
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Frame {
     /// First, so that unequal frames differ at once.
     hash: u64,
     pub dso: Dso,
     pub offset: u64,
-    /// The function, or else `dso+0xoffset`.
+    /// The function, or else `dso+0xoffset`, with the offset of its start where that is known.
     pub name: Text,
     pub kernel: bool,
     pub source: Option<SourceLine>,
     /// It was inlined into the next frame, which has the same address.
     pub inlined: bool,
+    pub hint: Option<Hint>,
 }
 
 impl Frame {
+    /// The root of a stack that lacks callers.
+    pub const TRUNCATED: &str = "[truncated]";
+    /// Stands for the code, or the thread, of counts that no sample carries.
+    pub const UNATTRIBUTED: &str = "[unattributed]";
+
+    /// The name of code that has none.
+    pub fn name_by_offset(dso: &Dso, offset: u64) -> Text {
+        format!("{}+{offset:#x}", dso.file_name()).into()
+    }
+
     pub fn new(dso: Dso, offset: u64, function: Option<Text>, kernel: bool) -> Self {
-        let name = function.unwrap_or_else(|| format!("{}+{offset:#x}", dso.file_name()).into());
+        let name = function.unwrap_or_else(|| Self::name_by_offset(&dso, offset));
         Self {
             hash: FixedState::default().hash_one((&dso, offset, &name)),
             dso,
@@ -48,6 +65,7 @@ impl Frame {
             kernel,
             source: None,
             inlined: false,
+            hint: None,
         }
     }
 
@@ -55,36 +73,42 @@ impl Frame {
         Self { source, inlined, ..self }
     }
 
-    /// Stands where there is no code to name, as `[other]` does.
-    pub fn placeholder(name: &str) -> Self {
-        Self::new(
-            Dso { path: name.into(), build_id: None, layout: None },
-            0,
-            Some(name.into()),
-            false,
-        )
+    pub fn with_hint(self, hint: Option<Hint>) -> Self {
+        Self { hint, ..self }
     }
 
-    fn is_named(&self) -> bool {
-        !self.name.ends_with(&format!("+{:#x}", self.offset))
+    /// Stands where there is no code to name, as `[other]` does.
+    pub fn placeholder(name: &str) -> Self {
+        Self::new(Dso::named(name), 0, Some(name.into()), false)
+    }
+
+    /// The offset in its name, if that is all the name it has.
+    fn offset_in_name(&self) -> Option<u64> {
+        let digits = self.name.strip_prefix(self.dso.file_name())?.strip_prefix("+0x")?;
+        u64::from_str_radix(digits, 16).ok()
     }
 
     /// The same for every address in its function, where that is known.
     pub fn whole_function(&self) -> Self {
-        let offset = if self.is_named() { 0 } else { self.offset };
-        Self::new(
-            Dso { layout: None, ..self.dso.clone() },
-            offset,
-            Some(self.name.clone()),
-            self.kernel,
-        )
+        let dso = Dso { layout: None, ..self.dso.clone() };
+        Self::new(dso, self.offset_in_name().unwrap_or(0), Some(self.name.clone()), self.kernel)
+            .with_source(None, self.inlined)
+            .with_hint(self.hint)
+    }
+
+    /// As it would be had no DWARF been read, for a frame that was not inlined.
+    pub(crate) fn with_symbol_only(&self) -> Self {
+        let dso = Dso { detail: Detail::Symbols, ..self.dso.clone() };
+        Self::new(dso, self.offset, Some(self.name.clone()), self.kernel).with_hint(self.hint)
     }
 
     /// `function (dso+0xoffset)`.
     pub fn place(&self) -> String {
-        match self.is_named() && *self.name != *self.dso.path {
-            true => format!("{} ({}+{:#x})", self.name, self.dso.file_name(), self.offset),
-            false => self.name.to_string(),
+        let place = Self::name_by_offset(&self.dso, self.offset);
+        match self.offset_in_name() {
+            Some(_) => place.to_string(),
+            None if *self.name == *self.dso.path => self.name.to_string(),
+            None => format!("{} ({place})", self.name),
         }
     }
 
@@ -114,11 +138,16 @@ impl Hash for Frame {
 pub struct Stack {
     hash: u64,
     frames: Arc<[Arc<Frame>]>,
+    has_hints: bool,
 }
 
 impl Stack {
     pub fn new(frames: &[Arc<Frame>]) -> Self {
-        Self { hash: FixedState::default().hash_one(frames), frames: frames.into() }
+        Self {
+            hash: FixedState::default().hash_one(frames),
+            frames: frames.into(),
+            has_hints: frames.iter().any(|frame| frame.hint.is_some()),
+        }
     }
 
     pub fn placeholder(name: &str) -> Self {
@@ -127,6 +156,15 @@ impl Stack {
 
     pub fn frames(&self) -> &[Arc<Frame>] {
         &self.frames
+    }
+
+    pub(crate) fn has_hints(&self) -> bool {
+        self.has_hints
+    }
+
+    /// Whether its outermost frame is the placeholder of that name.
+    pub fn has_root(&self, placeholder: &str) -> bool {
+        self.frames.last().is_some_and(|root| *root.dso.path == *placeholder)
     }
 }
 

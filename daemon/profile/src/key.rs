@@ -49,6 +49,11 @@ impl Key {
     /// A stack of two frames: a basic block's first instruction and its last.
     pub const BLOCK: Key = Key::fixed("block");
 
+    /// Whether its values come from a sample's stack.
+    pub fn is_of_code(&self) -> bool {
+        [Self::FUNCTION, Self::LINE, Self::INSTRUCTION, Self::DSO, Self::STACK].contains(self)
+    }
+
     pub const fn fixed(name: &'static str) -> Self {
         Self(Cow::Borrowed(name))
     }

@@ -12,15 +12,20 @@ mod frame;
 mod key;
 mod profile;
 mod query;
+mod remarks;
 mod table;
+#[cfg(test)]
+mod tests;
 mod text;
 
 pub use access::Access;
-pub use cgperf_record::{LinkLayout, SourceLine};
+pub use cgperf_record::{Detail, Hint, LinkLayout, SourceLine};
 pub use comparison::{Change, Comparison};
 pub use frame::{Dso, Frame, Stack};
 pub use key::{Key, Labels, Value};
 pub use profile::{Profile, RowId, RowKey, Snapshot, Tally};
+pub use query::{Query, SymbolsOnly, TaskTest};
+pub use remarks::{Remarked, Remarks, files_that_differ};
 pub use table::{Counts, Event, Ratio, Row, Table};
 pub use text::printable;
 

@@ -48,6 +48,7 @@ pub(crate) enum StoredCpu {
 pub struct Snapshot {
     pub(crate) rows: Vec<u64>,
     pub(crate) accesses: Vec<u64>,
+    pub(crate) folded: Vec<u64>,
 }
 
 /// A column that counts the samples whose number for `key` has some bit of `mask`.
@@ -67,6 +68,8 @@ pub struct Profile {
     pub(crate) rows: IndexSet<StoredRow, Hasher>,
     /// For each row its samples, then a value for each event.
     pub(crate) sums: Vec<u64>,
+    /// For each row, how many of its samples lost some key.
+    pub(crate) folded: Vec<u64>,
     pub(crate) stacks: IndexSet<Stack, Hasher>,
     pub(crate) labels: IndexSet<Labels, Hasher>,
     frames: IndexSet<Arc<Frame>, Hasher>,
@@ -85,6 +88,7 @@ impl Profile {
             accesses: Accesses::default(),
             rows: IndexSet::default(),
             sums: Vec::new(),
+            folded: Vec::new(),
             stacks: IndexSet::default(),
             labels: IndexSet::default(),
             frames: IndexSet::default(),
@@ -183,8 +187,9 @@ impl Profile {
         self.rows.get_index_of(&row).or_else(|| {
             // Growing tables hold up to twice what they use.
             self.bytes +=
-                may_grow.then(|| 2 * (size_of::<StoredRow>() + 16 + 8 * self.stride()))?;
+                may_grow.then(|| 2 * (size_of::<StoredRow>() + 24 + 8 * self.stride()))?;
             self.sums.resize(self.sums.len() + self.stride(), 0);
+            self.folded.push(0);
             Some(self.rows.insert_full(row).0)
         })
     }
@@ -212,20 +217,21 @@ impl Profile {
         self.late_names.get(frame).unwrap_or(frame)
     }
 
-    pub(crate) fn named_stack(&self, stack: u32) -> Stack {
-        let stack = &self.stacks[stack as usize];
-        if self.late_names.is_empty() {
-            return stack.clone();
-        }
-        Stack::new(
-            &stack.frames().iter().map(|frame| self.named(frame).clone()).collect::<Vec<_>>(),
-        )
+    pub(crate) fn has_late_names(&self) -> bool {
+        !self.late_names.is_empty()
+    }
+
+    fn add_folded(&mut self, row: RowId, samples: u64) {
+        self.folded[row.index] += samples;
+        self.folded_samples += samples;
     }
 
     pub fn add_samples(&mut self, row: RowId, samples: u64) {
         let at = row.index * self.stride();
         self.sums[at] += samples;
-        self.folded_samples += if row.folded { samples } else { 0 };
+        if row.folded {
+            self.add_folded(row, samples);
+        }
     }
 
     pub fn add_value(&mut self, row: RowId, event: usize, value: u64) {
@@ -242,7 +248,9 @@ impl Profile {
     ) {
         let stride = self.stride();
         let found = self.accesses.find_or_add(row.index as u32, access, stride);
-        self.folded_samples += u64::from(!row.folded && found.is_none_or(|(_, whole)| !whole));
+        if !row.folded && found.is_none_or(|(_, whole)| !whole) {
+            self.add_folded(row, 1);
+        }
         if let Some((index, _)) = found {
             let sums = &mut self.accesses.sums[index * stride..][..stride];
             sums[0] += 1;
@@ -258,6 +266,10 @@ impl Profile {
     }
 
     pub fn snapshot(&self) -> Snapshot {
-        Snapshot { rows: self.sums.clone(), accesses: self.accesses.sums.clone() }
+        Snapshot {
+            rows: self.sums.clone(),
+            accesses: self.accesses.sums.clone(),
+            folded: self.folded.clone(),
+        }
     }
 }

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use indexmap::IndexMap;
 
-use crate::{Hasher, Key, Text, Value};
+use crate::{Hasher, Key, Remarks, Text, Value};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Event {
@@ -88,6 +88,7 @@ pub struct Table {
     pub rows: Vec<Row>,
     /// The sum over all samples, where rows overlap.
     pub whole: Option<Counts>,
+    pub remarks: Remarks,
 }
 
 impl Table {
@@ -180,6 +181,9 @@ impl Table {
     /// Adds a table that has the same keys.
     pub fn merge(&mut self, mut other: Table) {
         self.align_with(&mut other);
+        self.remarks.is_exact =
+            other.remarks.is_exact && (self.remarks.is_exact || self.rows.is_empty());
+        self.remarks.merge(other.remarks);
         other.whole.inspect(|counts| {
             self.whole.get_or_insert_default().add(counts.samples, &counts.values)
         });

@@ -44,3 +44,24 @@ pub struct SourceLine {
     pub line: u32,
     pub function_line: u32,
 }
+
+/// How finely a file's code is named. The numbers are in stored histories.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Detail {
+    /// Each function that the linker saw.
+    #[default]
+    Symbols = 0,
+    /// Only those that the file exports, if any.
+    Stripped = 1,
+    /// Those that were inlined too.
+    Inlined = 2,
+}
+
+impl Detail {
+    pub fn from_number(number: u64) -> Self {
+        [Self::Stripped, Self::Inlined]
+            .into_iter()
+            .find(|it| *it as u64 == number)
+            .unwrap_or_default()
+    }
+}

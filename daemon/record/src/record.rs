@@ -25,6 +25,7 @@ impl RecordKind {
     pub const LOST_SAMPLES: Self = Self(13);
     pub const SWITCH: Self = Self(14);
     pub const SWITCH_CPU_WIDE: Self = Self(15);
+    pub const KSYMBOL: Self = Self(17);
     pub const CGROUP: Self = Self(19);
     /// Written by perf, not by the kernel.
     pub const FINISHED_ROUND: Self = Self(68);
@@ -185,6 +186,13 @@ pub enum Record<'a> {
         id: CgroupId,
         path: &'a [u8],
     },
+    /// Code that the kernel made, such as a BPF program's, has come or is going.
+    KernelCode {
+        start: Address,
+        length: u32,
+        name: &'a [u8],
+        is_removed: bool,
+    },
     /// A stretch of the AUX ring, which ends at this position, has been written.
     Aux {
         end: u64,
@@ -203,7 +211,12 @@ pub enum Record<'a> {
 impl<'a> Record<'a> {
     /// Decodes anything but a sample. `attr` is that of the event that wrote the record.
     pub fn parse(raw: RawRecord<'a>, attr: &Attr) -> Result<(Self, Trailer), DecodeError> {
-        let (trailer, body) = Trailer::split(raw.body(), attr)?;
+        let body = if raw.kind == RecordKind::KSYMBOL {
+            true_ksymbol_body(raw.body(), attr)
+        } else {
+            raw.body()
+        };
+        let (trailer, body) = Trailer::split(body, attr)?;
         let mut cursor = Cursor(body);
         let record = match raw.kind {
             RecordKind::MMAP | RecordKind::MMAP2 => Self::Mapping(mapping(raw, cursor, attr)?),
@@ -224,6 +237,17 @@ impl<'a> Record<'a> {
             RecordKind::CGROUP => {
                 Self::Cgroup { id: CgroupId(cursor.u64()?), path: until_nul(cursor.0) }
             }
+            RecordKind::KSYMBOL => {
+                const UNREGISTER: u16 = 1;
+                let (start, length, _kind, flags) =
+                    (Address(cursor.u64()?), cursor.u32()?, cursor.u16()?, cursor.u16()?);
+                Self::KernelCode {
+                    start,
+                    length,
+                    name: until_nul(cursor.0),
+                    is_removed: flags & UNREGISTER != 0,
+                }
+            }
             RecordKind::AUX => {
                 let end = cursor.u64()?.wrapping_add(cursor.u64()?);
                 Self::Aux { end, flags: AuxFlags::from_bits_truncate(cursor.u64()?) }
@@ -241,6 +265,14 @@ impl<'a> Record<'a> {
         };
         Ok((record, trailer))
     }
+}
+
+/// With several listeners, older kernels make this record too long, and leave junk after its trailer.
+fn true_ksymbol_body<'a>(body: &'a [u8], attr: &Attr) -> &'a [u8] {
+    const BEFORE_NAME: usize = 16;
+    let name = until_nul(body.get(BEFORE_NAME..).unwrap_or_default());
+    let trailer = 8 * (attr.fields & Trailer::FIELDS).bits().count_ones() as usize;
+    body.get(..BEFORE_NAME + (name.len() + 1).next_multiple_of(8) + trailer).unwrap_or(body)
 }
 
 fn task_change(mut cursor: Cursor<'_>) -> Result<TaskChange, DecodeError> {

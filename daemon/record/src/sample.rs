@@ -40,8 +40,15 @@ impl<'a> CallChain<'a> {
     const FIRST_MARKER: u64 = -4095_i64 as u64;
     const KERNEL_MARKER: u64 = -128_i64 as u64;
     pub const USER_MARKER: u64 = -512_i64 as u64;
-    /// As the last return address, it says that the walk did not reach the thread's entry point.
-    pub const TRUNCATED: u64 = 1;
+    /// As a return address, it stands for callers that are missing. Nothing is ever mapped there.
+    pub const MISSING: u64 = 0xfff;
+
+    /// A chain that does not reach its thread's start ends in the number of the hint that says why.
+    pub fn truncation(word: u64) -> Option<crate::Hint> {
+        (word < Self::MISSING)
+            .then(|| crate::Hint::from_number(word))?
+            .filter(|hint| hint.is_of_stack())
+    }
 
     /// How many words come before the user's first address.
     pub fn user_start(self) -> usize {

@@ -6,11 +6,14 @@ use std::fs::File;
 use std::io::Read;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
+use std::sync::Arc;
 
 use cgperf_record::BuildId;
 use object::read::elf::{FileHeader, NoteIterator, ProgramHeader, SectionHeader};
 use object::{Endianness, elf, pod};
 
+use crate::files::OpenFile;
+use crate::instructions::Machine;
 use crate::table::name_at;
 
 pub const ENDIAN: Endianness = Endianness::Little;
@@ -20,20 +23,27 @@ const MAX_SMALL_BYTES: u64 = 1 << 20;
 #[derive(Debug)]
 pub enum Source {
     File(File),
+    Shared(Arc<OpenFile>),
     Memory(Vec<u8>),
 }
 
 impl Source {
+    pub fn read_at(&self, segments: &[Segment], address: u64, size: u64) -> Option<Vec<u8>> {
+        let (segment, offset) =
+            segments.iter().find_map(|it| Some((it, it.offset_of(address)?)))?;
+        self.read(offset, size.min(segment.file.end - offset))
+    }
+
     pub fn read(&self, offset: u64, size: u64) -> Option<Vec<u8>> {
-        match self {
+        let file = match self {
             Self::Memory(bytes) => {
-                Some(bytes.get(offset as usize..)?.get(..size as usize)?.to_vec())
+                return Some(bytes.get(offset as usize..)?.get(..size as usize)?.to_vec());
             }
-            Self::File(file) => {
-                let mut bytes = vec![0; size as usize];
-                file.read_exact_at(&mut bytes, offset).ok().map(|()| bytes)
-            }
-        }
+            Self::File(file) => file,
+            Self::Shared(open) => &open.file,
+        };
+        let mut bytes = vec![0; size as usize];
+        file.read_exact_at(&mut bytes, offset).ok().map(|()| bytes)
     }
 }
 
@@ -42,6 +52,14 @@ pub struct Segment {
     pub file: Range<u64>,
     pub address: u64,
     pub executable: bool,
+}
+
+impl Segment {
+    /// Where in the file the byte at a link-time address is.
+    pub fn offset_of(&self, address: u64) -> Option<u64> {
+        let offset = self.file.start.checked_add(address.checked_sub(self.address)?)?;
+        (offset < self.file.end).then_some(offset)
+    }
 }
 
 #[derive(Debug)]
@@ -62,6 +80,7 @@ pub struct Binary {
     pub build_id: Option<BuildId>,
     pub is_64_bit: bool,
     pub is_arm: bool,
+    machine: Option<Machine>,
     pub position_independent: bool,
     pub entry: u64,
     pub segments: Vec<Segment>,
@@ -117,6 +136,11 @@ impl Binary {
             sections: read_sections(header, &source).unwrap_or_default(),
             is_64_bit: header.is_type_64(),
             is_arm: header.e_machine(ENDIAN) == elf::EM_AARCH64,
+            machine: match header.e_machine(ENDIAN) {
+                elf::EM_X86_64 => Some(Machine::X86),
+                elf::EM_AARCH64 => Some(Machine::Arm),
+                _ => None,
+            },
             position_independent: header.e_type(ENDIAN) == elf::ET_DYN,
             entry: header.e_entry(ENDIAN).into(),
             source,
@@ -168,6 +192,16 @@ impl Binary {
         };
         let mut bytes = Vec::with_capacity(size as usize);
         unpacker.take(size).read_to_end(&mut bytes).ok().map(|_| bytes)
+    }
+
+    /// Up to `size` bytes from a link-time address, as far as its segment goes.
+    pub fn read_at(&self, address: u64, size: u64) -> Option<Vec<u8>> {
+        self.source.read_at(&self.segments, address, size)
+    }
+
+    /// Whether its instructions are of a kind that we decode.
+    pub fn machine(&self) -> Option<Machine> {
+        self.machine.filter(|_| self.is_64_bit)
     }
 
     pub fn read_small(&self, name: &str) -> Option<Vec<u8>> {

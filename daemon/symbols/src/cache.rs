@@ -1,6 +1,7 @@
 //! Tables read from files, within a byte budget.
 
 use std::any::{Any, TypeId};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -18,7 +19,7 @@ pub enum Missing {
 }
 
 /// Filled outside the cache's lock, so that one large file delays only those who need it.
-type Slot = Arc<OnceLock<Result<(Arc<dyn Any + Send + Sync>, usize), Missing>>>;
+type Slot = Arc<OnceLock<Result<(Arc<dyn Any + Send + Sync>, AtomicUsize), Missing>>>;
 
 #[derive(Default)]
 pub struct Cache {
@@ -27,7 +28,11 @@ pub struct Cache {
 }
 
 fn size(slot: &Slot) -> usize {
-    ENTRY_BYTES + slot.get().and_then(|loaded| loaded.as_ref().ok()).map_or(0, |(_, bytes)| *bytes)
+    ENTRY_BYTES
+        + slot
+            .get()
+            .and_then(|loaded| loaded.as_ref().ok())
+            .map_or(0, |(_, bytes)| bytes.load(Relaxed))
 }
 
 impl Cache {
@@ -51,11 +56,23 @@ impl Cache {
         };
         let was_loaded = slot.get().is_some();
         let loaded =
-            slot.get_or_init(|| load().map(|(table, bytes)| (Arc::new(table) as _, bytes))).clone();
+            slot.get_or_init(|| load().map(|(table, bytes)| (Arc::new(table) as _, bytes.into())));
         if !was_loaded {
             self.keep_to_budget();
         }
-        loaded?.0.downcast().map_err(|_| Missing::Absent)
+        let (table, _) = loaded.as_ref().map_err(|missing| *missing)?;
+        table.clone().downcast().map_err(|_| Missing::Absent)
+    }
+
+    /// For a table that reads more as it is used.
+    pub fn resize<T: Any>(&self, file: CodeIdentity, bytes: usize) {
+        let slot =
+            self.entries.lock().get(&(file, TypeId::of::<T>())).map(|(slot, _)| slot.clone());
+        if let Some(Ok((_, size))) = slot.as_ref().and_then(|slot| slot.get())
+            && size.swap(bytes, Relaxed) != bytes
+        {
+            self.keep_to_budget();
+        }
     }
 
     fn keep_to_budget(&self) {

@@ -32,29 +32,38 @@ pub struct Rules {
     pub registers: Vec<(u16, Recovery)>,
     pub return_address: u16,
     pub is_signal_frame: bool,
+    /// The C library calls `main`, or a thread's function, from here.
+    pub is_start_up: bool,
 }
 
 struct Table {
     bytes: Vec<u8>,
     bases: BaseAddresses,
     is_debug_frame: bool,
-    /// Each function's start, and where its entry is.
-    index: Vec<(u64, usize)>,
+    /// By start.
+    index: Vec<Function>,
 }
 
-fn index_of<'a>(
-    section: impl UnwindSection<Slice<'a>>,
-    bases: &BaseAddresses,
-) -> Vec<(u64, usize)> {
+#[derive(Clone, Copy)]
+struct Function {
+    start: u64,
+    length: u32,
+    /// Where its entry is in the table.
+    offset: u32,
+}
+
+fn index_of<'a>(section: impl UnwindSection<Slice<'a>>, bases: &BaseAddresses) -> Vec<Function> {
     let (mut entries, mut index) = (section.entries(bases), Vec::new());
     while let Ok(Some(entry)) = entries.next() {
         if let CieOrFde::Fde(partial) = entry
             && let Ok(entry) = partial.parse(UnwindSection::cie_from_offset)
+            && let (Ok(length @ 1..), Ok(offset)) =
+                (entry.len().try_into(), entry.offset().try_into())
         {
-            index.push((entry.initial_address(), entry.offset()));
+            index.push(Function { start: entry.initial_address(), length, offset });
         }
     }
-    index.sort_unstable();
+    index.sort_unstable_by_key(|function| function.start);
     index.shrink_to_fit();
     index
 }
@@ -108,6 +117,7 @@ fn rules_in<'a, S: UnwindSection<Slice<'a>>>(
             .collect::<Option<_>>()?,
         return_address: entry.cie().return_address_register().0,
         is_signal_frame: entry.is_signal_trampoline(),
+        is_start_up: false,
     })
 }
 
@@ -163,14 +173,25 @@ impl UnwindTables {
         section
     }
 
-    pub fn rules_at(&self, address: u64) -> Option<Rules> {
-        self.tables.iter().find_map(|Table { bytes, bases, is_debug_frame, index }| {
-            let &(_, offset) =
-                index[..index.partition_point(|(start, _)| *start <= address)].last()?;
-            match is_debug_frame {
-                true => rules_in(self.debug_frame(bytes), bases, offset, address),
-                false => rules_in(self.eh_frame(bytes), bases, offset, address),
-            }
+    fn find(&self, address: u64) -> Option<(&Table, Function)> {
+        self.tables.iter().find_map(|table| {
+            let function =
+                *table.index[..table.index.partition_point(|it| it.start <= address)].last()?;
+            (address - function.start < function.length.into()).then_some((table, function))
         })
+    }
+
+    /// The addresses of the function that `address` is in.
+    pub fn function_at(&self, address: u64) -> Option<std::ops::Range<u64>> {
+        let (_, Function { start, length, .. }) = self.find(address)?;
+        Some(start..start.saturating_add(length.into()))
+    }
+
+    pub fn rules_at(&self, address: u64) -> Option<Rules> {
+        let (Table { bytes, bases, is_debug_frame, .. }, function) = self.find(address)?;
+        match is_debug_frame {
+            true => rules_in(self.debug_frame(bytes), bases, function.offset as usize, address),
+            false => rules_in(self.eh_frame(bytes), bases, function.offset as usize, address),
+        }
     }
 }

@@ -2,18 +2,63 @@
 
 use std::fmt::{self, Write};
 
-/// A short mangled name can expand to gigabytes.
 const MAX_NAME_BYTES: usize = 2048;
+/// A short mangled name can expand to gigabytes.
+const MAX_EXPANDED_BYTES: usize = 1 << 20;
+const DEEPEST_TEMPLATE: usize = 8;
 
 #[derive(Default)]
 struct Bounded(String);
 
 impl Write for Bounded {
     fn write_str(&mut self, text: &str) -> fmt::Result {
-        let fits = text.floor_char_boundary(MAX_NAME_BYTES.saturating_sub(self.0.len()));
-        self.0.push_str(&text[..fits]);
-        if fits < text.len() { Err(fmt::Error) } else { Ok(()) }
+        self.0.push_str(text);
+        if self.0.len() > MAX_EXPANDED_BYTES { Err(fmt::Error) } else { Ok(()) }
     }
+}
+
+/// Puts `…` for template arguments that are nested more than `deepest` times.
+fn without_deep_arguments(name: &str, deepest: usize) -> String {
+    let (mut short, mut depth) = (String::new(), 0);
+    for (at, letter) in name.char_indices() {
+        let before = &name[..at];
+        let is_operator = match letter {
+            '<' => before.ends_with("operator") || before.ends_with("operator<"),
+            '>' => {
+                ["operator", "operator>", "operator<=", "-"].iter().any(|it| before.ends_with(it))
+            }
+            _ => false,
+        };
+        if letter == '>' && !is_operator {
+            depth = usize::saturating_sub(depth, 1);
+        }
+        if depth <= deepest {
+            short.push(letter);
+        }
+        if letter == '<' && !is_operator {
+            short.extend((depth == deepest).then_some('…'));
+            depth += 1;
+        }
+    }
+    short
+}
+
+/// A name ends in its method, so what goes is template arguments, or else its middle.
+pub fn shorten(mut name: String) -> String {
+    for deepest in (0..=DEEPEST_TEMPLATE).rev() {
+        if name.len() <= MAX_NAME_BYTES {
+            return name;
+        }
+        name = without_deep_arguments(&name, deepest);
+    }
+    if name.len() > MAX_NAME_BYTES {
+        let half = MAX_NAME_BYTES / 2 - '…'.len_utf8();
+        name.replace_range(
+            name.floor_char_boundary(half)..name.ceil_char_boundary(name.len() - half),
+            "…",
+        );
+    }
+    name
 }
 
 /// Like perf, this leaves out C++ parameters and Rust hashes.
@@ -24,7 +69,7 @@ pub fn demangle(symbol: &[u8]) -> String {
     let symbol = String::from_utf8_lossy(symbol);
     let symbol = symbol.split_once('@').map_or(&*symbol, |(unversioned, _)| unversioned);
     let mut name = Bounded::default();
-    let cpp = || cpp_demangle::Symbol::new(symbol).ok().filter(|_| symbol.starts_with("_Z"));
+    let cpp = || symbol.starts_with("_Z").then(|| cpp_demangle::Symbol::new(symbol).ok())?;
     let written = match rustc_demangle::try_demangle(symbol) {
         Ok(rust) => write!(name, "{rust:#}"),
         Err(_) => cpp().map_or(Err(fmt::Error), |cpp| {
@@ -32,9 +77,6 @@ pub fn demangle(symbol: &[u8]) -> String {
             cpp.structured_demangle(&mut name, &options)
         }),
     };
-    match written {
-        Ok(()) => name.0,
-        Err(_) if name.0.len() > MAX_NAME_BYTES - 4 => name.0 + "…",
-        Err(_) => symbol[..symbol.floor_char_boundary(MAX_NAME_BYTES)].to_owned(),
-    }
+    // The mangled name has the method too.
+    shorten(if written.is_ok() { name.0 } else { symbol.to_owned() })
 }

@@ -7,7 +7,9 @@ use object::read::elf::Sym;
 use object::{Endianness, elf, pod};
 
 use crate::binary::{Binary, ENDIAN, Segment, Source};
+use crate::cache::Missing;
 use crate::go::GoTable;
+use crate::instructions::Machine;
 use crate::table::{Symbol, SymbolTable, name_at};
 
 /// The code at a file's entry point has no unwind table in some C libraries.
@@ -19,12 +21,22 @@ pub struct Elf {
     pub go: Option<GoTable>,
     /// Some symbols were left unread, for want of memory.
     pub is_incomplete: bool,
+    /// Only what it exports has symbols.
+    pub is_stripped: bool,
+    pub machine: Option<Machine>,
+    pub segments: Vec<Segment>,
     position_independent: bool,
     entry: u64,
-    segments: Vec<Segment>,
     functions: SymbolTable,
     objects: SymbolTable,
     strings: Vec<u8>,
+}
+
+pub struct Function<'a> {
+    pub name: &'a [u8],
+    pub start: u64,
+    /// Otherwise it is taken to reach the next symbol, and may end before the address.
+    pub is_sized: bool,
 }
 
 /// Symbols from a file's several tables.
@@ -67,10 +79,17 @@ impl Gathered {
         base: u32,
     ) -> Option<()> {
         for entry in pod::slice_from_all_bytes::<S>(entries).ok()? {
-            let list = match entry.st_type() {
+            let name = base.saturating_add(entry.st_name(ENDIAN));
+            // Arm's `$x` and `$d` mark code and data, and `.L` is the assembler's own.
+            let is_label =
+                || !matches!(self.strings.get(name as usize), None | Some(0 | b'$' | b'.'));
+            let (list, first_rank) = match entry.st_type() {
                 _ if entry.is_undefined(ENDIAN) => continue,
-                elf::STT_FUNC | elf::STT_GNU_IFUNC => &mut self.functions,
-                elf::STT_OBJECT => &mut self.objects,
+                elf::STT_FUNC | elf::STT_GNU_IFUNC => (&mut self.functions, 0),
+                elf::STT_NOTYPE if entry.st_shndx(ENDIAN) != elf::SHN_ABS && is_label() => {
+                    (&mut self.functions, Symbol::LABEL)
+                }
+                elf::STT_OBJECT => (&mut self.objects, 0),
                 _ => continue,
             };
             let rank = match entry.st_bind() {
@@ -79,12 +98,7 @@ impl Gathered {
                 _ => 0,
             };
             let (start, size) = (entry.st_value(ENDIAN).into(), entry.st_size(ENDIAN).into());
-            list.push(Symbol {
-                start,
-                size,
-                name: base.saturating_add(entry.st_name(ENDIAN)),
-                rank,
-            });
+            list.push(Symbol::new(start, size, name, first_rank + rank));
         }
         Some(())
     }
@@ -114,14 +128,13 @@ impl Elf {
             .add_table(binary, ".symtab")
             .or_else(|| all.add_table(&debug_file()?, ".symtab"))
             .is_some();
-        if !is_full {
+        let mut is_stripped = !is_full;
+        if is_stripped {
             all.add_table(binary, ".dynsym");
-            all.add_embedded(binary);
+            is_stripped = all.add_embedded(binary).is_none();
         }
-        let go = GoTable::section_in(binary).and_then(|section| {
-            all.spend(binary.size_of(section))?;
-            GoTable::read(binary, section)
-        });
+        let go = GoTable::read(binary, all.room);
+        all.is_incomplete |= matches!(go, Err(Missing::TooLarge));
         let resolver = |address| {
             all.functions
                 .iter()
@@ -129,12 +142,12 @@ impl Elf {
                 .map(|symbol| name_at(&all.strings, symbol.name).to_vec())
         };
         for (stub, name) in crate::plt::stubs(binary, resolver).unwrap_or_default() {
-            all.functions.push(Symbol {
-                start: stub.start,
-                size: stub.end - stub.start,
-                name: all.strings.len() as u32,
-                rank: 0,
-            });
+            all.functions.push(Symbol::new(
+                stub.start,
+                stub.end - stub.start,
+                all.strings.len() as u32,
+                0,
+            ));
             all.strings.extend(name.into_iter().chain(*b"@plt\0"));
         }
 
@@ -145,22 +158,24 @@ impl Elf {
             .map(|section| &section.addresses)
             .collect();
         code.sort_by_key(|section| section.end);
-        // With only the exported symbols, what follows one may be any hidden function.
+
         let section_end = |address| {
             let section = code.get(code.partition_point(|section| section.end <= address))?;
-            (is_full && section.contains(&address)).then_some(section.end)
+            section.contains(&address).then_some(section.end)
         };
         all.strings.shrink_to_fit();
         Self {
             build_id: binary.build_id.clone(),
             is_incomplete: all.is_incomplete,
+            is_stripped: is_stripped && go.is_err(),
+            machine: binary.machine(),
             position_independent: binary.position_independent,
             entry: binary.entry,
             segments: binary.segments.clone(),
             functions: SymbolTable::new(all.functions, &all.strings, section_end),
             objects: SymbolTable::new(all.objects, &all.strings, |_| None),
             strings: all.strings,
-            go,
+            go: go.ok(),
         }
     }
 
@@ -187,11 +202,19 @@ impl Elf {
         self.entry != 0 && address.wrapping_sub(self.entry) < ENTRY_BYTES
     }
 
-    pub fn function_at(&self, address: u64) -> Option<&[u8]> {
-        let of_go =
-            self.go.as_ref().and_then(|go| go.function_at(address)).map(|function| function.name());
-        of_go.or_else(|| {
-            self.functions.find(address).map(|symbol| name_at(&self.strings, symbol.name))
+    pub fn function_at(&self, address: u64) -> Option<Function<'_>> {
+        if let Some(function) = self.go.as_ref().and_then(|go| go.function_at(address)) {
+            return Some(Function {
+                name: function.name(),
+                start: address - function.inside(),
+                is_sized: true,
+            });
+        }
+        let symbol = self.functions.find(address)?;
+        Some(Function {
+            name: name_at(&self.strings, symbol.name),
+            start: symbol.start,
+            is_sized: symbol.is_sized,
         })
     }
 

@@ -12,8 +12,8 @@ use hashbrown::HashMap;
 use parking_lot::Mutex;
 use rustix::fs::{AtFlags, OFlags, StatxFlags};
 
-use crate::confined;
 use crate::file_times::FileTimes;
+use crate::{Region, confined, procfs};
 
 /// Changes when a file is rewritten in place, or its inode number is used again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -40,10 +40,15 @@ pub struct OpenFile {
     /// Where it was first found, and where its debug file may be.
     pub root: Option<Arc<OwnedFd>>,
     /// Mappings from this time on had its present contents.
-    settled: Timestamp,
+    pub settled: Timestamp,
 }
 
 impl OpenFile {
+    pub fn new(file: File, root: Option<Arc<OwnedFd>>) -> Option<Self> {
+        let (identity, settled) = (FileIdentity::of(&file)?, FileTimes::of(&file)?.settled);
+        Some(Self { identity, file, root, settled })
+    }
+
     pub fn is_unchanged(&self) -> bool {
         FileIdentity::of(&self.file) == Some(self.identity)
     }
@@ -59,8 +64,12 @@ pub struct Backing {
     /// Who mapped it and where, which is how /proc names it.
     mapped: (Tid, Address, Address),
     /// `None` where the file's present contents are wanted, as for a mapping that /proc lists.
-    mapped_at: Option<Timestamp>,
+    pub(crate) mapped_at: Option<Timestamp>,
     file: OnceLock<Option<Arc<OpenFile>>>,
+    /// For memory that holds a copy of a file's code: that file, as if it were mapped here.
+    pub(crate) original: OnceLock<Option<Region>>,
+    /// For a JVM's library.
+    keeps_frame_pointers: OnceLock<bool>,
 }
 
 impl Backing {
@@ -79,11 +88,25 @@ impl Backing {
             // A jitdump file is mapped only to announce it, and grows afterwards.
             mapped_at: mapped_at.filter(|_| !path.ends_with(b".dump")),
             file: OnceLock::new(),
+            original: OnceLock::new(),
+            keeps_frame_pointers: OnceLock::new(),
         }
     }
 
     pub fn path(&self) -> std::borrow::Cow<'_, str> {
         String::from_utf8_lossy(&self.path_bytes)
+    }
+
+    pub(crate) fn as_path(&self) -> &std::path::Path {
+        OsStr::from_bytes(&self.path_bytes).as_ref()
+    }
+
+    /// `None` unless this is a JVM's library. Only a living process can tell.
+    pub(crate) fn jvm_keeps_frame_pointers(&self) -> Option<bool> {
+        let ask = || crate::jvm_options::preserves_frame_pointer(self.mapped.0);
+        self.path_bytes
+            .ends_with(b"/libjvm.so")
+            .then(|| *self.keeps_frame_pointers.get_or_init(ask))
     }
 
     pub fn is_file(&self) -> bool {
@@ -121,9 +144,9 @@ impl Backing {
             matches.then(|| confined::open_regular(located))?
         };
         // The root comes first, so that an exit cannot leave us the file without it.
-        let its_root = confined::locate(format!("/proc/{tid}/root"));
-        let mapped = format!("/proc/{tid}/map_files/{:x}-{:x}", start.0, end.0);
-        if let Some(file) = confined::locate(mapped).and_then(|fd| verified(fd, false)) {
+        let its_root = procfs::path(tid, "root").and_then(confined::locate);
+        let mapped = procfs::path(tid, format_args!("map_files/{:x}-{:x}", start.0, end.0));
+        if let Some(file) = mapped.and_then(confined::locate).and_then(|fd| verified(fd, false)) {
             return self.is_since(FileTimes::of(&file)?.written).then_some((file, its_root));
         }
         // Once it is unmapped, a file can be rewritten, or its number given to the next at its path.
@@ -192,15 +215,10 @@ impl OpenFiles {
             shared.filter(|file| backing.is_since(file.settled) && file.is_unchanged()).or_else(
                 || {
                     let (file, root) = self.has_room(self.limit).then(|| backing.open(inode))??;
-                    let settled = FileTimes::of(&file)?.settled;
-                    let file = Arc::new(OpenFile {
-                        identity: FileIdentity::of(&file)?,
-                        settled: backing
-                            .mapped_at
-                            .map_or(settled, |mapped_at| mapped_at.min(settled)),
-                        file,
-                        root: root.and_then(|root| self.share_root(root)),
-                    });
+                    let mut file =
+                        OpenFile::new(file, root.and_then(|root| self.share_root(root)))?;
+                    file.settled = file.settled.min(backing.mapped_at.unwrap_or(Timestamp::MAX));
+                    let file = Arc::new(file);
                     self.by_inode.lock().insert(inode, Arc::downgrade(&file));
                     Some(file)
                 },

@@ -8,15 +8,17 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant, SystemTime};
 
-use cgperf_record::{Address, Pid, Words};
+use cgperf_record::{Address, Pid, Tid, Words};
 use parking_lot::Mutex;
 use rustix::fs::OFlags;
 
 use crate::files::OpenFile;
+use crate::procfs::StartTime;
 use crate::table::name_at;
 use crate::{confined, procfs};
 
-const MAX_NAME_BYTES: usize = 1024;
+/// Of a name in a jitdump, as far as it is read.
+const MAX_NAME_BYTES: usize = 16 << 10;
 /// The most that one refresh reads, and the most that a file is read in all.
 const STEP_BYTES: u64 = 32 << 20;
 const MAX_FILE_BYTES: u64 = 1 << 30;
@@ -70,7 +72,7 @@ impl Functions {
     }
 
     fn text(name: &[u8]) -> Arc<str> {
-        String::from_utf8_lossy(&name[..name.len().min(MAX_NAME_BYTES)]).into()
+        crate::demangle::shorten(String::from_utf8_lossy(name).into_owned()).into()
     }
 
     /// Reads lines of `START SIZE name`, and returns how many bytes were whole lines.
@@ -125,9 +127,10 @@ impl Functions {
     }
 }
 
-/// How far a file has been read.
+/// One file, as far as it has been read. Each has its own names, which go if it is written anew.
 #[derive(Debug, Default)]
-struct Progress {
+struct NameFile {
+    functions: Functions,
     position: u64,
     seen: Option<(u64, u64, SystemTime)>,
     /// What came just before the position, which tells a file that grew from one written anew.
@@ -136,11 +139,16 @@ struct Progress {
 
 #[derive(Debug, Default)]
 struct State {
-    functions: Functions,
-    map: Progress,
-    dump: Progress,
+    map: NameFile,
+    dump: NameFile,
     changes: u64,
     asked: Option<Instant>,
+}
+
+impl State {
+    fn bytes(&self) -> usize {
+        self.map.functions.bytes + self.dump.functions.bytes
+    }
 }
 
 /// One process's.
@@ -153,26 +161,28 @@ pub struct JitCode {
     /// Kept, since a runtime may write it out only as it exits.
     pub(crate) dump: OnceLock<Arc<OpenFile>>,
     uid: u32,
-    started: SystemTime,
+    started: StartTime,
     allowance: Arc<Allowance>,
     state: Mutex<State>,
 }
 
 impl Drop for JitCode {
     fn drop(&mut self) {
-        self.allowance.used.fetch_sub(self.state.get_mut().functions.bytes, Relaxed);
+        self.allowance.used.fetch_sub(self.state.get_mut().bytes(), Relaxed);
     }
 }
 
-impl Progress {
+impl NameFile {
     /// Returns whether anything was read.
     fn follow(
         &mut self,
         file: &File,
-        functions: &mut Functions,
+        spare_bytes: usize,
         add: fn(&mut Functions, &[u8]) -> u64,
     ) -> Option<bool> {
         const PART_BYTES: u64 = 256 << 10;
+        let functions = &mut self.functions;
+        functions.room = functions.bytes + spare_bytes;
         let facts = file.metadata().ok()?;
         let (seen, end) = (
             Some((facts.ino(), facts.len(), facts.modified().ok()?)),
@@ -213,22 +223,21 @@ impl JitCode {
             .into_iter()
             .rev()
             .find_map(|tid| Some((tid, procfs::status(tid)?)))?;
-        let root = confined::locate(format!("/proc/{tid}/root"))?;
+        let root = confined::locate(procfs::path(tid, "root")?)?;
         Some(Self {
             pid,
             own_pid: status.own_pid,
             root,
             dump: OnceLock::new(),
             uid: status.uid,
-            started: procfs::start_time(pid)?,
+            started: StartTime::of(Tid::leader_of(pid))?,
             allowance: allowance.clone(),
             state: Mutex::default(),
         })
     }
 
     pub fn is_alive(&self) -> bool {
-        procfs::start_time(self.pid)
-            .is_some_and(|started| started < self.started + Duration::from_millis(20))
+        StartTime::of(Tid::leader_of(self.pid)) == Some(self.started)
     }
 
     /// Anyone can leave a file in /tmp, and so can an earlier process with this id.
@@ -239,37 +248,39 @@ impl JitCode {
             OFlags::NOFOLLOW,
         )?)?;
         let facts = file.metadata().ok()?;
-        let is_current = facts.modified().ok()? + Duration::from_secs(1) >= self.started;
+        let is_current = facts.modified().ok()? + Duration::from_secs(1) >= self.started.wall();
         (is_current && facts.nlink() == 1 && [0, self.uid].contains(&facts.uid())).then_some(file)
     }
 
     /// Reads what the files have gained. The result changes when a name may have.
     pub fn refresh(&self) -> u64 {
-        let State { functions, map, dump, changes, .. } = &mut *self.state.lock();
-        let before = functions.bytes;
-        functions.room = before
-            + self
-                .allowance
-                .most
-                .saturating_sub(self.allowance.used.load(Relaxed))
-                .min((self.allowance.most / 2).saturating_sub(before));
-        let grown = [
-            self.open_map().and_then(|file| map.follow(&file, functions, Functions::add_map)),
-            self.dump
-                .get()
-                .and_then(|open| dump.follow(&open.file, functions, Functions::add_dump)),
-        ];
-        self.allowance.used.fetch_add(functions.bytes.wrapping_sub(before), Relaxed);
-        *changes += u64::from(grown.contains(&Some(true)));
-        *changes
+        let state = &mut *self.state.lock();
+        let (before, Allowance { used, most }) = (state.bytes(), &*self.allowance);
+        let room =
+            before + most.saturating_sub(used.load(Relaxed)).min((most / 2).saturating_sub(before));
+        let spare = |state: &State| room.saturating_sub(state.bytes());
+        let of_map = self.open_map().and_then(|file| {
+            let spare = spare(state);
+            state.map.follow(&file, spare, Functions::add_map)
+        });
+        let of_dump = self.dump.get().and_then(|open| {
+            let spare = spare(state);
+            state.dump.follow(&open.file, spare, Functions::add_dump)
+        });
+        used.fetch_add(state.bytes().wrapping_sub(before), Relaxed);
+        state.changes += u64::from([of_map, of_dump].contains(&Some(true)));
+        state.changes
     }
 
+    /// The jitdump comes first, since it follows code that moves.
     pub fn name(&self, address: Address) -> Option<Arc<str>> {
-        self.state.lock().functions.name(address.0).cloned()
+        let State { map, dump, .. } = &*self.state.lock();
+        dump.functions.name(address.0).or(map.functions.name(address.0)).cloned()
     }
 
     pub fn is_incomplete(&self) -> bool {
-        self.state.lock().functions.is_full
+        let State { map, dump, .. } = &*self.state.lock();
+        map.functions.is_full || dump.functions.is_full
     }
 
     /// True at most once in each `interval`.

@@ -48,7 +48,7 @@ impl KernelSymbols {
                 (_, "W" | "w") => 2,
                 _ => continue,
             };
-            symbols.push(Symbol { start, size: 0, name: strings.len() as u32, rank });
+            symbols.push(Symbol::new(start, 0, strings.len() as u32, rank));
             strings.extend(name.bytes().chain([0]));
         }
         let modules = modules.lines().filter_map(|line| {

@@ -50,6 +50,15 @@ impl KernelNames {
         self.kernel_build_id.as_ref()
     }
 
+    /// Whether the recording is this host's, and its kernel lay where the running one does.
+    pub(crate) fn is_recorded_boot(&self) -> bool {
+        let recorded = self.recorded.as_ref().filter(|it| it.from_this_host.is_some());
+        let reference = recorded.and_then(|recorded| recorded.kernel_reference());
+        reference.is_some_and(|(symbol, was)| {
+            was.0 != 0 && self.running_kernel().reference(&symbol) == Some(was.0)
+        })
+    }
+
     pub fn kernel_code(&self, address: Address) -> CodeName {
         let running = |address| {
             let kernel = self.running_kernel();
@@ -70,8 +79,11 @@ impl KernelNames {
         };
         // The running kernel's names fit a recording of the same build, wherever that was loaded.
         let moved = part.reference.and_then(|(symbol, was)| {
-            let id = recorded.build_id(KERNEL_PATH.as_bytes())?;
-            self.kernel_build_id.as_ref().filter(|running| running.matches(&id))?;
+            let is_same_build = match recorded.build_id(KERNEL_PATH.as_bytes()) {
+                Some(id) => self.kernel_build_id.as_ref()?.matches(&id),
+                None => self.is_recorded_boot(),
+            };
+            is_same_build.then_some(())?;
             let is = self.running_kernel().reference(&symbol)?;
             Some(running(Address(address.0.wrapping_sub(was.0).wrapping_add(is))))
         });

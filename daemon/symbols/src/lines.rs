@@ -1,7 +1,11 @@
 //! Source lines and inlined calls, from DWARF.
 
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use addr2line::{LookupContinuation, LookupResult, SplitDwarfLoad};
 use cgperf_record::SourceLine;
 use gimli::{EndianReader, LittleEndian, Reader as _, SectionId};
 use parking_lot::Mutex;
@@ -14,7 +18,9 @@ const MAX_INLINED: usize = 64;
 const MAX_PATH_BYTES: usize = 4096;
 
 /// Each section that is read, and how many times its size it takes once it is parsed as well.
-const SECTIONS: [(SectionId, u64); 10] = [
+const SECTIONS: [(SectionId, u64); 12] = [
+    (SectionId::DebugCuIndex, 1),
+    (SectionId::DebugTuIndex, 1),
     (SectionId::DebugInfo, 2),
     (SectionId::DebugLine, 6),
     (SectionId::DebugAbbrev, 4),
@@ -34,37 +40,125 @@ pub struct Call {
     pub source: Option<SourceLine>,
 }
 
-pub struct Lines(Mutex<addr2line::Context<EndianReader<LittleEndian, Arc<[u8]>>>>);
+type Reader = EndianReader<LittleEndian, Arc<[u8]>>;
+type Dwarf = gimli::Dwarf<Reader>;
+
+/// The files that hold a binary's debug information.
+pub struct DebugFiles<'a> {
+    pub main: &'a Binary,
+    /// What dwz has moved out of it, to share with other files.
+    pub supplement: Option<Binary>,
+    /// Its split units, in one `.dwp` file.
+    pub package: Option<Binary>,
+}
+
+/// What reading a file's DWARF takes, and how much more it may.
+struct Budget {
+    used: u64,
+    room: u64,
+    is_exceeded: bool,
+}
+
+impl Budget {
+    /// `name_of` gives a section's name in that kind of file.
+    fn spend(
+        &mut self,
+        file: &Binary,
+        name_of: fn(SectionId) -> Option<&'static str>,
+    ) -> Result<(), Missing> {
+        let mut used = self.used;
+        for (id, times) in SECTIONS {
+            let size =
+                name_of(id).and_then(|name| file.section(name)).map_or(0, |it| file.size_of(it));
+            used = used.saturating_add(size.saturating_mul(times));
+        }
+        if used > self.room {
+            self.is_exceeded = true;
+            return Err(Missing::TooLarge);
+        }
+        self.used = used;
+        Ok(())
+    }
+}
+
+fn section(file: &Binary, id: SectionId, name: Option<&str>) -> Result<Reader, gimli::Error> {
+    let is_wanted = SECTIONS.iter().any(|(wanted, _)| *wanted == id);
+    let bytes = match name.and_then(|name| file.section(name)).filter(|_| is_wanted) {
+        Some(section) => file.read(section).ok_or(gimli::Error::Io)?,
+        None => Vec::new(),
+    };
+    Ok(EndianReader::new(Arc::from(bytes), LittleEndian))
+}
+
+fn read_whole(file: &Binary, budget: &mut Budget) -> Result<Dwarf, Missing> {
+    budget.spend(file, |id| Some(id.name()))?;
+    Dwarf::load(|id| section(file, id, Some(id.name()))).map_err(|_| Missing::Absent)
+}
+
+fn read_package(file: &Binary, budget: &mut Budget) -> Option<gimli::DwarfPackage<Reader>> {
+    budget.spend(file, SectionId::dwo_name).ok()?;
+    let empty = EndianReader::new(Arc::default(), LittleEndian);
+    gimli::DwarfPackage::load(|id| section(file, id, id.dwo_name()), empty).ok()
+}
+
+/// The unit from its own `.dwo` file, unless that is from another build.
+fn read_split_unit(
+    wanted: &SplitDwarfLoad<Reader>,
+    open: impl Fn(&Path) -> Option<Binary>,
+    budget: &mut Budget,
+) -> Option<Dwarf> {
+    let mut path = PathBuf::new();
+    for part in wanted.comp_dir.iter().chain(&wanted.path) {
+        path.push(OsStr::from_bytes(&part.to_slice().ok()?));
+    }
+    let file = open(&path)?;
+    budget.spend(&file, SectionId::dwo_name).ok()?;
+    let mut dwarf = Dwarf::load(|id| section(&file, id, id.dwo_name())).ok()?;
+    dwarf.make_dwo(&wanted.parent);
+    let mut headers = dwarf.units();
+    while let Some(header) = headers.next().ok()? {
+        if dwarf.unit(header).ok()?.dwo_id == Some(wanted.dwo_id) {
+            return Some(dwarf);
+        }
+    }
+    None
+}
+
+struct Parsed {
+    context: addr2line::Context<Reader>,
+    package: Option<gimli::DwarfPackage<Reader>>,
+    budget: Budget,
+}
+
+pub struct Lines(Mutex<Parsed>);
 
 impl Lines {
-    /// Returns them with their size.
-    pub fn read(binary: &Binary, room: u64) -> Result<(Self, usize), Missing> {
-        binary.section(".debug_info").ok_or(Missing::Absent)?;
-        let size_of = |&(id, times): &(SectionId, u64)| {
-            binary
-                .section(id.name())
-                .map_or(0, |section| binary.size_of(section).saturating_mul(times))
-        };
-        let size = Some(SECTIONS.iter().map(size_of).fold(0, u64::saturating_add))
-            .filter(|&size| size <= room)
-            .ok_or(Missing::TooLarge)?;
-        let load = |id: SectionId| {
-            let section = binary
-                .section(id.name())
-                .filter(|_| SECTIONS.iter().any(|(wanted, _)| *wanted == id));
-            let bytes = section
-                .map_or(Some(Vec::new()), |section| binary.read(section))
-                .ok_or(Missing::Absent)?;
-            Ok(EndianReader::new(Arc::from(bytes), LittleEndian))
-        };
-        let context = addr2line::Context::from_dwarf(gimli::Dwarf::load(load)?)
-            .map_err(|_| Missing::Absent)?;
-        Ok((Self(Mutex::new(context)), size as usize))
+    pub fn read(files: DebugFiles<'_>, room: u64) -> Result<Self, Missing> {
+        let mut budget = Budget { used: 0, room, is_exceeded: false };
+        let mut dwarf = read_whole(files.main, &mut budget)?;
+        if let Some(supplement) = files.supplement.and_then(|it| read_whole(&it, &mut budget).ok())
+        {
+            dwarf.set_sup(supplement);
+        }
+        let package = files.package.and_then(|file| read_package(&file, &mut budget));
+        let context = addr2line::Context::from_dwarf(dwarf).map_err(|_| Missing::Absent)?;
+        Ok(Self(Mutex::new(Parsed { context, package, budget })))
     }
 
-    /// Innermost first. The last is the function that the others were inlined into.
-    pub fn calls_at(&self, address: u64) -> Vec<Call> {
-        let context = self.0.lock();
+    /// It grows as split units are read.
+    pub fn bytes(&self) -> usize {
+        self.0.lock().budget.used as usize
+    }
+
+    /// Some file was left unread, for want of memory.
+    pub fn is_incomplete(&self) -> bool {
+        self.0.lock().budget.is_exceeded
+    }
+
+    /// Innermost first. The last is the function that the others were inlined into. `open` is for
+    /// the file of a split unit.
+    pub fn calls_at(&self, address: u64, open: impl Fn(&Path) -> Option<Binary>) -> Vec<Call> {
+        let Parsed { context, package, budget } = &mut *self.0.lock();
         let line = |at: addr2line::Location<'_>| {
             let file = at.file?;
             Some(SourceLine {
@@ -73,18 +167,33 @@ impl Lines {
                 function_line: 0,
             })
         };
-        let all = || {
-            let (mut frames, mut calls) =
-                (context.find_frames(address).skip_all_loads().ok()?, Vec::new());
+        let mut all = || {
+            let mut lookup = context.find_frames(address);
+            let mut frames = loop {
+                match lookup {
+                    LookupResult::Output(frames) => break frames.ok()?,
+                    LookupResult::Load { load, continuation } => {
+                        let packaged = package
+                            .as_ref()
+                            .and_then(|it| it.find_cu(load.dwo_id, &load.parent).ok()?);
+                        let unit = packaged.or_else(|| read_split_unit(&load, &open, budget));
+                        lookup = continuation.resume(unit.map(Arc::new));
+                    }
+                }
+            };
+            let mut calls = Vec::new();
             while let Some(frame) = frames.next().ok()? {
                 let function = frame
                     .function
                     .and_then(|function| Some(demangle(&function.name.to_slice().ok()?)));
                 calls.push(Call { function, source: frame.location.and_then(line) });
             }
+            // An inlined call whose name is in a file that is missing counts as its caller.
+            let outermost = calls.pop()?;
+            calls.retain(|call| call.function.is_some());
+            calls.push(outermost);
             (calls.len() <= MAX_INLINED).then_some(calls)
         };
-        // A file that dwz has packed keeps some names elsewhere, and still has its lines.
         all().unwrap_or_else(|| {
             vec![Call {
                 function: None,

@@ -2,11 +2,11 @@
 
 use std::sync::{Arc, OnceLock};
 
-use cgperf_record::{Pid, Record, TaskChange, Tid, Timestamp};
+use cgperf_record::{Mapping, Pid, Record, TaskChange, Tid, Timestamp};
 use hashbrown::{HashMap, HashSet};
 
 use crate::history::History;
-use crate::{AddressSpace, Backing, Layer, Region, Span};
+use crate::{AddressSpace, Backing, KernelCode, Layer, Region, Span};
 
 /// A thread under one name.
 #[derive(Debug, Default)]
@@ -43,6 +43,7 @@ struct ProcessEntry {
 
 #[derive(Debug, Default)]
 pub struct Processes {
+    pub kernel_code: KernelCode,
     processes: HashMap<Pid, ProcessEntry>,
     threads: HashMap<Tid, ThreadEntry>,
 }
@@ -52,6 +53,21 @@ impl Processes {
     /// caller should have opened before the process can exit.
     pub fn apply(&mut self, record: &Record<'_>, time: Timestamp) -> Option<Arc<Backing>> {
         match *record {
+            // Every process outside our pid namespace has the number 0, so nothing can be known of any.
+            Record::Mapping(Mapping { pid: Pid(0), .. })
+            | Record::Comm { pid: Pid(0), .. }
+            | Record::Fork(TaskChange { pid: Pid(0), .. })
+            | Record::Exit(TaskChange { pid: Pid(0), .. }) => {}
+            Record::KernelCode { start, is_removed: true, .. } => {
+                self.kernel_code.remove(start, time)
+            }
+            Record::KernelCode { start, length, name, .. } => {
+                self.kernel_code.add(
+                    start.0..start.0.saturating_add(length.into()),
+                    &String::from_utf8_lossy(name),
+                    time,
+                );
+            }
             Record::Mapping(ref mapping) => {
                 let region = Region::new(mapping, Some(time));
                 let to_open = (mapping.executable && region.backing.is_file())
@@ -116,7 +132,14 @@ impl Processes {
         let thread = thread.clone();
         let (space, image) = self.space_at(pid, time);
         let span = named.overlap(image).overlap(space.unchanged_around(time));
-        Task { pid, tid, thread, space: space.clone(), span }
+        let space = space.clone();
+        Task {
+            pid,
+            tid,
+            thread,
+            space,
+            span: span.overlap(self.kernel_code.unchanged_around(time)),
+        }
     }
 
     pub fn process_of(&self, tid: Tid) -> Option<Pid> {
@@ -154,6 +177,7 @@ impl Processes {
     /// Side-band records were lost in `gap`, so anything may have changed. Samples in the gap get
     /// no names rather than wrong ones, and those after it get theirs from /proc.
     pub fn distrust(&mut self, gap: Span) {
+        self.kernel_code.remove_all(gap.from);
         for (&pid, entry) in &mut self.processes {
             entry.images.latest().inspect(|previous| previous.supersede());
             entry.images.set(gap.from, Arc::new(AddressSpace::unknown(pid, true)));

@@ -1,24 +1,51 @@
 //! What /proc says of processes that were there first.
 
-use std::sync::Arc;
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::sync::{Arc, LazyLock};
 use std::time::{Duration, SystemTime};
 
 use cgperf_record::{Address, FileOffset, Inode, Mapping, Pid, Tid};
 
 use crate::{Layer, Region};
 
+/// Whether /proc numbers processes as the kernel does for us. One from an outer pid namespace has
+/// other processes under our numbers.
+pub fn is_of_our_namespace() -> bool {
+    static IS_OURS: LazyLock<bool> = LazyLock::new(|| {
+        let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+        let numbers = status.lines().find_map(|line| line.strip_prefix("NSpid:"));
+        numbers.is_none_or(|numbers| numbers.split_whitespace().count() == 1)
+    });
+    *IS_OURS
+}
+
+/// The path of one of a thread's files.
+pub(crate) fn path(tid: Tid, file: impl std::fmt::Display) -> Option<String> {
+    is_of_our_namespace().then(|| format!("/proc/{tid}/{file}"))
+}
+
+pub(crate) fn read(tid: Tid, file: impl std::fmt::Display) -> Option<Vec<u8>> {
+    std::fs::read(path(tid, file)?).ok()
+}
+
+pub(crate) fn read_memory(pid: Pid, address: Address, size: usize) -> Option<Vec<u8>> {
+    let (memory, mut bytes) = (File::open(path(Tid::leader_of(pid), "mem")?).ok()?, vec![0; size]);
+    memory.read_exact_at(&mut bytes, address.0).ok().map(|()| bytes)
+}
+
 /// `None` once the process is gone. This can block for as long as the process holds its own
 /// memory map locked.
 pub fn regions(pid: Pid, tid: Tid, layer: Layer) -> Option<Vec<Region>> {
     // A main thread that has exited shows no mappings, so ask through the others too.
-    let read = |tid| {
-        std::fs::read(format!("/proc/{pid}/task/{tid}/maps")).ok().filter(|maps| !maps.is_empty())
+    let maps_of = |tid| {
+        read(Tid::leader_of(pid), format_args!("task/{tid}/maps")).filter(|maps| !maps.is_empty())
     };
     let others = std::iter::once_with(|| threads(pid)).flatten().take(4);
     let (tid, maps) = [Tid::leader_of(pid), tid]
         .into_iter()
         .chain(others)
-        .find_map(|tid| Some((tid, read(tid)?)))?;
+        .find_map(|tid| Some((tid, maps_of(tid)?)))?;
     let mappings =
         maps.split(|&byte| byte == b'\n').filter_map(|line| parse_maps_line(line, pid, tid));
     let wanted = mappings.filter(|mapping| mapping.executable == (layer == Layer::Code));
@@ -48,12 +75,13 @@ pub fn parse_maps_line(line: &[u8], pid: Pid, tid: Tid) -> Option<Mapping<'_>> {
 }
 
 pub fn comm(pid: Pid, tid: Tid) -> Option<Arc<str>> {
-    let name = std::fs::read(format!("/proc/{pid}/task/{tid}/comm")).ok()?;
+    let name = read(Tid::leader_of(pid), format_args!("task/{tid}/comm"))?;
     Some(String::from_utf8_lossy(name.strip_suffix(b"\n")?).into())
 }
 
 pub fn threads(pid: Pid) -> Vec<Tid> {
-    let entries = std::fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    let directory = path(Tid::leader_of(pid), "task").and_then(|path| std::fs::read_dir(path).ok());
+    let entries = directory.into_iter().flatten().flatten();
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok().map(Tid)).collect()
 }
 
@@ -81,7 +109,7 @@ impl Status {
 
 /// Fields are numbered as in proc_pid_stat(5).
 fn stat_fields<const N: usize>(tid: Tid, numbers: [usize; N]) -> Option<[u64; N]> {
-    let stat = std::fs::read(format!("/proc/{tid}/task/{tid}/stat")).ok()?;
+    let stat = read(tid, format_args!("task/{tid}/stat"))?;
     let after_name = std::str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?;
     let field = |number: usize| after_name.split_whitespace().nth(number - 3)?.parse().ok();
     numbers.into_iter().map(field).collect::<Option<Vec<_>>>()?.try_into().ok()
@@ -92,18 +120,25 @@ pub fn has_cpu_time(tid: Tid) -> bool {
     stat_fields(tid, [14, 15]).is_some_and(|[user, system]| user > 0 || system > 0)
 }
 
-pub fn start_time(pid: Pid) -> Option<SystemTime> {
-    let [ticks] = stat_fields(Tid::leader_of(pid), [22])?;
-    let uptime =
-        Duration::try_from(rustix::time::clock_gettime(rustix::time::ClockId::Boottime)).ok()?;
-    Some(
-        SystemTime::now() - uptime
-            + Duration::from_millis(ticks * 1000 / rustix::param::clock_ticks_per_second()),
-    )
+/// When a thread started, counted from the boot. It tells apart two uses of one id.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct StartTime(Duration);
+
+impl StartTime {
+    pub fn of(tid: Tid) -> Option<Self> {
+        let [ticks] = stat_fields(tid, [22])?;
+        Some(Self(Duration::from_millis(ticks * 1000 / rustix::param::clock_ticks_per_second())))
+    }
+
+    /// By the wall clock as it is set now.
+    pub fn wall(self) -> SystemTime {
+        let uptime = rustix::time::clock_gettime(rustix::time::ClockId::Boottime);
+        SystemTime::now() - Duration::try_from(uptime).unwrap_or_default().saturating_sub(self.0)
+    }
 }
 
 pub fn status(tid: Tid) -> Option<Status> {
-    let bytes = std::fs::read(format!("/proc/{tid}/status")).ok()?;
+    let bytes = read(tid, "status")?;
     let text = String::from_utf8_lossy(&bytes);
     let field =
         |key| text.lines().find_map(|line| line.strip_prefix(key)?.split_whitespace().next());

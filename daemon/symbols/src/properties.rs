@@ -44,7 +44,7 @@ fn a_damaged_elf_file_never_panics() {
         changes.into_iter().for_each(|(at, byte)| damaged[at] = byte);
         if let Some(binary) = open(damaged) {
             let elf = Elf::read(&binary, || None, 1 << 24);
-            let _ = (elf.layout(), elf.function_at(address), elf.object_at(FileOffset(address)));
+            let _ = (elf.layout(), elf.function_at(address).is_some(), elf.object_at(FileOffset(address)));
             let _ = UnwindTables::read(&binary, || None, 1 << 24).map(|(tables, _)| tables.rules_at(address));
         }
     });
@@ -108,6 +108,6 @@ proptest! {
 
     #[test]
     fn a_demangled_name_is_bounded(name in "(_Z|_R|N|S_|S0_|I|E|3foo|[a-zA-Z0-9_]){0,40}") {
-        prop_assert!(demangle(name.as_bytes()).len() <= 2051);
+        prop_assert!(demangle(name.as_bytes()).len() <= 2052);
     }
 }

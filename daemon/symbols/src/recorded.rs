@@ -1,18 +1,20 @@
-//! Finding the files of a recording, whose paths are another host's, by their build ids.
+//! Finding the files of a recording, whose paths may be another host's.
 
 use std::ffi::OsStr;
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, SystemTime};
 
-use cgperf_record::{Address, BuildId, Inode, Mapping};
+use cgperf_record::{Address, BuildId, Inode, Mapping, Timestamp};
 use hashbrown::HashMap;
 use parking_lot::Mutex;
 
 use crate::binary::Binary;
 use crate::confined;
-use crate::files::OpenFile;
+use crate::files::{Backing, OpenFile};
 
 pub const KERNEL_PATH: &str = "[kernel.kallsyms]";
 const MAX_KEPT_FILES: usize = 256;
@@ -27,6 +29,15 @@ pub struct KernelPart {
     pub reference: Option<(String, Address)>,
 }
 
+/// What is known of a recording that has this host's name and kernel.
+#[derive(Debug, Default)]
+pub struct FromThisHost {
+    /// When its file was last written.
+    pub written: Option<SystemTime>,
+    /// The time of its first sample.
+    pub began: OnceLock<Timestamp>,
+}
+
 type KeptFile = (Option<BuildId>, Arc<OpenFile>);
 
 #[derive(Debug, Default)]
@@ -36,6 +47,7 @@ pub struct RecordedFiles {
     kernel: Mutex<Vec<KernelPart>>,
     /// The running kernel took the samples.
     pub(crate) of_this_boot: bool,
+    pub from_this_host: Option<FromThisHost>,
     /// Files that were open when the samples were taken, and may have no path any more.
     kept: Mutex<HashMap<Inode, KeptFile>>,
 }
@@ -47,6 +59,53 @@ impl RecordedFiles {
 
     pub fn of_this_boot(roots: Vec<PathBuf>) -> Self {
         Self { of_this_boot: true, ..Self::new(roots) }
+    }
+
+    pub fn imported(roots: Vec<PathBuf>, from_this_host: Option<FromThisHost>) -> Self {
+        Self { from_this_host, ..Self::new(roots) }
+    }
+
+    /// The file that has the recorded path, device and inode number, if the recording is this host's.
+    pub(crate) fn open_same_inode(&self, backing: &Backing) -> Option<OpenFile> {
+        let inode = backing.inode.filter(|_| self.from_this_host.is_some())?;
+        self.roots.iter().find_map(|root| {
+            let file = confined::open_in(confined::locate(root)?, backing.as_path())?;
+            let stat = file.metadata().ok()?;
+            // btrfs and overlayfs give `stat` and mappings each a made-up device of their own.
+            let is_same_device = stat.dev() == rustix::fs::makedev(inode.major, inode.minor)
+                || inode.major == 0 && rustix::fs::major(stat.dev()) == 0;
+            (is_same_device && stat.ino() == inode.number).then(|| OpenFile::new(file, None))?
+        })
+    }
+
+    /// Whether the file has had its present contents since it was mapped.
+    pub(crate) fn predates(
+        &self,
+        open: &OpenFile,
+        backing: &Backing,
+        is_same_boot: impl FnOnce() -> bool,
+    ) -> Option<bool> {
+        let FromThisHost { written, began } = self.from_this_host.as_ref()?;
+        // perf gives no time to what was mapped before it started.
+        let mapped = backing.mapped_at.max(began.get().copied())?.0;
+        // perf's clock starts a little apart from ours, and drifts.
+        let is_older = open.settled.0 <= mapped.saturating_add(1_000_000_000 + mapped / 10_000);
+        let stat = open.file.metadata().ok()?;
+        let changed = SystemTime::UNIX_EPOCH
+            .checked_add(Duration::new(stat.ctime().try_into().ok()?, stat.ctime_nsec() as u32))?;
+        // Times count from a boot, so they show little unless that is this one.
+        Some(
+            is_older
+                && match written {
+                    Some(written) => changed <= *written,
+                    None => open.settled.0 < 1_000_000_000 || is_same_boot(),
+                },
+        )
+    }
+
+    /// A symbol of the recorded kernel's text, and the address that it had.
+    pub(crate) fn kernel_reference(&self) -> Option<(String, Address)> {
+        self.kernel.lock().iter().find_map(|part| part.reference.clone())
     }
 
     pub(crate) fn keep(&self, id: Option<BuildId>, inode: Inode, file: &Arc<OpenFile>) {

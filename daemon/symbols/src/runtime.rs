@@ -4,6 +4,7 @@ use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
+use cgperf_record::Hint;
 use rustix::fs::{AtFlags, Mode, OFlags};
 use rustix::process::{PidfdFlags, Signal};
 
@@ -13,7 +14,6 @@ use crate::{AddressSpace, JitCode, confined, procfs};
 pub enum Runtime {
     Jvm,
     Node,
-    Python,
     DotNet,
 }
 
@@ -31,18 +31,12 @@ impl Runtime {
         })
     }
 
-    pub fn advice(self) -> &'static str {
+    /// How to make it name its code.
+    pub fn hint(self) -> Hint {
         match self {
-            Self::Jvm => {
-                "Some JVM frames have no names. Start it with -XX:+PreserveFramePointer, and run `jcmd PID Compiler.perfmap` or set attach_to_jvms in the daemon's config."
-            }
-            Self::Node => "Some Node frames have no names. Start it with --perf-basic-prof.",
-            Self::Python => {
-                "Python's own functions are missing. Start Python 3.12 or later with -X perf, or with PYTHONPERFSUPPORT=1."
-            }
-            Self::DotNet => {
-                "Some .NET frames have no names. Start it with DOTNET_PerfMapEnabled=1."
-            }
+            Self::Jvm => Hint::JvmMap,
+            Self::Node => Hint::NodeMap,
+            Self::DotNet => Hint::DotNetMap,
         }
     }
 }

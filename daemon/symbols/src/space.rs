@@ -45,6 +45,11 @@ impl Region {
         self.start <= address && address < self.end
     }
 
+    /// The same addresses, as a mapping of a file from `offset`.
+    pub(crate) fn as_mapping_of(&self, backing: &Arc<Backing>, offset: FileOffset) -> Self {
+        Self { offset, backing: backing.clone(), is_file_code: true, ..self.clone() }
+    }
+
     fn part(&self, start: Address, end: Address) -> Option<Self> {
         let (start, end) = (start.max(self.start), end.min(self.end));
         (start < end).then(|| Self { start, end, offset: self.offset_of(start), ..self.clone() })
@@ -239,6 +244,23 @@ impl AddressSpace {
         let usable = |region: &&Region| region.backing.is_file() && region.since <= time;
         let below = live.range(..=address).rev().map(|(_, region)| region).find(usable);
         [below.cloned(), live.range(address..).map(|(_, region)| region).find(usable).cloned()]
+    }
+
+    /// The code of files that `region` took the place of, or that it borders on.
+    pub(crate) fn files_touching(&self, region: &Region) -> Vec<Region> {
+        let code = self.layers[Layer::Code as usize].lock();
+        let replaced = code.replaced.iter().rev().map(|(old, _)| old);
+        let neighbours =
+            [code.live.range(..region.start).next_back(), code.live.range(region.end..).next()];
+        let touches = |other: &&Region| {
+            other.is_file_code && other.start <= region.end && region.start <= other.end
+        };
+        replaced
+            .chain(neighbours.into_iter().flatten().map(|(_, it)| it))
+            .filter(touches)
+            .take(4)
+            .cloned()
+            .collect()
     }
 
     /// The span around `time` in which no mapping was replaced, so an address keeps its meaning.

@@ -7,15 +7,27 @@ pub struct Symbol {
     pub size: u64,
     /// Where its NUL-terminated name starts in the strings.
     pub name: u32,
-    /// Among symbols at one address the lowest wins: 0 global, 1 local, 2 weak.
+    /// Among symbols at one address the lowest wins: 0 global, 1 local, 2 weak, and from 3 likewise
+    /// for a label.
     pub rank: u8,
+    /// Its size is the source's, and not a guess from the next symbol.
+    pub is_sized: bool,
+}
+
+impl Symbol {
+    /// The rank of a global symbol without a type, as assembly has unless it says `.type`.
+    pub const LABEL: u8 = 3;
+
+    pub fn new(start: u64, size: u64, name: u32, rank: u8) -> Self {
+        Self { start, size, name, rank, is_sized: size > 0 }
+    }
 }
 
 #[derive(Debug, Default)]
 pub struct SymbolTable(Vec<Symbol>);
 
 /// Every symbol could point at one endless string.
-const MAX_NAME_BYTES: usize = 8192;
+const MAX_NAME_BYTES: usize = 64 << 10;
 
 pub fn name_at(strings: &[u8], offset: u32) -> &[u8] {
     let rest = strings.get(offset as usize..).unwrap_or_default();
@@ -39,6 +51,13 @@ impl SymbolTable {
         symbols
             .sort_by(|a, b| a.start.cmp(&b.start).then_with(|| preference(a).cmp(&preference(b))));
         symbols.dedup_by_key(|symbol| symbol.start);
+        // A label within a function is a place in it, and no function of its own.
+        let mut covered_until = 0;
+        symbols.retain(|symbol| {
+            let is_inside = symbol.start < covered_until;
+            covered_until = covered_until.max(symbol.start.saturating_add(symbol.size));
+            !is_inside || symbol.is_sized
+        });
         let mut next_start = u64::MAX;
         for symbol in symbols.iter_mut().rev() {
             if symbol.size == 0 {

@@ -1,5 +1,10 @@
 //! Pushes, decoded with Pyroscope's and OpenTelemetry's own messages.
 
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::{SocketAddr, TcpListener};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, mpsc};
+
 use cgperf_tests::{Rig, Scratch, Workload, client, eventually};
 use prost::Message;
 use pyroscope::encode::r#gen::google::Profile;
@@ -91,4 +96,52 @@ fn an_outage_and_a_restart_lose_nothing_and_repeat_nothing() {
             .filter(|sums| sums.iter().all(|sum| sum % 1000 == 30))),
         [1030; 2]
     );
+}
+
+/// Answers 500 to a push with the service `bad` while `is_picky` holds, and tells each one that it takes.
+fn picky_receiver(is_picky: Arc<AtomicBool>) -> (SocketAddr, mpsc::Receiver<String>) {
+    let server = TcpListener::bind("127.0.0.1:0").unwrap();
+    let (address, (taken, told)) = (server.local_addr().unwrap(), mpsc::channel());
+    let answer = move |connection: std::net::TcpStream| -> Option<()> {
+        let (mut reader, mut head) = (BufReader::new(&connection), String::new());
+        while reader.read_line(&mut head).ok()? > 2 {}
+        let length =
+            head.to_lowercase().split_once("content-length: ")?.1.lines().next()?.parse().ok()?;
+        let mut body = vec![0; length];
+        reader.read_exact(&mut body).ok()?;
+        let labels = PushRequest::decode(&body[..]).unwrap().series.remove(0).labels;
+        let service = labels.into_iter().find(|label| label.name == "service_name")?.value;
+        let is_refused = service == "bad" && is_picky.load(Ordering::SeqCst);
+        let status = if is_refused { 500 } else { 200 };
+        write!(
+            &connection,
+            "HTTP/1.1 {status} -\r\nConnection: close\r\nContent-Length: 0\r\n\r\n"
+        )
+        .ok()?;
+        if is_refused { None } else { taken.send(service).ok() }
+    };
+    std::thread::spawn(move || {
+        server.incoming().flatten().for_each(|connection| _ = answer(connection))
+    });
+    (address, told)
+}
+
+#[test]
+fn a_window_that_gets_500_holds_up_no_other_and_is_sent_once_it_is_taken() {
+    let is_picky = Arc::new(AtomicBool::new(true));
+    let (address, taken) = picky_receiver(is_picky.clone());
+    let config = format!("push: {{p: {{protocol: pyroscope, url: 'http://{address}'}}}}");
+    let Some(mut rig) = Rig::with_config(&config) else { return };
+    let top = Scratch::create();
+    for name in ["bad.service", "good.service"] {
+        let service = top.child(name);
+        rig.run(&format!("start {top} --name s -e page-faults -c 1 --history"));
+        Workload::run(&service, "faults=10");
+        rig.run("rm s");
+    }
+    let next = || eventually("a push", || taken.try_recv().ok());
+    assert_eq!(next(), "good");
+    rig.restart(rustix::process::Signal::TERM);
+    is_picky.store(false, Ordering::SeqCst);
+    eventually("the refused window", || (next() == "bad").then_some(()));
 }

@@ -38,6 +38,12 @@ fn names_addresses(filter: &str) -> bool {
         .is_some_and(|filter| filter.comparisons().any(|it| ADDRESS_TERMS.contains(&it.term.name)))
 }
 
+/// The cgroup outside which it profiles nothing.
+fn reach_of(session: &api::Session) -> CgroupPath {
+    let path = if session.reach.is_empty() { &session.cgroup } else { &session.reach };
+    CgroupPath::new(path).unwrap_or_else(CgroupPath::root)
+}
+
 impl Caller {
     pub fn config() -> Self {
         Self {
@@ -93,7 +99,7 @@ impl Caller {
         match &session.spec {
             // Anyone may have their own part of what the host gathers by itself.
             Some(spec) if session.owner.is_empty() && !names_addresses(&spec.filter) => {
-                let top = CgroupPath::new(&session.cgroup).unwrap_or_else(CgroupPath::root);
+                let top = reach_of(session);
                 if self.cgroups.iter().any(|own| top.contains(own)) {
                     Ok(())
                 } else {
@@ -106,10 +112,7 @@ impl Caller {
 
     /// For all of it. A recording's cgroups are not this host's, so it counts as the root.
     pub fn check_session(&self, session: &api::Session) -> Result<(), Refusal> {
-        self.check_cgroup(
-            &CgroupPath::new(&session.cgroup).unwrap_or_else(CgroupPath::root),
-            "name",
-        )?;
+        self.check_cgroup(&reach_of(session), "name")?;
         match &session.spec {
             None => self.require(Role::Admin, "name", "a recording"),
             Some(spec) if self.role < Role::Admin && names_addresses(&spec.filter) => {

@@ -27,6 +27,14 @@ fn capabilities(
             unless(may.profile, "the daemon lacks CAP_PERFMON; run it as root"),
         ),
         (
+            "all_processes",
+            "names and stacks of every process",
+            unless(
+                !host.has_own_pid_namespace,
+                "the daemon has its own pid namespace, and shows what is outside as [outside]; run it in the host's",
+            ),
+        ),
+        (
             "hardware_events",
             "cycles, instructions, cache and raw events",
             unless(

@@ -1,6 +1,7 @@
 //! Uploads and downloads of perf.data files.
 
 use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
 use bytesize::ByteSize;
 use cgperf_proto as api;
@@ -21,7 +22,7 @@ pub async fn import(
     caller: Caller,
     mut parts: Streaming<api::ImportRecordingRequest>,
 ) -> Result<api::Session, Status> {
-    let api::ImportRecordingRequest { name, filter, size, data } =
+    let api::ImportRecordingRequest { name, filter, size, data, modified_unix_ns } =
         parts.message().await?.unwrap_or_default();
     let limit: ByteSize = registry.config().limits.upload;
     let check_size = |bytes: u64| {
@@ -45,9 +46,12 @@ pub async fn import(
         outcome(done).map_err(|error| registry.disk.refusal(&error))?;
         next = part?.map(|part| part.data);
     }
+    let modified = modified_unix_ns.map(|ns| SystemTime::UNIX_EPOCH + Duration::from_nanos(ns));
     let (client, _waiting) = oneshot::channel::<()>();
-    Ok(blocking(move || registry.import(&caller, &name, &filter, &file, || client.is_closed()))
-        .await?)
+    Ok(blocking(move || {
+        registry.import(&caller, &name, &filter, (&file, modified), || client.is_closed())
+    })
+    .await?)
 }
 
 pub async fn export(

@@ -1,6 +1,6 @@
 //! From the running totals in group reads to what each rose by.
 
-use cgperf_record::{AttrFlags, CounterRead, EventId, Sample, Tid, Timestamp};
+use cgperf_record::{AttrFlags, CounterRead, EventId, PmuType, Sample, Tid, Timestamp};
 use cgperf_symbols::Processes;
 use hashbrown::HashMap;
 
@@ -19,8 +19,9 @@ struct Instance {
 struct Totals {
     /// The highest that each counter has been read at.
     values: Vec<u64>,
-    /// The clones that have read these counters: the leader's, and the context-switch reader's.
-    streams: [Option<EventId>; 2],
+    /// The clones that have read these counters: the leader's, and those that read at a context
+    /// switch and at the exit.
+    streams: [Option<EventId>; 3],
     /// The thread that they were last read for. A thread that execs can take another's tid.
     thread: (Tid, Timestamp),
     /// The ring's count of losses at the last reading.
@@ -59,7 +60,11 @@ impl Deltas {
             Totals { losses: if unborn { ring.losses } else { 0 }, ..Totals::default() }
         };
         let totals = self.totals.entry(instance).or_insert_with(fresh);
-        let reader = usize::from(writer.event.is_none());
+        let reader = match writer.event {
+            Some(_) => 0,
+            None if writer.attr.pmu == PmuType::TRACEPOINT => 2,
+            None => 1,
+        };
         // Where no stream id tells, a reused tid shows as a leader that has started over.
         let started_over = || {
             let leader = read.values().zip(&totals.values).next();

@@ -20,7 +20,7 @@ use parking_lot::Mutex;
 use rustix::event::epoll;
 
 pub use lane::{CpuRing, Lane};
-pub use route::{BoundFilter, Claim, Inlet};
+pub use route::{BoundFilter, Claim, Inlet, TaskClaim};
 pub use router::{RingHistory, Router};
 pub use trace::{Runner, Trace};
 pub use traced_cpu::{TURN_FIELDS, TracedCpu};

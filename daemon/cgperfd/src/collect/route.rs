@@ -6,12 +6,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use cgperf_filter::{Context, Filter};
 use cgperf_kernel::cgroup::CgroupPath;
 use cgperf_record::{CallChain, CgroupId, Pid, Privilege, RawRecord, Sample, Tid, Timestamp};
+use hashbrown::HashMap;
 use parking_lot::Mutex;
 
 use super::batch::{Batch, BatchTask, Point, PointKind, RowKey, Turn};
 use crate::discovery::Membership;
 use crate::shape::Writer;
-use crate::tracker::World;
+use crate::tracker::{Family, World};
 
 /// A filter, with the cgroups that it names.
 #[derive(Clone, Debug)]
@@ -38,11 +39,19 @@ pub enum Claim {
     UnlessForeign(CgroupPath, CgroupId),
 }
 
+/// The part of a source's samples that is one process's or thread's.
+#[derive(Clone, Debug)]
+pub enum TaskClaim {
+    Process(Arc<Family>),
+    Thread(Tid),
+}
+
 /// What a session tells the collectors.
 pub struct Inlet {
     pub claim: Claim,
     /// Narrows the claim.
     pub membership: Option<Membership>,
+    pub task: Option<TaskClaim>,
     pub filter: Option<BoundFilter>,
     /// Someone wants to see each sample.
     pub wants_points: AtomicBool,
@@ -78,6 +87,8 @@ pub struct Route {
     wants_points: bool,
     needs_credentials: bool,
     woke: bool,
+    /// Which processes are of the claimed family, for this drain.
+    relatives: HashMap<Pid, bool>,
 }
 
 impl Route {
@@ -91,11 +102,13 @@ impl Route {
             wants_points: false,
             needs_credentials,
             woke: false,
+            relatives: HashMap::new(),
         }
     }
 
     pub fn begin_drain(&mut self) {
         self.drain += 1;
+        self.relatives.clear();
         self.wants_points = self.inlet.wants_points.load(Ordering::Relaxed);
     }
 
@@ -108,6 +121,17 @@ impl Route {
     pub fn take(&mut self, empty: Batch) -> Batch {
         self.woke = false;
         std::mem::replace(&mut self.batch, empty)
+    }
+
+    #[inline]
+    pub fn claims_task(&mut self, (pid, tid): (Pid, Tid)) -> bool {
+        match &self.inlet.task {
+            None => true,
+            Some(TaskClaim::Thread(own)) => tid == *own,
+            Some(TaskClaim::Process(family)) => {
+                *self.relatives.entry(pid).or_insert_with(|| family.contains(pid))
+            }
+        }
     }
 
     /// The arrival's task among the batch's, or `None` if the batch has no room for it.
@@ -236,8 +260,11 @@ impl Route {
         let (writer, time, after_loss) = (arrival.writer_index, arrival.time, arrival.after_loss);
         let point = Point { kind, writer, task, time, after_loss, record: 0..0, deltas: 0..0 };
         // Mixed counts are still the session's own, unless others share its events.
-        let deltas =
-            if matches!(self.inlet.claim, Claim::All) { arrival.rises } else { arrival.deltas };
+        let deltas = if matches!(self.inlet.claim, Claim::All) && self.inlet.task.is_none() {
+            arrival.rises
+        } else {
+            arrival.deltas
+        };
         self.batch.add_point(point, record, deltas);
         true
     }

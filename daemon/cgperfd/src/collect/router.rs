@@ -211,6 +211,9 @@ impl Router {
         };
         for &(route, verdict) in &destination.routes {
             let route = &mut self.routes[route];
+            if !route.claims_task(task) {
+                continue;
+            }
             match (verdict, cgroup.1) {
                 (Verdict::Claimed(_), Some(path)) if self.shape.counting => {
                     route.add_counts(&arrival, path)

@@ -2,6 +2,7 @@
 
 use cgperf_kernel::Host;
 use cgperf_kernel::cgroup::CgroupPath;
+
 use cgperf_kernel::event::VendorEvents;
 use cgperf_proto::SessionSpec;
 
@@ -11,13 +12,7 @@ use crate::refusal::{Cause, Refusal};
 
 /// What this host merely lacks is no mistake, since one file may serve a whole fleet.
 fn check_spec(spec: &SessionSpec, config: &Config, host: &Host) -> Result<(), Refusal> {
-    let target = Target {
-        path: CgroupPath::root(),
-        threads: 1,
-        has_children: false,
-        cpuset: None,
-        is_v2: true,
-    };
+    let target = Target::whole_host();
     let world = Circumstances {
         host,
         limits: &config.limits,

@@ -9,7 +9,7 @@ use hashbrown::HashMap;
 use super::NamedTask;
 use super::ledger::Ledger;
 
-pub const UNATTRIBUTED: &str = "[unattributed]";
+pub const UNATTRIBUTED: &str = cgperf_profile::Frame::UNATTRIBUTED;
 pub const FILTERED: &str = "[filtered]";
 
 /// A thread and its time of birth, since tids are reused.

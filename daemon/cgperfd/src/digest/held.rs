@@ -9,6 +9,7 @@ use super::detail::DetailWords;
 use super::ledger::Account;
 use super::{ImageId, NamedTask, Namer};
 use crate::collect::batch::Batch;
+use crate::shape::Writer;
 
 /// A recording's clock can jump ahead, and must not pin a batch for good.
 const MAX_ROUNDS_HELD: u32 = 8;
@@ -76,12 +77,16 @@ impl Held {
         }
     }
 
-    pub fn name_row(&mut self, index: u32, namer: &mut Namer) {
+    pub fn name_row(&mut self, index: u32, writer: &Writer, namer: &mut Namer) {
         if self.stacks[index as usize].is_none() {
             let row = self.batch.rows[index as usize].clone();
             let image = self.name_task(row.key.task, row.time, namer);
-            self.stacks[index as usize] =
-                Some(namer.stack(image, row.key.leaf, &self.batch.bytes[row.chain], row.time));
+            let chain = &self.batch.bytes[row.chain];
+            let checked = writer
+                .frame_pointer_limit
+                .map(|limit| namer.check_chain(image, chain, limit.into(), row.time));
+            let chain = checked.as_deref().unwrap_or(chain);
+            self.stacks[index as usize] = Some(namer.stack(image, row.key.leaf, chain, row.time));
         }
     }
 

@@ -6,7 +6,6 @@ use std::time::{Duration, Instant};
 use cgperf_profile::{Access, Labels, Stack};
 use cgperf_record::{AttrFlags, RawRecord, Sample, SampleFields, Tid, Timestamp};
 use hashbrown::{HashMap, HashSet};
-use parking_lot::Mutex;
 
 use super::absences::Absences;
 use super::branches::KnownRows;
@@ -17,7 +16,6 @@ use super::ledger::Account;
 use super::{DataPlace, Digest, NamedSample, NamedTask, Namer, Outlet, field_value};
 use crate::collect::batch::{Batch, Point, PointKind, slice};
 use crate::shape::Writer;
-use crate::tracker::World;
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(2);
 /// A thread is still counted for a moment after its exit record.
@@ -27,7 +25,6 @@ pub struct Intake {
     pub namer: Namer,
     /// Emptied batches, for the collectors to fill again.
     pub spare: Vec<Batch>,
-    world: Arc<Mutex<World>>,
     held: Vec<Held>,
     absences: Absences,
     swept: Instant,
@@ -40,16 +37,15 @@ struct Round {
     branch_rows: KnownRows,
     counters: Vec<(usize, u64)>,
     unwound: Vec<u8>,
-    /// By the chain that unwinding found.
-    stacks: HashMap<(super::ImageId, Vec<u8>), Stack>,
+    /// By the chain that unwinding found, and since when its addresses have had their meanings.
+    stacks: HashMap<(super::ImageId, Timestamp, Vec<u8>), Stack>,
 }
 
 impl Intake {
-    pub fn new(namer: Namer, world: Arc<Mutex<World>>) -> Self {
+    pub fn new(namer: Namer) -> Self {
         Self {
             namer,
             spare: Vec::new(),
-            world,
             held: Vec::new(),
             absences: Absences::default(),
             swept: Instant::now(),
@@ -137,7 +133,7 @@ impl Intake {
     /// The threads with a carry that have no point after `horizon`.
     fn exited(&self, horizon: Timestamp, digest: &Digest) -> HashSet<ThreadKey> {
         let (world, before) =
-            (self.world.lock(), Timestamp(horizon.0.saturating_sub(AFTERLIFE_NS)));
+            (self.namer.world.lock(), Timestamp(horizon.0.saturating_sub(AFTERLIFE_NS)));
         let has_exited = |&(tid, born): &ThreadKey| world.processes.has_exited(tid, born, before);
         digest.carries.threads().filter(has_exited).collect()
     }
@@ -161,12 +157,13 @@ impl Intake {
             .counts
             .values()
             .for_each(|(cgroup, counts)| digest.add_counts(cgroup, counts.iter().copied()));
+        let shape = digest.shape.clone();
         let mut add = |writer: u32,
                        task: &NamedTask,
                        stack: &Stack,
                        cpu,
                        (samples, period),
-                       namer: &Namer| {
+                       namer: &mut Namer| {
             let Writer { event: Some(event), unwinding, .. } =
                 digest.shape.writers[writer as usize]
             else {
@@ -174,7 +171,7 @@ impl Intake {
             };
             let truncated = unwinding.map(|_| namer.truncate(stack));
             let stack = truncated.as_ref().unwrap_or(stack);
-            digest.truncated_stacks += if namer.is_truncated(stack) { samples } else { 0 };
+            digest.remark(task, stack, samples);
             let account =
                 digest.ledger.account(event, task, stack, cpu, digest.other_detail(writer));
             digest.ledger.add(account, samples, [(event, period)]);
@@ -182,7 +179,7 @@ impl Intake {
         for index in 0..held.batch.rows.len() as u32 {
             let row = held.batch.rows[index as usize].clone();
             if row.samples > 0 {
-                held.name_row(index, &mut self.namer);
+                held.name_row(index, &shape.writers[row.key.writer as usize], &mut self.namer);
             }
             if let (Some(task), Some(stack)) = (held.task(row.key.task), held.stack(index)) {
                 add(
@@ -191,13 +188,13 @@ impl Intake {
                     stack,
                     row.key.cpu,
                     (row.samples, row.period),
-                    &self.namer,
+                    &mut self.namer,
                 );
             }
         }
         for (&writer, &sums) in &held.batch.overflow {
             let (task, stack) = Digest::other_task();
-            add(writer, &task, &stack, None, sums, &self.namer);
+            add(writer, &task, &stack, None, sums, &mut self.namer);
         }
     }
 
@@ -264,7 +261,7 @@ impl Intake {
             }
         };
         if writer.unwinding.is_none() {
-            held.name_row(row, &mut self.namer);
+            held.name_row(row, writer, &mut self.namer);
         }
         let (mut raw, _) = RawRecord::split(slice(&held.batch.bytes, &point.record)).ok()?;
         let mut sample = Sample::parse(raw, &writer.attr).ok()?;
@@ -284,11 +281,13 @@ impl Intake {
                 raw = RawRecord::split(&round.unwound).ok()?.0;
                 sample = Sample::parse(raw, &writer.kept_attr()).ok()?;
             }
-            let mut name =
-                |(image, chain): &(_, Vec<u8>)| self.namer.stack(*image, leaf, chain, point.time);
+            let mut name = |(image, _, chain): &(_, _, Vec<u8>)| {
+                self.namer.stack(*image, leaf, chain, point.time)
+            };
+            let key = (image, held.batch.tasks[point.task as usize].task.span.from, chain);
             unwound = Some(match leaf {
-                Some(_) => name(&(image, chain)),
-                None => round.stacks.entry((image, chain)).or_insert_with_key(name).clone(),
+                Some(_) => name(&key),
+                None => round.stacks.entry(key).or_insert_with_key(name).clone(),
             });
         }
         let (origin, address) = (
@@ -329,7 +328,7 @@ impl Intake {
                 ))
             });
             digest.add_sample(own, &named);
-            digest.truncated_stacks += u64::from(self.namer.is_truncated(named.stack));
+            digest.remark(named.task, named.stack, 1);
             account = Some(own).filter(|_| !writer.has_detail() && unwound.is_none());
         }
         if let (Some(branches), true) = (&mut digest.branches, writer.records_branches()) {

@@ -90,7 +90,9 @@ impl Latencies {
         }
         let keys = [&table.keys[..], &Key::WEIGHTS[..1]].concat();
         let mut histograms = HashMap::<Vec<Value>, BTreeMap<Option<u64>, u64>>::new();
-        for mut row in self.profile.query(&keys, &Snapshot::default(), false).rows {
+        for mut row in
+            self.profile.query(&cgperf_profile::Query::by(&keys), &Snapshot::default()).rows
+        {
             let cycles =
                 if let Some(Value::Number(cycles)) = row.cells.pop() { Some(cycles) } else { None };
             histograms.entry(row.cells).or_default().insert(cycles, row.own.samples);
@@ -135,7 +137,7 @@ struct Line {
 pub fn describe_cache_lines(profile: &Profile, table: &mut Table) {
     let keys = [&table.keys[..], &[Key::TID, Key::CACHE_LINE_OFFSET, Key::LINE]].concat();
     let mut lines = HashMap::<Vec<Value>, Line>::new();
-    for mut row in profile.query(&keys, &Snapshot::default(), false).rows {
+    for mut row in profile.query(&cgperf_profile::Query::by(&keys), &Snapshot::default()).rows {
         if let [Value::Number(tid), Value::Number(offset), code] =
             &row.cells.split_off(table.keys.len())[..]
         {

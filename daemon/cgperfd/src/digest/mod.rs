@@ -15,7 +15,7 @@ use std::sync::Arc;
 
 use cgperf_filter::Credentials;
 use cgperf_kernel::cgroup::CgroupPath;
-use cgperf_profile::{Key, Labels, Snapshot, Stack, Table, Value};
+use cgperf_profile::{Key, Labels, Query, Remarked, Remarks, Snapshot, Stack, Table, Value};
 use cgperf_record::{RawRecord, Sample, Timestamp};
 
 use branches::BranchSums;
@@ -67,7 +67,8 @@ pub struct Digest {
     carries: Carries,
     details: Vec<DetailKeys>,
     pub tally: Tally,
-    pub truncated_stacks: u64,
+    /// The truncated stacks and the hints of all of its samples.
+    pub remarks: Remarks,
     /// For each event, what threads outside the cgroup counted.
     pub foreign_counts: Vec<u64>,
     /// Samples whose fields or branches there was no room to look at.
@@ -93,7 +94,7 @@ impl Digest {
             carries: Carries::new(shape.events.len()),
             details: shape.writers.iter().map(|writer| DetailKeys::new(shape, writer)).collect(),
             tally: Tally::default(),
-            truncated_stacks: 0,
+            remarks: Remarks::default(),
             foreign_counts: vec![0; shape.events.len()],
             unseen: 0,
             budget,
@@ -121,6 +122,11 @@ impl Digest {
 
     pub fn samples(&self) -> u64 {
         self.ledger.total.samples
+    }
+
+    fn remark(&mut self, task: &NamedTask, stack: &Stack, samples: u64) {
+        let row = Remarked { task: &task.labels, stack, samples, values: &[] };
+        self.remarks.add(&row, std::iter::empty(), true);
     }
 
     pub fn folded(&self) -> u64 {
@@ -203,20 +209,23 @@ impl Digest {
     }
 
     /// `since` is that of an earlier call with the same keys, and is brought up to date.
-    pub fn query(&self, keys: &[Key], since: Option<&mut Snapshot>, callers: bool) -> Table {
+    pub fn query(&self, query: &Query, since: Option<&mut Snapshot>) -> Table {
+        let keys = &query.keys;
         let branches =
             self.branches.as_ref().and_then(|sums| Some((sums, sums.profile_for(keys)?)));
         let profile = branches.map_or(&self.ledger.profile, |(_, profile)| profile);
         // What describes a row cannot be added up from interval to interval.
-        let is_whole = since.is_none();
+        let is_whole = since.is_none() && query.selects.is_none();
         let of_lines = memory::cache_line_keys(keys).filter(|_| is_whole);
         let before =
             since.map(|since| std::mem::replace(since, profile.snapshot())).unwrap_or_default();
-        let mut table = profile.query(
-            of_lines.as_deref().unwrap_or(keys),
-            &before,
-            callers && branches.is_none(),
-        );
+        let asked = Query {
+            keys: of_lines.as_deref().unwrap_or(keys).to_vec(),
+            callers: query.callers && branches.is_none(),
+            ..query.clone()
+        };
+        let mut table = profile.query(&asked, &before);
+        table.remarks.is_exact = self.shape.is_exact(query.has_code());
         table.ratios.extend(self.ledger.average_latency());
         match (branches, &self.ledger.latencies) {
             (Some((sums, _)), _) => sums.finish(&mut table),
@@ -230,14 +239,14 @@ impl Digest {
     /// The sums as they would be if the session ended now.
     pub fn query_as_if_settled(
         &mut self,
-        keys: &[Key],
-        callers: bool,
+        query: &Query,
+        since: Option<&mut Snapshot>,
         counted: &[Option<u64>],
     ) -> Table {
         let open: Vec<_> =
             self.carries.waiting().cloned().chain([self.remainder(counted)]).collect();
         open.iter().for_each(|carry| carry.book(&mut self.ledger, &self.carries.unattributed));
-        let table = self.query(keys, None, callers);
+        let table = self.query(query, since);
         open.iter()
             .for_each(|carry| carry.negated().book(&mut self.ledger, &self.carries.unattributed));
         table

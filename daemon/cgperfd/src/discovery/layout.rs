@@ -35,6 +35,13 @@ impl<'a> Owner<'a> {
     pub fn of(path: &'a str) -> Self {
         let mut owner = Self::default();
         for name in path.split('/') {
+            // Without its systemd driver, a runtime puts SLICE:PREFIX:ID under its own unit.
+            if let [slice, _, id] = name.split(':').collect::<Vec<_>>()[..]
+                && is_container_id(id)
+            {
+                owner = Self { container_id: Some(id), pod_uid: pod_uid(slice), ..Self::default() };
+                continue;
+            }
             if let Some(uid) = pod_uid(name) {
                 owner = Self { pod_uid: Some(uid), ..Self::default() };
             }
@@ -80,6 +87,17 @@ mod tests {
             ("/kubepods.slice/kubepods-podU_D.slice/crio-conmon-ID.scope", false, true),
             ("/kubepods/besteffort/podUID/ID", true, true),
             (
+                "/system.slice/containerd.service/kubepods-burstable-podU_D.slice:cri-containerd:ID",
+                true,
+                true,
+            ),
+            (
+                "/system.slice/containerd.service/kubepods-podU_D.slice:cri-containerd:ID/init",
+                true,
+                true,
+            ),
+            ("/system.slice/containerd.service/system.slice:docker:ID", true, false),
+            (
                 "/docker-NODE.scope/kubelet.slice/kubelet-kubepods-podU_D.slice/cri-containerd-ID.scope",
                 true,
                 true,
@@ -107,6 +125,10 @@ mod tests {
         assert_eq!(
             Owner::of(&format!("/kubepods/pod{}", "a".repeat(32))).pod_uid,
             Some("a".repeat(32))
+        );
+        assert_eq!(
+            Owner::of(&format!("/containerd.service/a.slice:cri-containerd:{id}")).unit,
+            None
         );
         assert_eq!(Owner::of("/nomad.slice/share.slice/0a-1b.web.scope").nomad_task, Some("web"));
         let stems =

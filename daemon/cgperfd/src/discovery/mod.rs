@@ -16,7 +16,7 @@ use cgperf_record::spelling::suggest;
 use hashbrown::HashMap;
 use parking_lot::Mutex;
 
-use names::{Names, STANDARD_LABELS, label_name};
+use names::{Names, Pending, STANDARD_LABELS, label_name};
 
 use crate::config::Discovery;
 
@@ -129,11 +129,11 @@ struct Knowledge {
     config: Discovery,
     exclusions: Vec<Selector>,
     sources: [Remembered; 3],
-    labels: HashMap<String, (Labels, bool)>,
+    labels: HashMap<String, (Labels, Pending)>,
 }
 
 impl Knowledge {
-    fn labels_of(&mut self, path: &str) -> (Labels, bool) {
+    fn labels_of(&mut self, path: &str) -> (Labels, Pending) {
         if self.labels.len() > MAX_REMEMBERED {
             self.labels.clear();
         }
@@ -238,6 +238,7 @@ impl Catalog {
 }
 
 /// Which of the cgroups under its own a session wants.
+#[derive(Clone)]
 pub struct Membership {
     pub catalog: Arc<Catalog>,
     pub selector: Selector,
@@ -253,14 +254,21 @@ impl Membership {
     /// `None` if that depends on names that have not been learnt.
     pub fn includes(&self, path: &CgroupPath) -> Option<bool> {
         let knowledge = &mut *self.catalog.knowledge.lock();
-        let (labels, is_pending) = knowledge.labels_of(&path.to_string());
-        let needs_names = self
-            .selector
+        let (labels, pending) = knowledge.labels_of(&path.to_string());
+        let awaits = |label: &str| match label {
+            "cgroup" | "unit" | "container_id" => false,
+            "container" | "image" | "service_name" => pending.pod || pending.container,
+            _ => pending.pod,
+        };
+        // What is known of it may rule it out already.
+        let mut known = self.selector.clone();
+        self.selector
             .labels()
-            .any(|label| !["cgroup", "unit", "container_id"].contains(&label));
+            .filter(|label| awaits(label))
+            .for_each(|label| drop(known.split_off(label)));
+        let is_pending = self.selector.labels().any(awaits) && known.matches(&labels);
         let is_excluded = self.obeys_exclusions
             && knowledge.exclusions.iter().any(|selector| selector.matches(&labels));
-        (is_excluded || !is_pending || !needs_names)
-            .then(|| !is_excluded && self.selector.matches(&labels))
+        (is_excluded || !is_pending).then(|| !is_excluded && self.selector.matches(&labels))
     }
 }

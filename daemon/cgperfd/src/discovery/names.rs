@@ -104,8 +104,15 @@ fn service_name(
     }
 }
 
-/// With whether some source may yet name the cgroup. The first of `sources` to know is believed.
-pub fn labels_of(path: &str, sources: &[&Names], config: &Discovery) -> (Labels, bool) {
+/// Which of a cgroup's names some source may yet tell.
+#[derive(Clone, Copy)]
+pub struct Pending {
+    pub pod: bool,
+    pub container: bool,
+}
+
+/// The first of `sources` to know is believed.
+pub fn labels_of(path: &str, sources: &[&Names], config: &Discovery) -> (Labels, Pending) {
     let owner = Owner::of(path);
     let container =
         owner.container_id.and_then(|id| sources.iter().find_map(|names| names.containers.get(id)));
@@ -136,17 +143,16 @@ pub fn labels_of(path: &str, sources: &[&Names], config: &Discovery) -> (Labels,
             .filter_map(|(name, value)| Some((name.to_owned(), value?))),
     );
     all.insert(Key::CGROUP.to_string(), path);
-    let is_pending = match owner.pod_uid {
-        Some(_) => pod.is_none(),
-        None => {
-            owner.container_id.is_some() && container.is_none() && config.docker_socket.is_some()
-        }
+    let has_source = owner.pod_uid.is_some() || config.docker_socket.is_some();
+    let pending = Pending {
+        pod: owner.pod_uid.is_some() && pod.is_none(),
+        container: has_source && owner.container_id.is_some() && container.is_none(),
     };
     (
         all.into_iter()
             .filter(|(_, value)| !value.is_empty())
             .map(|(name, value)| (Key::new(name), value.into()))
             .collect(),
-        is_pending,
+        pending,
     )
 }

@@ -57,7 +57,7 @@ fn flame(sides: &[&Merged], max_nodes: Option<i64>) -> (Vec<String>, Vec<Level>,
         .map_or(DEFAULT_NODES, |most| (most as usize).min(MAX_NODES));
     let tree =
         CallTree::of(&sides.iter().map(|side| (&side.table, side.weight)).collect::<Vec<_>>())
-            .pruned(most);
+            .pruned(most, "other");
     let (names, levels) = tree.levels();
     let nodes = levels.iter().flat_map(|level| level.chunks(1 + 3 * sides.len()));
     let max_self =
@@ -75,8 +75,11 @@ impl Querier<'_> {
         else {
             return Ok(Merged::default());
         };
-        let (mut table, session) =
-            past.summarize(span_of(asked.start, asked.end), &[Key::STACK], &selector, false);
+        let (mut table, session) = past.summarize(
+            span_of(asked.start, asked.end),
+            &cgperf_profile::Query::by(&[Key::STACK]),
+            &selector,
+        );
         let (weight, call_site) = (
             table.events.iter().position(|event| Some(&event.name) == kind.event.as_ref()),
             asked.stack_trace_selector.clone().unwrap_or_default(),

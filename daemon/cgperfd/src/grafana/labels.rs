@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use cgperf_history::Selector;
 use cgperf_profile::Key;
 use hashbrown::HashSet;
 
@@ -16,6 +17,17 @@ const MAX_SETS: usize = 50_000;
 
 type Set = BTreeMap<String, String>;
 
+/// Each is compared with every label of every series.
+fn check_label_count(names: &[String]) -> Result<(), Refusal> {
+    const MAX_LABELS: usize = 256;
+    if names.len() > MAX_LABELS {
+        return Err(
+            Cause::Invalid.at("", format!("a request may name {MAX_LABELS} labels; name fewer"))
+        );
+    }
+    Ok(())
+}
+
 fn pairs(set: impl IntoIterator<Item = (String, String)>) -> Vec<LabelPair> {
     set.into_iter().map(|(name, value)| LabelPair { name, value }).collect()
 }
@@ -28,10 +40,14 @@ impl Querier<'_> {
         (start, end): (i64, i64),
         reduce: impl Fn(Set) -> Set,
     ) -> Result<BTreeSet<Set>, Refusal> {
-        let typed = matchers.iter().map(String::as_str).chain(matchers.is_empty().then_some(""));
-        let selectors = typed
-            .map(|typed| self.selector(typed).map(|mut it| (TypeSelector::split_from(&mut it), it)))
-            .collect::<Result<Vec<_>, _>>()?;
+        let mut parsed = Selector::parse_all(matchers).map_err(|why| Cause::Invalid.at("", why))?;
+        if parsed.is_empty() {
+            parsed.push(Selector::default());
+        }
+        let selectors: Vec<_> = parsed
+            .into_iter()
+            .map(|mut it| (TypeSelector::split_from(&mut it), self.caller.narrow(it)))
+            .collect();
         let mut sets = BTreeSet::new();
         for (past, kinds) in self.histories() {
             past.read(span_of(start, end), |window| {
@@ -82,6 +98,7 @@ impl Querier<'_> {
     }
 
     pub fn series(self, asked: SeriesRequest) -> Result<SeriesResponse, Refusal> {
+        check_label_count(&asked.label_names)?;
         let is_wanted = |(name, _): &(String, String)| {
             asked.label_names.is_empty() || asked.label_names.contains(name)
         };
@@ -97,6 +114,7 @@ impl Querier<'_> {
         self,
         asked: SelectSeriesRequest,
     ) -> Result<SelectSeriesResponse, Refusal> {
+        check_label_count(&asked.group_by)?;
         let step = Duration::try_from_secs_f64(asked.step).ok().filter(|step| {
             (Duration::from_millis(1)..Duration::from_hours(1 << 20)).contains(step)
         });

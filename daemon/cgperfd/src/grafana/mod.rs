@@ -26,15 +26,10 @@ struct Querier<'a> {
 
 /// Calls without times get the last hour.
 fn span_of(start: i64, end: i64) -> Span {
-    let end = if end > 0 { UnixMs(end as u64) } else { UnixMs::MAX };
     let an_hour_ago = UnixMs::now().minus(std::time::Duration::from_hours(1));
     Span {
-        start: if start <= 0 && end == UnixMs::MAX {
-            an_hour_ago
-        } else {
-            UnixMs(start.max(0) as u64)
-        },
-        end,
+        start: if start <= 0 && end <= 0 { an_hour_ago } else { UnixMs(start.max(0) as u64) },
+        end: if end > 0 { UnixMs(end as u64) } else { crate::query::present() },
     }
 }
 

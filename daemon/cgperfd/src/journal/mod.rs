@@ -2,26 +2,27 @@
 
 mod losses;
 mod services;
-mod throttling;
+
+mod timer;
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use cgperf_history::{Appender, Column, Entry, Losses, Span, UnixMs, Window};
-use cgperf_kernel::cgroup::Cgroup;
-use cgperf_profile::{Frame, Key, Labels, Row, Snapshot, Stack, Value};
+use cgperf_history::{Appender, Column, Entry, Losses, Moment, Starvations, Window};
+
+use cgperf_profile::{Frame, Key, Labels, Query, Row, Snapshot, Stack, Value};
 use cgperf_proto as api;
 use hashbrown::HashMap;
 
 pub use losses::accounting_of;
 pub use services::Services;
-use throttling::Throttling;
+
+pub use timer::WINDOW;
+use timer::WindowTimer;
 
 use crate::digest::Digest;
 use crate::discovery::Catalog;
 use crate::shape::Shape;
-
-pub const WINDOW: Duration = Duration::from_secs(10);
 
 pub struct Journal {
     pub services: Arc<Services>,
@@ -32,22 +33,18 @@ pub struct Journal {
     pub trouble: Option<String>,
     /// For the open window.
     pub notes: Vec<String>,
+    pub starvation: Starvations,
     appender: Appender,
     catalog: Arc<Catalog>,
-    throttling: Throttling,
-    opened: (UnixMs, Instant),
+
+    timer: WindowTimer,
     /// The session's sums and losses when the window opened.
     sums: Snapshot,
     losses: Losses,
 }
 
 impl Journal {
-    pub fn new(
-        appender: Appender,
-        catalog: &Arc<Catalog>,
-        cgroup: &Cgroup,
-        max_series: usize,
-    ) -> Self {
+    pub fn new(appender: Appender, catalog: &Arc<Catalog>, max_series: usize) -> Self {
         Self {
             services: Arc::new(Services::new(max_series)),
             dropped: 0,
@@ -56,22 +53,15 @@ impl Journal {
             notes: Vec::new(),
             appender,
             catalog: catalog.clone(),
-            throttling: Throttling::new(cgroup),
-            opened: (UnixMs::now(), Instant::now()),
+            starvation: Starvations::default(),
+            timer: WindowTimer::new(Moment::now()),
             sums: Snapshot::default(),
             losses: Losses::new(),
         }
     }
 
-    /// Windows end on round times, so that those of all hosts line up.
     pub fn time_to_close(&self) -> Duration {
-        let now = UnixMs::now();
-        let was_clock_set_back = now.plus(WINDOW) < self.opened.0;
-        if was_clock_set_back {
-            Duration::ZERO
-        } else {
-            self.opened.0.floor(WINDOW).plus(WINDOW).since(now)
-        }
+        self.timer.time_to_close(Moment::now())
     }
 
     /// The digest has forgotten its rows.
@@ -79,18 +69,15 @@ impl Journal {
         self.sums = Snapshot::default();
     }
 
-    /// The window as it would be if it closed now, but for its throttling.
+    /// The window as it would be if it closed now.
     pub fn open_window(
         &self,
         digest: &Digest,
         shape: &Shape,
         accounting: &api::Accounting,
     ) -> Window {
-        let table = digest.query(
-            &[Key::CGROUP, Key::COMM, Key::EVENT, Key::STACK],
-            Some(&mut self.sums.clone()),
-            false,
-        );
+        let query = Query::by(&[Key::CGROUP, Key::COMM, Key::EVENT, Key::STACK]);
+        let table = digest.query(&query, Some(&mut self.sums.clone()));
         let counted: Vec<_> = (0..shape.events.len())
             .filter(|&event| {
                 !accounting.not_counted.iter().any(|name| **name == *shape.events[event].name)
@@ -137,17 +124,15 @@ impl Journal {
             event: table.events[event].clone(),
             generic_name: shape.events[event].generic_name.clone(),
         };
-        let (start, opened) = self.opened;
         Window {
-            span: Span {
-                start,
-                end: Some(UnixMs::now())
-                    .filter(|now| *now > start)
-                    .unwrap_or(start.plus(opened.elapsed().max(Duration::from_millis(1)))),
-            },
+            span: self.timer.span(Moment::now()),
             columns: counted.iter().map(column).collect(),
             entries: table.rows.iter().filter_map(entry).collect(),
-            throttled: Vec::new(),
+            starvation: self
+                .starvation
+                .iter()
+                .map(|(cgroup, it)| (self.catalog.labels_of(cgroup), *it))
+                .collect(),
             losses: losses::since(&self.losses, accounting),
             notes: self.notes.clone(),
         }
@@ -163,21 +148,21 @@ impl Journal {
         // Its labels are for good, so a pod of the last second must have its name by now.
         self.catalog.read_logs();
         let accounting = session.accounting.clone().unwrap_or_default();
-        let (mut window, now) = (self.open_window(digest, shape, &accounting), UnixMs::now());
-        let next = if now < window.span.start { now } else { now.floor(WINDOW) };
-        if !is_last && next > window.span.start {
-            window.span.end = next;
+        let (mut window, now) = (self.open_window(digest, shape, &accounting), Moment::now());
+        let has_jumped = self.timer.has_jumped(now);
+        window.span = self.timer.close(now, is_last);
+        if has_jumped {
+            tracing::warn!(
+                session = session.name,
+                "the clock jumped from {} to {}, which is a gap in the history",
+                window.span.end,
+                now.wall
+            );
         }
         window.compact();
-        let throttled = self
-            .throttling
-            .rises(window.entries.iter().map(|entry| entry.task.text(Key::CGROUP.as_ref())));
-        window.throttled = throttled
-            .into_iter()
-            .map(|(path, time)| (self.catalog.labels_of(&path.to_string()), time.as_nanos() as u64))
-            .collect();
+        self.starvation = Starvations::default();
         self.sums = digest.profile().snapshot();
-        self.opened = (next, Instant::now());
+
         self.notes.clear();
         Arc::make_mut(&mut self.services).add(&window);
 

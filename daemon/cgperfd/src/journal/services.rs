@@ -136,9 +136,11 @@ impl Services {
         self.by_name.iter_mut().for_each(|(name, service)| {
             service.rank(leaves.remove(&**name).unwrap_or_default(), places)
         });
-        window.throttled.iter().for_each(|(task, time)| {
-            self.admit(task.text(Key::SERVICE.as_ref())).throttled_ns += time
-        });
+        for (task, starvation) in
+            window.starvation.iter().filter(|(_, it)| it.throttled_ns > 0 && !it.is_above)
+        {
+            self.admit(task.text(Key::SERVICE.as_ref())).throttled_ns += starvation.throttled_ns;
+        }
     }
 }
 

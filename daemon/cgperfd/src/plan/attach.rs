@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
+use cgperf_kernel::CpuList;
 use cgperf_kernel::event::Software;
 use cgperf_proto::Attach;
 use cgperf_record::{AttrFlags, Rate};
 
-use super::{Group, Planner};
+use super::{Group, Member, Planner, TargetKind};
 use crate::refusal::{Cause, Refusal};
 
 /// Beyond this many sessions with cgroup events of their own, new ones share where they can.
@@ -19,13 +20,31 @@ const COUNTER_TIMER: Duration = Duration::from_millis(10);
 /// Making and freeing one inherited event.
 pub(super) const CLONE_TIME: Duration = Duration::from_micros(2);
 
+/// A host-wide event of another kind would run for every occurrence in every cgroup.
+fn is_timed(member: &Member) -> bool {
+    member.pmu.is_some() || Software::is_clock(&member.attr)
+}
+
 impl Planner<'_> {
     pub(super) fn attach(&mut self, filtered: bool) -> Result<Attach, Refusal> {
         if self.spec.counting {
             return self.attach_counters();
         }
         let reads = self.groups.iter().any(Group::is_read);
+        let is_task = self.world.target.kind.is_task();
         let attach = match self.spec.attach() {
+            Attach::Unspecified if is_task && self.is_off_cpu() => Attach::Cgroup,
+            Attach::Unspecified if is_task => match self.tasks_obstacle(reads) {
+                Some(why) => {
+                    self.note(format!("Its samples are picked from those of wider events, which stand in for `tasks` mode: {why}."));
+                    if !filtered && !reads && self.samplers().all(is_timed) {
+                        Attach::Shared
+                    } else {
+                        Attach::Cgroup
+                    }
+                }
+                None => Attach::Tasks,
+            },
             Attach::Unspecified if reads => match self.tasks_obstacle(reads) {
                 Some(why) => {
                     self.note(format!("A cgroup group that is read at each context switch stands in for `tasks` mode: {why}."));
@@ -45,6 +64,9 @@ impl Planner<'_> {
             },
             chosen => chosen,
         };
+        if is_task && attach == Attach::Cgroup {
+            self.note("It is profiled only while it stays in its cgroup.");
+        }
         self.groups = self.groups_for(attach);
         if reads {
             self.note(
@@ -60,11 +82,10 @@ impl Planner<'_> {
         let many = self.world.load.cgroup_sessions >= FEW_CGROUP_SESSIONS;
         let whole_host = self.world.target.path.parent().is_none();
         let lasting = self.spec.duration_ns.is_none() && (many || self.world.declared);
-        // A host-wide software event would run for every occurrence in every cgroup.
-        let timed =
-            |member: &super::Member| member.pmu.is_some() || Software::is_clock(&member.attr);
-        (lasting || whole_host)
-            && self.samplers().all(|member| slow(member.attr.rate) && timed(member))
+        let is_cheap =
+            (lasting || whole_host) && self.samplers().all(|member| slow(member.attr.rate));
+        (is_cheap || self.world.target.kind == TargetKind::Replicas)
+            && self.samplers().all(is_timed)
     }
 
     /// A group's counters are per CPU, or per thread and CPU. Reading them at each context switch
@@ -76,27 +97,42 @@ impl Planner<'_> {
             groups.iter_mut().for_each(|group| group.cpus = group.cpus.intersection(cpuset));
             groups.retain(|group| !group.cpus.is_empty());
         }
-        let pinned_to_one = attach == Attach::Tasks
-            && groups.iter().map(|group| group.cpus.len()).sum::<usize>() == 1;
+        let is_inherited = attach == Attach::Tasks && self.world.target.kind != TargetKind::Thread;
         for group in &mut groups {
-            if group.is_read() && !pinned_to_one {
+            if group.is_read() {
                 let mut reader = self.reader(Software::ContextSwitches, 1);
                 // Exit records say whose the last switch is, which no longer carries a tid.
                 reader.attr.flags.set(AttrFlags::TASK, attach != Attach::Tasks);
                 group.members.push(reader);
+                group.members.extend(self.exit_reader().filter(|_| attach == Attach::Tasks));
             }
             for member in &mut group.members {
-                member.attr.flags.set(AttrFlags::INHERIT, attach == Attach::Tasks);
+                member.attr.flags.set(AttrFlags::INHERIT, is_inherited);
             }
         }
         groups
+    }
+
+    /// A thread's events are gone by its last context switch, so they are read as it exits.
+    fn exit_reader(&self) -> Option<Member> {
+        let format = self.world.host.tracefs.as_ref()?.format("sched", "sched_process_exit")?;
+        Some(self.tracepoint_reader(format.id, "sched:sched_process_exit"))
+    }
+
+    pub(super) fn note_unread_exits(&mut self) {
+        if self.groups.iter().any(Group::is_read) && self.exit_reader().is_none() {
+            self.note("Without tracefs, what a thread counts just before it exits is [unattributed]; mount it at /sys/kernel/tracing and restart cgperfd.");
+        }
     }
 
     fn tasks_obstacle(&self, reads: bool) -> Option<String> {
         let (limits, threads) = (self.world.limits, self.world.target.threads);
         let events = events_per_owner(&self.groups_for(Attach::Tasks));
         let (descriptors, fork_time) = (threads.max(1) * events, CLONE_TIME * events as u32);
-        if reads && !self.world.host.features.inherited_reads {
+        let (host, kind) = (self.world.host, self.world.target.kind);
+        if host.has_own_pid_namespace && !kind.is_task() {
+            Some("the daemon cannot see threads outside its pid namespace".into())
+        } else if reads && !host.features.inherited_reads && kind != TargetKind::Thread {
             Some(
                 "this kernel cannot read an inherited group in a sample, which needs Linux 6.12"
                     .into(),
@@ -118,18 +154,39 @@ impl Planner<'_> {
         }
     }
 
+    /// Counters need no rings, so one set follows a thread to every CPU.
+    fn attach_task_counters(&mut self) -> Result<Attach, Refusal> {
+        if !matches!(self.spec.attach(), Attach::Unspecified | Attach::Tasks) {
+            return Err(Cause::Precondition.at("spec.attach", "only a process's own events can count it alone; leave out --attach, or use --cgroup-of"));
+        }
+        let is_inherited = self.world.target.kind == TargetKind::Process;
+        for group in &mut self.groups {
+            group.cpus = CpuList::any();
+            group
+                .members
+                .iter_mut()
+                .for_each(|member| member.attr.flags.set(AttrFlags::INHERIT, is_inherited));
+        }
+        Ok(Attach::Tasks)
+    }
+
     fn attach_counters(&mut self) -> Result<Attach, Refusal> {
+        if self.world.target.kind.is_task() {
+            return self.attach_task_counters();
+        }
         let (target, features) = (&self.world.target, self.world.host.features);
         let merged = self.merged_for_sharing();
         let on_pmu =
             |group: &Group| group.members.iter().filter(|member| member.pmu.is_some()).count();
         let fits = merged.iter().all(|group| on_pmu(group) <= SURE_HARDWARE_COUNTERS);
-        let wanted = target.has_children || self.world.load.cgroup_sessions >= FEW_CGROUP_SESSIONS;
+        let wanted = target.has_children
+            || target.kind == TargetKind::Replicas
+            || self.world.load.cgroup_sessions >= FEW_CGROUP_SESSIONS;
         let refuse = |message| Err(Cause::Precondition.at("spec.attach", message));
         let attach = match self.spec.attach() {
             Attach::Tasks => {
                 return refuse(
-                    "counting is per cgroup, not per thread; use --attach cgroup or shared",
+                    "a cgroup is not counted thread by thread; use --attach cgroup or shared, or name a process with -p",
                 );
             }
             Attach::Shared if !features.cgroup_switches => {

@@ -148,10 +148,22 @@ impl Planner<'_> {
         }
     }
 
+    /// Likewise, for each hit of a tracepoint.
+    pub(super) fn tracepoint_reader(&self, id: u64, name: &str) -> Member {
+        let reader = self.reader(Software::Dummy, 1);
+        Member {
+            attr: Attr { pmu: PmuType::TRACEPOINT, config: [id, 0, 0, 0, 0], ..reader.attr },
+            name: name.into(),
+            ..reader
+        }
+    }
+
     fn rate(&self, event: &Event, attr: &Attr) -> Result<Rate, Refusal> {
         let asked = self.spec.period.map(Rate::Period).or(self.spec.frequency.map(Rate::Frequency));
         let default = match attr.pmu {
             PmuType::TRACEPOINT => Rate::Period(1),
+            // They come in bursts, and a period that adapts would give a burst to whatever follows it.
+            PmuType::SOFTWARE if !Software::is_clock(attr) => Rate::Period(1),
             kind if self.world.host.pmus.iter().any(|pmu| pmu.kind == kind && pmu.is_spe()) => {
                 Rate::Period(super::spe::DEFAULT_PERIOD)
             }

@@ -29,7 +29,7 @@ use crate::config::Limits;
 use crate::refusal::{Cause, Refusal};
 use crate::shape::{Shape, Writer};
 
-/// The cgroup as it was when the plan was asked for.
+/// What is to be profiled, as it was when the plan was asked for.
 #[derive(Clone, Debug)]
 pub struct Target {
     pub path: CgroupPath,
@@ -37,6 +37,39 @@ pub struct Target {
     pub has_children: bool,
     pub cpuset: Option<CpuList>,
     pub is_v2: bool,
+    /// How many CPUs its quota lets it keep busy.
+    pub quota_cpus: Option<f64>,
+    pub kind: TargetKind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TargetKind {
+    Cgroup,
+    /// Labels that are likely to match more cgroups, which shared events cover from their start.
+    Replicas,
+    Process,
+    Thread,
+}
+
+impl Target {
+    /// For a plan that is not for any particular cgroup.
+    pub fn whole_host() -> Self {
+        Self {
+            path: CgroupPath::root(),
+            threads: 1,
+            has_children: false,
+            cpuset: None,
+            is_v2: true,
+            quota_cpus: None,
+            kind: TargetKind::Cgroup,
+        }
+    }
+}
+
+impl TargetKind {
+    pub fn is_task(self) -> bool {
+        matches!(self, Self::Process | Self::Thread)
+    }
 }
 
 /// What other sessions already take.
@@ -148,6 +181,9 @@ pub fn plan(spec: &SessionSpec, world: &Circumstances<'_>) -> Result<Plan, Refus
     } else {
         planner.add_samplers(filter.as_ref())?
     };
+    if attach == Attach::Tasks && !spec.counting {
+        planner.note_unread_exits();
+    }
     let cost = planner.cost(attach)?;
     check_privileges(world.host)?;
 
@@ -193,7 +229,7 @@ impl Group {
     }
 
     /// One for each member that writes, in order.
-    fn writers(&self, shape: &Shape) -> Vec<Writer> {
+    fn writers(&self, shape: &Shape, max_stack: u16) -> Vec<Writer> {
         let events = || self.members.iter().map(|member| member.role.event());
         let flagged = |member: &&Member| member.attr.branch_filter.contains(BranchFilter::COUNTERS);
         let slots: Vec<_> =
@@ -203,15 +239,18 @@ impl Group {
             let counters =
                 self.branch_counters.filter(|_| attr.fields.contains(SampleFields::BRANCH_STACK));
             attr.branch_filter.set(BranchFilter::COUNTERS, counters.is_some());
-            Writer {
+            let limit = if attr.max_stack == 0 { max_stack } else { attr.max_stack };
+            let writer = Writer {
                 reads: events().filter(|_| attr.fields.contains(SampleFields::READ)).collect(),
                 branch_counters: counters.map(|packing| (packing, slots.clone())),
                 is_tracepoint: event.is_some_and(|event| shape.events[event].tracepoint.is_some()),
                 unwinding: member.unwinding,
+                frame_pointer_limit: None,
                 absences: None,
                 attr,
                 event,
-            }
+            };
+            Writer { frame_pointer_limit: writer.walks_frame_pointers().then_some(limit), ..writer }
         };
         self.members.iter().filter(|member| member.role.writes()).map(writer).collect()
     }
@@ -293,8 +332,9 @@ impl Planner<'_> {
         let attach = self.attach(filter.is_some())?;
         let filter_in = self.place_filter(filter, attach)?;
         self.identify_writers();
+        let max_stack = u16::try_from(self.world.host.max_stack).unwrap_or(u16::MAX);
         self.shape.writers =
-            self.groups.iter().flat_map(|group| group.writers(&self.shape)).collect();
+            self.groups.iter().flat_map(|group| group.writers(&self.shape, max_stack)).collect();
         self.shape
             .writers
             .iter_mut()

@@ -2,7 +2,7 @@
 
 use cgperf_kernel::event::Software;
 use cgperf_proto::Attach;
-use cgperf_record::{Attr, AttrFlags, PmuType, SampleFields as F};
+use cgperf_record::{AttrFlags, SampleFields as F};
 
 use super::{Group, Member, Planner, Role};
 use crate::refusal::{Cause, Refusal};
@@ -14,7 +14,7 @@ pub(super) const SWITCHES: &str = "context-switches/name=off-cpu,period=1/";
 impl Member {
     /// A thread can be woken from any cgroup, so this one is opened for the whole host.
     pub fn hears_wakeups(&self) -> bool {
-        self.role == Role::Reads && self.attr.pmu == PmuType::TRACEPOINT
+        self.role == Role::Reads && self.attr.fields.contains(F::RAW)
     }
 }
 
@@ -61,6 +61,11 @@ impl Planner<'_> {
             .for_each(|event| (event.is_time, event.generic_name) = (true, String::new()));
         self.note("A thread is timed from its first switch in the session, so one that slept throughout is missing.");
 
+        if self.world.host.has_own_pid_namespace {
+            // The tracepoint tells who was woken by the host's numbers.
+            self.note("Outside the host's pid namespace, the wait for a CPU after a wake-up counts as sleeping.");
+            return Ok(vec![AbsenceRole::Leaves]);
+        }
         let format = self
             .world
             .host
@@ -73,17 +78,9 @@ impl Planner<'_> {
             self.note("Without tracefs, the wait for a CPU after a wake-up counts as sleeping; mount it at /sys/kernel/tracing and restart cgperfd.");
             return Ok(vec![AbsenceRole::Leaves]);
         };
-        let reader = self.reader(Software::Dummy, 1);
-        let attr = Attr {
-            pmu: PmuType::TRACEPOINT,
-            config: [id, 0, 0, 0, 0],
-            fields: F::TID | F::TIME | F::CPU | F::RAW,
-            ..reader.attr
-        };
-        let mut group = Group {
-            members: vec![Member { attr, name: "sched:sched_wakeup".into(), ..reader }],
-            ..self.groups[0].clone()
-        };
+        let mut reader = self.tracepoint_reader(id, "sched:sched_wakeup");
+        reader.attr.fields = F::TID | F::TIME | F::CPU | F::RAW;
+        let mut group = Group { members: vec![reader], ..self.groups[0].clone() };
         group.settle_leadership();
         self.groups.push(group);
         Ok(vec![AbsenceRole::Leaves, AbsenceRole::Wakes(field)])

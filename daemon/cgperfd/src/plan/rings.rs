@@ -4,7 +4,7 @@ use bytesize::ByteSize;
 use cgperf_kernel::CpuList;
 use cgperf_kernel::event::Software;
 use cgperf_proto::{Attach, Cost};
-use cgperf_record::{Rate, SampleFields as F};
+use cgperf_record::{PmuType, Rate, SampleFields as F};
 
 use super::attach::{CLONE_TIME, events_per_owner};
 use super::{Member, Planner, Role};
@@ -46,6 +46,8 @@ impl Member {
         let each = self.record_bytes(group_size);
         match (self.role, self.attr.rate) {
             (Role::Counts(_), _) | (_, Rate::Never) => 0,
+            // It reads once in a thread's life.
+            (Role::Reads, _) if self.attr.pmu == PmuType::TRACEPOINT && !self.hears_wakeups() => 0,
             (Role::Reads, _) => {
                 READER_RING / if self.attr.fields.contains(F::READ) { 1 } else { 4 }
             }
@@ -67,6 +69,14 @@ impl Member {
 }
 
 impl Planner<'_> {
+    /// The most that each CPU's ring can have.
+    pub(super) fn largest_ring(&self) -> u64 {
+        let allowed = previous_power_of_two(
+            self.world.limits.ring_memory.0 / self.world.host.cpus.len().max(1) as u64,
+        );
+        self.spec.ring_bytes.map_or(allowed.min(BURST_RING), u64::next_power_of_two)
+    }
+
     pub(super) fn cost(&mut self, attach: Attach) -> Result<Cost, Refusal> {
         let cpus: CpuList = self.groups.iter().flat_map(|group| group.cpus.iter()).collect();
         // SPE has a ring for its own bytes too, and holds both itself.

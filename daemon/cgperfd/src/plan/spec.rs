@@ -127,6 +127,8 @@ pub(super) fn check(spec: &SessionSpec) -> Result<(), Refusal> {
         preset: spec.preset.clone(),
         events: spec.events.clone(),
         pid: spec.pid,
+        process: spec.process,
+        thread: spec.thread,
         attach: spec.attach,
         duration_ns: spec.duration_ns,
         ring_bytes: spec.ring_bytes,

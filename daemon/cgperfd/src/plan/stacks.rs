@@ -1,16 +1,25 @@
 //! Whether stacks are copied and unwound, and how much of them.
 
+use std::time::Duration;
+
 use cgperf_kernel::event::Software;
 use cgperf_proto::CallGraph;
 use cgperf_record::{Rate, SampleFields as F};
 use cgperf_symbols::Architecture;
 
-use super::{Member, Planner};
+use super::{Member, Planner, TargetKind};
 
 /// Samples a second on a CPU, up to which copying stacks costs it about a thousandth of its time.
 const CHEAP_RATE: u64 = 250;
+/// perf's default.
+const HIGHEST_RATE: u64 = 4000;
+/// What the daemon takes to unwind one stack.
+const UNWIND_TIME: Duration = Duration::from_micros(10);
+/// How long a ring must be able to go unread.
+const RING_TIME: Duration = Duration::from_millis(100);
 /// Enough for the deepest stacks of interpreters.
 const COPY_BYTES: u32 = 32 << 10;
+const SMALLER_COPIES: [u32; 3] = [16 << 10, 8 << 10, 4 << 10];
 /// For an event whose rate only the workload knows.
 const BURST_COPY_BYTES: u32 = 8 << 10;
 
@@ -32,6 +41,39 @@ impl Member {
 }
 
 impl Planner<'_> {
+    /// How many CPUs the target can keep busy.
+    fn target_cpus(&self) -> f64 {
+        let target = &self.world.target;
+        let usable = target.cpuset.as_ref().unwrap_or(&self.world.host.cpus).len() as f64;
+        if target.kind == TargetKind::Thread {
+            1.0
+        } else {
+            usable.min(target.quota_cpus.unwrap_or(usable))
+        }
+    }
+
+    /// The largest copy that can be unwound at this rate, or why none can.
+    fn affordable_copy(&self, rate: Option<u64>) -> Result<u32, &'static str> {
+        let rate = rate.ok_or("the rate of such an event is not known beforehand")?;
+        if rate <= CHEAP_RATE {
+            return Ok(COPY_BYTES);
+        }
+        if rate > HIGHEST_RATE {
+            return Err("the rate is above 4,000 Hz");
+        }
+        // One thread unwinds all of a session's stacks.
+        let allowed_cpus = self.world.limits.cpu.map_or(1.0, |cpus| cpus.min(1.0));
+        if UNWIND_TIME.as_secs_f64() * rate as f64 * self.target_cpus() > allowed_cpus {
+            return Err(
+                "unwinding at this rate on all of the target's CPUs would take more than one CPU or limits.cpu",
+            );
+        }
+        let room = self.largest_ring() as f64 / (RING_TIME.as_secs_f64() * rate as f64);
+        let fitting =
+            [COPY_BYTES].into_iter().chain(SMALLER_COPIES).find(|&bytes| f64::from(bytes) <= room);
+        fitting.ok_or("the rings, which limits.ring_memory bounds, could not hold copies of stacks at this rate")
+    }
+
     pub(super) fn add_unwinding(&mut self) {
         let (spec, registers) = (self.spec, self.shape.registers().mask);
         let busiest = |cpu| {
@@ -53,20 +95,26 @@ impl Planner<'_> {
             !member.attr.fields.contains(F::BRANCH_STACK)
                 && [0, registers].contains(&member.attr.user_registers)
         });
-        let unwinds = match spec.call_graph() {
-            CallGraph::Auto | CallGraph::Unspecified => {
-                is_plain && rate.is_some_and(|rate| rate <= CHEAP_RATE)
-            }
-            chosen => chosen == CallGraph::Dwarf,
-        };
-        if !unwinds || Architecture::of(&self.shape.architecture).is_none() {
+        if Architecture::of(&self.shape.architecture).is_none()
+            || !self.members().any(Member::has_stack)
+        {
             return;
         }
-        let bytes = spec.user_stack_bytes.or(spec.unwind_bytes).unwrap_or(if rate.is_some() {
-            COPY_BYTES
-        } else {
-            BURST_COPY_BYTES
-        });
+        let usual_bytes = match spec.call_graph() {
+            CallGraph::Dwarf if rate.is_some() => COPY_BYTES,
+            CallGraph::Dwarf => BURST_COPY_BYTES,
+            CallGraph::Auto | CallGraph::Unspecified if is_plain => {
+                match self.affordable_copy(rate) {
+                    Ok(bytes) => bytes,
+                    Err(why) => {
+                        return self
+                            .note(format!("Stacks are walked by frame pointer, since {why}."));
+                    }
+                }
+            }
+            _ => return,
+        };
+        let bytes = spec.user_stack_bytes.or(spec.unwind_bytes).unwrap_or(usual_bytes);
         let mut added = F::empty();
         for member in self
             .groups

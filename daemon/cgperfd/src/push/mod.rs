@@ -1,10 +1,14 @@
 //! Sends the history's windows to a fleet's store. The history is the queue, so an outage takes no memory.
 
+mod backoff;
 mod otlp;
 mod pusher;
 mod pyroscope;
 mod receiver;
+mod refused;
 mod series;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, mpsc};

@@ -2,12 +2,14 @@
 
 use std::hash::Hash;
 
+use cgperf_profile::export::sample_types;
 use cgperf_profile::{Frame, Row, Table, Value};
 use indexmap::IndexSet;
 use prost::Message;
 
-use super::series::{Origin, SeriesLabels};
+use super::series::{Origin, Part};
 use crate::foreign::otlp::*;
+use crate::query::PROCESS_CPU;
 
 /// Its first entry is the zero value, as OTLP wants of every table.
 struct Interned<T>(IndexSet<T>);
@@ -39,6 +41,19 @@ fn text(value: &str) -> Option<AnyValue> {
     Some(AnyValue { string_value: Some(value.into()) })
 }
 
+/// A period of which every row's time is a whole number. That is `mean`, unless the rate changed
+/// within the window.
+fn common_period(table: &Table, mean: u64) -> u64 {
+    let mut divisor = mean;
+    for row in &table.rows {
+        let mut rest = row.own.weight(Some(0));
+        while rest > 0 {
+            (divisor, rest) = (rest, divisor % rest);
+        }
+    }
+    divisor.max(1)
+}
+
 impl Tables {
     fn location(&mut self, frame: &Frame) -> i32 {
         let build_id = frame.dso.build_id.iter().map(|id| {
@@ -62,35 +77,49 @@ impl Tables {
         self.stacks.index(Stack { location_indices })
     }
 
+    fn value_type(&mut self, name: &str, unit: &str) -> Option<ValueType> {
+        Some(ValueType {
+            type_strindex: self.strings.index(name),
+            unit_strindex: self.strings.index(unit),
+        })
+    }
+
     /// One for each event, since a profile has one sample type.
-    fn profiles(&mut self, origin: &Origin<'_>, table: &Table) -> Vec<Profile> {
-        let (span, sum) = (origin.window.span, table.sum());
-        let profile = |(event, (name, unit)): (usize, (String, &str))| {
-            let kind = Some(ValueType {
-                type_strindex: self.strings.index(name),
-                unit_strindex: self.strings.index(unit),
-            });
-            let rows = table.rows.iter().filter(|row| row.own.weight(Some(event)) > 0);
-            Profile {
-                samples: rows
-                    .map(|row| Sample {
-                        stack_index: self.stack(row),
-                        values: vec![row.own.weight(Some(event)) as i64],
-                    })
-                    .collect(),
-                sample_type: kind,
-                period_type: kind,
-                period: sum.weight(Some(event)).checked_div(sum.samples).unwrap_or(1) as i64,
-                time_unix_nano: span.start.nanoseconds(),
-                duration_nano: span.length().as_nanos() as u64,
+    fn profiles(
+        &mut self,
+        origin: &Origin<'_>,
+        Part { table, start, .. }: &Part<'_>,
+    ) -> Vec<Profile> {
+        let (sum, mut profiles) = (table.sum(), Vec::new());
+        for (event, (name, unit)) in sample_types(&table.events).into_iter().enumerate() {
+            let total = sum.weight(Some(event));
+            if total == 0 {
+                continue;
             }
-        };
-        cgperf_profile::export::sample_types(&table.events)
-            .into_iter()
-            .enumerate()
-            .filter(|(event, _)| sum.weight(Some(*event)) > 0)
-            .map(profile)
-            .collect()
+            let period_type = self.value_type(&name, unit);
+            let mean_period = total.checked_div(sum.samples).unwrap_or(1);
+            // Pyroscope files only this under process_cpu, and multiplies it by the period.
+            let (sample_type, period, divisor) = if event == 0 && origin.name == PROCESS_CPU {
+                let period = common_period(table, mean_period);
+                (self.value_type("samples", "count"), period, period)
+            } else {
+                (period_type, mean_period, 1)
+            };
+            let mut samples = Vec::new();
+            for row in table.rows.iter().filter(|row| row.own.weight(Some(event)) > 0) {
+                let value = row.own.weight(Some(event)) / divisor;
+                samples.push(Sample { stack_index: self.stack(row), values: vec![value as i64] });
+            }
+            profiles.push(Profile {
+                samples,
+                sample_type,
+                period_type,
+                period: period as i64,
+                time_unix_nano: start.nanoseconds(),
+                duration_nano: origin.window.span.length().as_nanos() as u64,
+            });
+        }
+        profiles
     }
 
     fn into_dictionary(self) -> Dictionary {
@@ -124,16 +153,16 @@ fn attribute((label, value): (&String, &String)) -> KeyValue {
     KeyValue { key: key.into(), value: text(value) }
 }
 
-pub fn encode(origin: &Origin<'_>, series: &[(&SeriesLabels, Table)]) -> Vec<u8> {
+pub fn encode(origin: &Origin<'_>, series: &[Part<'_>]) -> Vec<u8> {
     let mut tables = Tables::default();
     let session = KeyValue { key: "cgperf.session".into(), value: text(origin.session) };
-    let resource = |(labels, table): &(&SeriesLabels, Table)| ResourceProfiles {
+    let resource = |part: &Part<'_>| ResourceProfiles {
         resource: Some(Resource {
-            attributes: labels.iter().map(attribute).chain([session.clone()]).collect(),
+            attributes: part.labels.iter().map(attribute).chain([session.clone()]).collect(),
         }),
         scope_profiles: vec![ScopeProfiles {
             scope: Some(Scope { name: "cgperf".into(), version: env!("CARGO_PKG_VERSION").into() }),
-            profiles: tables.profiles(origin, table),
+            profiles: tables.profiles(origin, part),
         }],
     };
     ExportRequest {

@@ -4,10 +4,12 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use cgperf_history::{Cursor, UnixMs, Window};
+use cgperf_history::{Cursor, Moment, Span, UnixMs, Window};
 use parking_lot::Mutex;
 
+use super::backoff::Backoff;
 use super::receiver::{Failure, Receiver};
+use super::refused::{RefusedWindow, RefusedWindows};
 use super::series::{Origin, requests};
 use super::{Progress, otlp, pyroscope};
 use crate::config::{Protocol, Push};
@@ -15,8 +17,8 @@ use crate::session::Registry;
 use crate::state;
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
-const FIRST_BACKOFF: Duration = Duration::from_millis(500);
-const LONGEST_BACKOFF: Duration = Duration::from_secs(60);
+/// A refusal may mean that we send too fast. This keeps us under Pyroscope's 4 MB a second.
+const PAUSE_AFTER_REFUSAL: Duration = Duration::from_millis(300);
 /// After this long without a new window, a session's file is closed.
 const IDLE_TIME: Duration = Duration::from_secs(60);
 
@@ -34,6 +36,14 @@ struct Followed {
     caught_up: Option<((UnixMs, u64), Instant)>,
 }
 
+/// What became of one request.
+enum Outcome {
+    Taken,
+    Refused,
+    Rejected,
+    Expired,
+}
+
 impl Pusher {
     /// `None`, here and below, once it is to stop.
     fn sleep(&self, time: Duration) -> Option<()> {
@@ -41,33 +51,33 @@ impl Pusher {
     }
 
     pub fn run(&self) -> Option<()> {
-        let (store, file) = (
-            &self.registry.history,
-            self.registry.config().state_dir.join(format!("push/{}.json", self.name)),
-        );
-        let (mut positions, mut followed) =
-            (state::load::<BTreeMap<String, u64>>(&file), BTreeMap::new());
+        let store = &self.registry.history;
+        let file = self.registry.config().state_dir.join(format!("push/{}.json", self.name));
+        let mut positions = state::load::<BTreeMap<String, u64>>(&file);
+        let mut refused = RefusedWindows::load(file.with_extension("refused"));
+        let mut followed = BTreeMap::new();
         loop {
             let (contents, mut has_more) = (store.contents(), false);
             followed.retain(|session, _| contents.contains_key(session));
             positions.retain(|session, _| contents.contains_key(session));
             for (session, extent) in contents {
-                let start = positions
-                    .get(&session)
-                    .map_or(UnixMs::now().minus(self.config.max_age), |&ms| UnixMs(ms));
-                let Followed { cursor, caught_up } = followed
-                    .entry(session.clone())
-                    .or_insert(Followed { cursor: Cursor::at(start), caught_up: None });
+                let Followed { cursor, caught_up } =
+                    followed.entry(session.clone()).or_insert_with(|| {
+                        let start = self.first_time(positions.get(&session).copied().map(UnixMs));
+                        Followed { cursor: Cursor::at(store, start), caught_up: None }
+                    });
                 if let Some((_, since)) = caught_up.filter(|(known, _)| *known == extent) {
                     if since.elapsed() > IDLE_TIME {
-                        *cursor = Cursor::at(cursor.position);
+                        cursor.close_file();
                     }
                     continue;
                 }
                 match cursor.next(store, &session) {
                     Ok(None) => *caught_up = Some((extent, Instant::now())),
                     Ok(Some(window)) => {
-                        self.deliver(&session, &window)?;
+                        if let Some(left) = self.deliver(&session, &window, |_| true)? {
+                            refused.add(left);
+                        }
                         positions.insert(session, window.span.end.0);
                         // Without it, a restart sends some windows again, under the same ids.
                         let _ = state::save(&file, &positions);
@@ -76,12 +86,59 @@ impl Pusher {
                     Err(damage) => tracing::warn!(to = self.name, "{damage}"),
                 }
             }
+            has_more |= self.try_again(&mut refused)?;
             self.progress.lock().sending.take_if(|_| !has_more);
             self.sleep(if has_more { Duration::ZERO } else { POLL_INTERVAL })?;
         }
     }
 
-    fn deliver(&self, session: &str, window: &Window) -> Option<()> {
+    /// A position in the future is from a clock that has been set back since.
+    fn first_time(&self, saved: Option<UnixMs>) -> UnixMs {
+        let now = UnixMs::now();
+        saved
+            .filter(|time| *time <= crate::query::present())
+            .unwrap_or(now.minus(self.config.max_age))
+    }
+
+    fn is_expired(&self, session: &str, window: Span) -> bool {
+        self.registry.history.age_of(session, window, Moment::now()) > self.config.max_age
+    }
+
+    /// Sends one refused window, if that is due. Returns whether one has left the queue.
+    fn try_again(&self, refused: &mut RefusedWindows) -> Option<bool> {
+        let expired = refused.expire(|window| self.is_expired(&window.session, window.span()));
+        self.progress.lock().expired += expired;
+        let Some(due) = refused.take_due() else { return Some(false) };
+        let mut found = None;
+        self.registry.history.select(&due.session, due.span()).read(|window| {
+            if window.span == due.span() {
+                found = Some(window);
+            }
+        });
+        let left = match found {
+            Some(window) => {
+                self.deliver(&due.session, &window, |number| due.requests.contains(&number))?
+            }
+            None => {
+                self.progress.lock().expired += 1;
+                None
+            }
+        };
+        let is_done = left.is_none();
+        if let Some(left) = left {
+            refused.put_back(left);
+        }
+        refused.save();
+        Some(is_done)
+    }
+
+    /// Sends the window's requests whose numbers are wanted. Returns what is left for another try.
+    fn deliver(
+        &self,
+        session: &str,
+        window: &Window,
+        is_wanted: impl Fn(usize) -> bool,
+    ) -> Option<Option<RefusedWindow>> {
         self.progress.lock().sending = Some(window.span.end);
         let is_always_on = crate::query::always_on(&self.registry).as_deref() == Some(session);
         let origin = Origin {
@@ -92,49 +149,72 @@ impl Pusher {
         };
         let encode =
             if self.config.protocol == Protocol::Otlp { otlp::encode } else { pyroscope::encode };
-        let (mut backoff, mut was_rejected) = (FIRST_BACKOFF, false);
-        for request in requests(&origin, encode) {
-            loop {
-                if UnixMs::now().since(window.span.start) > self.config.max_age {
+        let (mut refused, mut was_rejected) = (Vec::new(), false);
+        for (number, request) in requests(&origin, encode).iter().enumerate() {
+            if !is_wanted(number) {
+                continue;
+            }
+            match self.send(&origin, request)? {
+                Outcome::Taken => {}
+                Outcome::Refused => refused.push(number),
+                Outcome::Rejected => was_rejected = true,
+                Outcome::Expired => {
                     self.progress.lock().expired += 1;
-                    return Some(());
-                }
-                // Made anew, so that tokens and certificates are read again.
-                match Receiver::new(&self.config)
-                    .map_err(Failure::Passing)
-                    .and_then(|receiver| receiver.send(&request))
-                {
-                    Ok(()) => break,
-                    Err(Failure::Final(why)) => {
-                        tracing::warn!(
-                            to = self.name,
-                            session,
-                            why,
-                            "the receiver rejected the window of {}",
-                            window.span.start
-                        );
-                        was_rejected = true;
-                        break;
-                    }
-                    Err(Failure::Passing(why)) => {
-                        self.progress.lock().failures += 1;
-                        if backoff == FIRST_BACKOFF {
-                            tracing::warn!(
-                                to = self.name,
-                                why,
-                                "cannot push, and will keep trying"
-                            );
-                        }
-                        // A fleet's hosts all close their windows at once, and should not all retry at once.
-                        let jitter = fastrand::f64();
-                        self.sleep(backoff.mul_f64(0.5 + jitter / 2.0))?;
-                        backoff = LONGEST_BACKOFF.min(2 * backoff);
-                    }
+                    return Some(None);
                 }
             }
         }
         let progress = &mut *self.progress.lock();
-        *(if was_rejected { &mut progress.rejected } else { &mut progress.sent }) += 1;
-        Some(())
+        progress.rejected += u64::from(was_rejected);
+        if refused.is_empty() {
+            progress.sent += u64::from(!was_rejected);
+            return Some(None);
+        }
+        Some(Some(RefusedWindow {
+            session: session.to_owned(),
+            start_unix_ms: window.span.start.0,
+            end_unix_ms: window.span.end.0,
+            requests: refused,
+        }))
+    }
+
+    /// Waits out an outage.
+    fn send(&self, Origin { session, window, .. }: &Origin<'_>, request: &[u8]) -> Option<Outcome> {
+        let (mut backoff, start) = (Backoff::default(), window.span.start);
+        while !self.is_expired(session, window.span) {
+            // Made anew, so that tokens and certificates are read again.
+            let receiver = Receiver::new(&self.config).map_err(Failure::Outage);
+            match receiver.and_then(|receiver| receiver.send(request)) {
+                Ok(()) => return Some(Outcome::Taken),
+                Err(Failure::Final(why)) => {
+                    tracing::warn!(
+                        to = self.name,
+                        session,
+                        why,
+                        "the receiver rejected the window of {start}"
+                    );
+                    return Some(Outcome::Rejected);
+                }
+                Err(Failure::Refused(why)) => {
+                    self.progress.lock().failures += 1;
+                    tracing::warn!(
+                        to = self.name,
+                        session,
+                        why,
+                        "the receiver refused the window of {start}, which is tried again later"
+                    );
+                    self.sleep(PAUSE_AFTER_REFUSAL)?;
+                    return Some(Outcome::Refused);
+                }
+                Err(Failure::Outage(why)) => {
+                    self.progress.lock().failures += 1;
+                    if !backoff.has_failed() {
+                        tracing::warn!(to = self.name, why, "cannot push, and will keep trying");
+                    }
+                    self.sleep(backoff.fail())?;
+                }
+            }
+        }
+        Some(Outcome::Expired)
     }
 }

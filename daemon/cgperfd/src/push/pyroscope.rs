@@ -3,22 +3,21 @@
 use std::time::{Duration, SystemTime};
 
 use aws_lc_rs::digest::{SHA256, digest};
-use cgperf_profile::Table;
+
 use cgperf_profile::export::{PprofOptions, pprof_message};
 use prost::Message;
 
-use super::series::{Origin, SeriesLabels};
+use super::series::{Origin, Part};
 use crate::foreign::push::{LabelPair, PushRequest, RawProfileSeries, RawSample};
 
-pub fn encode(origin: &Origin<'_>, series: &[(&SeriesLabels, Table)]) -> Vec<u8> {
-    let span = origin.window.span;
-    let options = PprofOptions {
-        weight: None,
-        start: SystemTime::UNIX_EPOCH + Duration::from_millis(span.start.0),
-        duration: span.length(),
-        comments: &[],
-    };
-    let one = |(labels, table): &(&SeriesLabels, Table)| {
+pub fn encode(origin: &Origin<'_>, series: &[Part<'_>]) -> Vec<u8> {
+    let one = |Part { labels, table, start }: &Part<'_>| {
+        let options = PprofOptions {
+            weight: Some(0),
+            start: SystemTime::UNIX_EPOCH + Duration::from_millis(start.0),
+            duration: origin.window.span.length(),
+            comments: &[],
+        };
         let raw_profile = pprof_message(table, &options).encode_to_vec();
         // The same when it is sent again, so that the receiver can tell.
         let hash = digest(

@@ -15,7 +15,10 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_ANSWER_BYTES: u64 = 4096;
 
 pub enum Failure {
-    Passing(String),
+    /// Any request would fail just now.
+    Outage(String),
+    /// It may be this request alone, and it may be taken later.
+    Refused(String),
     /// The same bytes would fail again.
     Final(String),
 }
@@ -123,7 +126,7 @@ impl Receiver {
         let mut answer = self
             .agent
             .run(self.request.clone().map(|()| body))
-            .map_err(|error| Failure::Passing(error.to_string()))?;
+            .map_err(|error| Failure::Outage(error.to_string()))?;
         let (status, bytes) = (
             answer.status(),
             answer
@@ -144,8 +147,13 @@ impl Receiver {
             }
             (200..300, _) => Ok(()),
             (400 | 413 | 422, _) => Err(Failure::Final(why)),
+            (502..=504, _) => Err(Failure::Outage(why)),
+            // OTLP forbids sending it again.
+            (500.., _) if self.protocol == Protocol::Otlp => Err(Failure::Final(why)),
+            // Pyroscope answers 429 for too many series, too.
+            (429 | 500.., _) => Err(Failure::Refused(why)),
             // A wrong URL or token is put right sooner or later, and should lose nothing.
-            _ => Err(Failure::Passing(why)),
+            _ => Err(Failure::Outage(why)),
         }
     }
 }

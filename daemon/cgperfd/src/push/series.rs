@@ -1,8 +1,9 @@
 //! Cuts a window into series, and those into requests within a receiver's limits.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
-use cgperf_history::{Entry, Window};
+use cgperf_history::{Entry, UnixMs, Window};
 use cgperf_profile::{Counts, Key, Labels, Row, Stack, Table, Value};
 use indexmap::IndexMap;
 
@@ -23,30 +24,55 @@ pub struct Origin<'a> {
 }
 
 pub type SeriesLabels = BTreeMap<String, String>;
-type Encoder = fn(&Origin<'_>, &[(&SeriesLabels, Table)]) -> Vec<u8>;
 
-fn split(origin: &Origin<'_>, rows: &[(&SeriesLabels, Row)], encode: Encoder) -> Vec<Vec<u8>> {
-    let table = |rows: &[(_, Row)]| Table {
-        keys: vec![Key::STACK],
-        events: origin.window.columns.iter().map(|column| column.event.clone()).collect(),
-        rows: rows.iter().map(|(_, row)| row.clone()).collect(),
-        ..Table::default()
-    };
-    let whole = || {
-        encode(
-            origin,
-            &rows
-                .chunk_by(|a, b| a.0 == b.0)
-                .map(|rows| (rows[0].0, table(rows)))
-                .collect::<Vec<_>>(),
-        )
-    };
-    match (rows.len() <= MAX_ROWS).then(whole) {
-        Some(request) if request.len() <= MAX_REQUEST_BYTES || rows.len() == 1 => vec![request],
-        _ => rows
-            .chunks(rows.len().div_ceil(2))
-            .flat_map(|half| split(origin, half, encode))
-            .collect(),
+/// One series' rows in one request.
+pub struct Part<'a> {
+    pub labels: &'a SeriesLabels,
+    pub table: Table,
+    /// Pyroscope keeps only the first of two profiles with equal labels and time, so each part of
+    /// a series starts a millisecond after the one before.
+    pub start: UnixMs,
+}
+
+type Encoder = fn(&Origin<'_>, &[Part<'_>]) -> Vec<u8>;
+
+struct Splitter<'a> {
+    origin: &'a Origin<'a>,
+    encode: Encoder,
+    /// How many of the requests so far have each series.
+    parts_made: BTreeMap<&'a SeriesLabels, u64>,
+    requests: Vec<Vec<u8>>,
+}
+
+impl<'a> Splitter<'a> {
+    fn part(&self, rows: &[(&'a SeriesLabels, Row)]) -> Part<'a> {
+        let (labels, window) = (rows[0].0, self.origin.window);
+        let table = Table {
+            keys: vec![Key::STACK],
+            events: window.columns.iter().map(|column| column.event.clone()).collect(),
+            rows: rows.iter().map(|(_, row)| row.clone()).collect(),
+            ..Table::default()
+        };
+        let earlier = self.parts_made.get(labels).copied().unwrap_or(0);
+        Part { labels, table, start: window.span.start.plus(Duration::from_millis(earlier)) }
+    }
+
+    /// Halves the rows until they fit.
+    fn add(&mut self, rows: &[(&'a SeriesLabels, Row)]) {
+        if rows.len() <= MAX_ROWS {
+            let parts: Vec<_> =
+                rows.chunk_by(|a, b| a.0 == b.0).map(|rows| self.part(rows)).collect();
+            let request = (self.encode)(self.origin, &parts);
+            if request.len() <= MAX_REQUEST_BYTES || rows.len() == 1 {
+                for part in parts {
+                    *self.parts_made.entry(part.labels).or_default() += 1;
+                }
+                return self.requests.push(request);
+            }
+        }
+        for half in rows.chunks(rows.len().div_ceil(2)) {
+            self.add(half);
+        }
     }
 }
 
@@ -63,6 +89,7 @@ fn series_of(task: &Labels, host: &str) -> SeriesLabels {
     defaults.into_iter().chain(labels.into_iter().take(MAX_LABELS)).collect()
 }
 
+/// The same window always gives the same requests.
 pub fn requests(origin: &Origin<'_>, encode: Encoder) -> Vec<Vec<u8>> {
     let mut by_task = IndexMap::<_, Vec<_>>::new();
     origin
@@ -92,5 +119,10 @@ pub fn requests(origin: &Origin<'_>, encode: Encoder) -> Vec<Vec<u8>> {
         .iter()
         .flat_map(|(labels, stacks)| stacks.iter().map(move |sum| (labels, row(sum))))
         .collect();
-    if rows.is_empty() { Vec::new() } else { split(origin, &rows, encode) }
+    let mut splitter =
+        Splitter { origin, encode, parts_made: BTreeMap::new(), requests: Vec::new() };
+    if !rows.is_empty() {
+        splitter.add(&rows);
+    }
+    splitter.requests
 }

@@ -8,12 +8,13 @@ mod timeline;
 use std::sync::Arc;
 use std::time::Duration;
 
-use cgperf_history::{Selector, Span, UnixMs};
-use cgperf_profile::{Key, Table};
+use cgperf_history::{Span, UnixMs};
+use cgperf_profile::{Key, Query, SymbolsOnly, Table};
 use cgperf_proto as api;
+use cgperf_record::{Pid, Tid};
 
 pub use keys::parse_keys;
-pub use narrowing::Narrowing;
+pub use narrowing::{Narrowing, Selection};
 pub use past::Past;
 pub use timeline::Timeline;
 
@@ -22,7 +23,14 @@ use crate::refusal::{Cause, Refusal, blocking};
 use crate::session::{Registry, Session};
 
 const ALWAYS_ON: &str = "always-on";
+/// What Pyroscope calls the profile of CPU time.
+pub const PROCESS_CPU: &str = "process_cpu";
 const DEFAULT_RANGE: Duration = Duration::from_hours(1);
+
+/// Where a range without an end ends. What a clock that was ahead stamped later is left out.
+pub fn present() -> UnixMs {
+    UnixMs::now().plus(crate::journal::WINDOW)
+}
 
 /// Waits its turn, and then runs off the runtime's threads.
 pub async fn run<T: Send + 'static>(
@@ -51,7 +59,7 @@ pub fn profile_name(
     columns: &[cgperf_history::Column],
 ) -> String {
     match columns.first() {
-        Some(first) if is_always_on && first.is_cpu_clock() => "process_cpu".into(),
+        Some(first) if is_always_on && first.is_cpu_clock() => PROCESS_CPU.into(),
         _ => cgperf_profile::Event::counting(session).identifier(),
     }
 }
@@ -80,12 +88,21 @@ pub struct Question {
     pub name: String,
     pub by: Vec<String>,
     pub callers: bool,
-    /// Already narrowed to the caller's cgroups.
-    pub selector: Selector,
+    pub symbols_only: SymbolsOnly,
+    pub selection: Selection,
     pub span: Option<Span>,
 }
 
 impl Question {
+    fn query(&self, keys: Vec<Key>) -> Query {
+        Query {
+            keys,
+            callers: self.callers,
+            symbols_only: self.symbols_only.clone(),
+            selects: None,
+        }
+    }
+
     fn ask_memory(
         &self,
         registry: &Registry,
@@ -96,9 +113,10 @@ impl Question {
         if self.span.is_some() || keys.contains(&Key::TIME) {
             return Ok(None);
         }
-        let narrowing = Narrowing::new(registry, caller, session, keys, self.selector.clone())?;
+        let narrowing =
+            Narrowing::new(registry, caller, session, self.query(keys), self.selection.clone())?;
         Ok(session
-            .query(&narrowing.asked, self.callers, narrowing.merges())
+            .query(&narrowing.asked, narrowing.merges())
             .map(|answer| narrowing.apply(answer)))
     }
 
@@ -115,15 +133,16 @@ impl Question {
                 return Ok(answer);
             }
         }
-        let start = match session {
+        let whole = match session {
             _ if registry.config().sessions.contains_key(&name) => {
-                UnixMs::now().minus(DEFAULT_RANGE)
+                Span { start: UnixMs::now().minus(DEFAULT_RANGE), end: present() }
             }
-            Some(session) => session.born,
-            None => UnixMs(0),
+            Some(session) => Span { start: session.born, end: UnixMs::MAX },
+            None => Span::ALL,
         };
-        Past::of(registry, caller, &name)?
-            .answer(self, self.span.unwrap_or(Span { start, end: UnixMs::MAX }))
+        let past = Past::of(registry, caller, &name)?;
+        self.selection.check_has_no_task("the history has no pids")?;
+        past.answer(self, self.span.unwrap_or(whole))
     }
 }
 
@@ -135,21 +154,35 @@ pub fn answer(
     let time = |ns: u64| UnixMs(ns / 1_000_000);
     let span = Span {
         start: request.since_unix_ns.map_or(UnixMs(0), time),
-        end: request.until_unix_ns.map_or(UnixMs::MAX, time),
+        end: request.until_unix_ns.map_or_else(present, time),
     };
-    if span.start > span.end {
+    if request.until_unix_ns.is_some() && span.start > span.end {
         return Err(Cause::Invalid
             .at("until_unix_ns", "the range ends before it starts; give the earlier time first"));
     }
-    let selector = registry.selector_for(caller, &request.target, request.pid)?;
+    let selection = Selection {
+        cgroups: registry.selector_for(caller, &request.target, request.pid)?,
+        process: request.process.map(Pid),
+        thread: request.thread.map(Tid),
+    };
+    let symbols_only = match request.symbols_only_files {
+        files if files.is_empty() => SymbolsOnly::None,
+        files => SymbolsOnly::Files(files.into_iter().collect()),
+    };
     let question = Question {
         name: request.name,
         by: request.by,
         callers: request.callers,
-        selector,
+        symbols_only,
+        selection,
         span: request.since_unix_ns.or(request.until_unix_ns).map(|_| span),
     };
     let (table, mut session) = question.ask(registry, caller)?;
+    if let (Some(id), true) = (request.process.or(request.thread), table.rows.is_empty()) {
+        session.notes.push(format!(
+            "The session has no samples of {id}; `--by pid,tid,comm` lists those that it has."
+        ));
+    }
     if !request.target.trim().is_empty() {
         // A mistyped target must not look like an idle one.
         if table.rows.is_empty() {
@@ -161,23 +194,25 @@ pub fn answer(
     Ok((table, session))
 }
 
-/// Samples are known for each cgroup, and losses only for the whole.
-fn describe_part(session: &mut api::Session) {
-    let Some(it) = &mut session.accounting else { return };
-    (it.counted, it.unattributed, it.streams, session.cpu) = Default::default();
-    let whole = [
-        it.lost,
-        it.source_lost,
-        it.filtered,
-        it.pmu_throttled,
-        it.folded,
-        it.truncated_stacks,
-        it.undecided,
-        it.history_dropped,
-    ];
-    if whole.iter().any(|&count| count > 0) {
-        session
-            .notes
-            .push("Apart from the samples, the accounting is that of the whole session.".into());
+/// Makes the accounting and the notes those of the table's own samples.
+fn describe(table: &Table, session: &mut api::Session, is_part: bool) {
+    let (remarks, it) = (&table.remarks, session.accounting.get_or_insert_default());
+    it.unattributed.values_mut().for_each(|count| *count = 0);
+    it.unattributed
+        .extend(remarks.unattributed.iter().map(|(event, count)| (event.to_string(), *count)));
+    session.notes.extend(remarks.sentences());
+    if !is_part {
+        return;
+    }
+    (it.samples, it.truncated_stacks, it.folded) =
+        (table.sum().samples, remarks.truncated, remarks.folded);
+    (it.counted, it.streams) = Default::default();
+    if remarks.unselectable > 0 {
+        session.notes.push(format!("Up to {} of its samples are missing, having been folded into [other] with those of others. Raise limits.session_memory.", remarks.unselectable));
+    }
+    let losses =
+        [it.lost, it.source_lost, it.filtered, it.pmu_throttled, it.undecided, it.history_dropped];
+    if losses.iter().any(|&count| count > 0) {
+        session.notes.push("Samples that were lost or left out are counted for the whole session, since it is not known whose they were.".into());
     }
 }

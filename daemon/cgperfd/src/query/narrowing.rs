@@ -1,21 +1,76 @@
-//! Labels and selectors for a session's own rows, which know only their cgroups.
+//! Labels and selectors for a session's own rows, which know only their cgroups and threads.
 
 use std::sync::Arc;
 
 use cgperf_history::Selector;
-use cgperf_profile::{Key, Labels, Table, Value};
+use cgperf_profile::{Key, Labels, Query, Table, TaskTest, Value};
 use cgperf_proto as api;
+use cgperf_record::{Pid, Tid};
 
 use crate::access::Caller;
 use crate::discovery::Catalog;
 use crate::refusal::{Cause, Refusal};
 use crate::session::{Registry, Session};
 
+/// The samples that a query is about.
+#[derive(Clone, Default)]
+pub struct Selection {
+    /// Already narrowed to the caller's cgroups.
+    pub cgroups: Selector,
+    pub process: Option<Pid>,
+    pub thread: Option<Tid>,
+}
+
+impl Selection {
+    pub fn of_cgroups(cgroups: Selector) -> Self {
+        Self { cgroups, ..Self::default() }
+    }
+
+    /// Refuses a process or a thread, for data that has no pids.
+    pub fn check_has_no_task(&self, why: &str) -> Result<(), Refusal> {
+        let field = if self.process.is_some() { "process" } else { "thread" };
+        let refusal = || {
+            Cause::Precondition.at(field, format!("{why}; use --cgroup-of for its whole cgroup, or `perfctl record -p` or `perfctl stat -p` for it alone"))
+        };
+        (self.process.is_none() && self.thread.is_none()).then_some(()).ok_or_else(refusal)
+    }
+
+    /// `None` where it is everything.
+    fn into_test(self, catalog: Arc<Catalog>) -> Option<TaskTest> {
+        let ids =
+            [self.process.map(|pid| (Key::PID, pid.0)), self.thread.map(|tid| (Key::TID, tid.0))];
+        if self.cgroups.is_everything() && ids.iter().all(Option::is_none) {
+            return None;
+        }
+        Some(Arc::new(move |task: &Labels| {
+            let is_folded = |key: &Key| task.text(key.as_ref()) == Value::OTHER;
+            if !self.cgroups.is_everything() {
+                if is_folded(&Key::CGROUP) {
+                    return None;
+                }
+                if !self.cgroups.matches(&labels_of(&catalog, task.get(&Key::CGROUP))) {
+                    return Some(false);
+                }
+            }
+            let has = |(key, id): &(Key, u32)| {
+                (!is_folded(key)).then(|| task.get(key) == Some(&Value::Number((*id).into())))
+            };
+            ids.iter().flatten().try_fold(true, |all, id| Some(all && has(id)?))
+        }))
+    }
+}
+
+fn labels_of(catalog: &Catalog, cgroup: Option<&Value>) -> Labels {
+    match cgroup {
+        Some(Value::Text(path)) if path.starts_with('/') => catalog.labels_of(path),
+        _ => Labels::default(),
+    }
+}
+
 pub struct Narrowing {
-    /// The keys to ask the session for.
-    pub asked: Vec<Key>,
+    /// What to ask the session for.
+    pub asked: Query,
     wanted: Vec<Key>,
-    selector: Selector,
     catalog: Arc<Catalog>,
     caller: Caller,
 }
@@ -25,66 +80,64 @@ impl Narrowing {
         registry: &Registry,
         caller: &Caller,
         session: &Session,
-        wanted: Vec<Key>,
-        selector: Selector,
+        wanted: Query,
+        mut selection: Selection,
     ) -> Result<Self, Refusal> {
         let (own, status) = (session.own_keys(), &session.published().session);
-        let mut asked: Vec<_> = wanted.iter().filter(|key| own.contains(key)).cloned().collect();
-        caller.check_keys(&asked, &session.shape)?;
-        // A confined caller's selector passes all of a session that is within its reach.
-        let is_own = caller.check_session(status).is_ok()
-            && selector.labels().count() == usize::from(caller.is_confined());
-        let selector = if is_own { Selector::default() } else { selector };
-        if (asked != wanted || !selector.is_everything()) && !asked.contains(&Key::CGROUP) {
-            asked.push(Key::CGROUP);
+        let mut keys: Vec<_> =
+            wanted.keys.iter().filter(|key| own.contains(key)).cloned().collect();
+        caller.check_keys(&keys, &session.shape)?;
+        if session.shape.counting {
+            selection.check_has_no_task("a counting session has no pids")?;
         }
-        if wanted.contains(&Key::TIME) {
+        // A confined caller's selector passes all of a session that is within its reach.
+        if caller.check_session(status).is_ok()
+            && selection.cgroups.labels().count() == usize::from(caller.is_confined())
+        {
+            selection.cgroups = Selector::default();
+        }
+        if keys != wanted.keys && !keys.contains(&Key::CGROUP) {
+            keys.push(Key::CGROUP);
+        }
+        if wanted.keys.contains(&Key::TIME) {
             return Err(
                 Cause::Invalid.at("by", "each interval is one time already; leave out `time`")
             );
         }
-        if wanted.contains(&Key::SPE_EVENT) && !selector.is_everything() {
+        let selects = selection.into_test(registry.catalog.clone());
+        if wanted.keys.contains(&Key::SPE_EVENT) && selects.is_some() {
             return Err(Cause::Invalid.at("target", "a record counts under several SPE events, so a part has no total; use --by cgroup,spe_event without a target"));
         }
         Ok(Self {
-            asked,
-            wanted,
-            selector,
+            asked: Query { keys, selects, ..wanted.clone() },
+            wanted: wanted.keys,
             catalog: registry.catalog.clone(),
             caller: caller.clone(),
         })
     }
 
     pub fn merges(&self) -> bool {
-        self.asked != self.wanted
+        self.asked.keys != self.wanted
+    }
+
+    pub fn is_part(&self) -> bool {
+        self.asked.selects.is_some()
     }
 
     pub fn apply(&self, (mut table, mut session): (Table, api::Session)) -> (Table, api::Session) {
-        if self.merges() || !self.selector.is_everything() {
+        if self.merges() {
             let found = table.keys.clone();
-            let keys: Vec<_> = self
-                .wanted
-                .iter()
-                .chain(found.iter().filter(|key| !self.asked.contains(key)))
-                .cloned()
-                .collect();
+            let added = found.iter().filter(|key| !self.asked.keys.contains(key));
+            let keys: Vec<_> = self.wanted.iter().chain(added).cloned().collect();
             table.regroup(keys.clone(), |cells| {
                 let cell = |key: &Key| cells.get(found.iter().position(|known| known == key)?);
-                let labels = match cell(&Key::CGROUP) {
-                    Some(Value::Text(path)) if path.starts_with('/') => {
-                        self.catalog.labels_of(path)
-                    }
-                    _ => Labels::default(),
-                };
+                let labels = labels_of(&self.catalog, cell(&Key::CGROUP));
                 let value = |key| cell(key).or(labels.get(key)).cloned().unwrap_or(Value::Absent);
-                self.selector.matches(&labels).then(|| keys.iter().map(value).collect())
+                Some(keys.iter().map(value).collect())
             });
             table.sort(None);
         }
-        if !self.selector.is_everything() {
-            session.accounting.get_or_insert_default().samples = table.sum().samples;
-            super::describe_part(&mut session);
-        }
+        super::describe(&table, &mut session, self.is_part());
         self.caller.mask_table(&mut table);
         (table, session)
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use cgperf_history::{Column, Coverage, Selector, Span, Summary, Window};
-use cgperf_profile::{Key, Table};
+use cgperf_profile::{Key, Query, Table};
 use cgperf_proto::{self as api, State};
 
 use super::Question;
@@ -11,7 +11,7 @@ use super::parse_keys;
 use crate::access::Caller;
 use crate::journal::accounting_of;
 use crate::refusal::{Cause, Refusal};
-use crate::session::{Registry, Session, ratios};
+use crate::session::{Registry, Session, describe_starvation, ratios};
 
 const MAX_GAPS: usize = 100;
 
@@ -79,14 +79,15 @@ impl<'a> Past<'a> {
     pub fn summarize(
         &self,
         span: Span,
-        keys: &[Key],
+        query: &Query,
         selector: &Selector,
-        callers: bool,
     ) -> (Table, api::Session) {
         let config = self.registry.config();
-        let mut summary = Summary::new(keys, selector, config.limits.session_memory.0 as usize);
+        let mut summary = Summary::new(query, selector, config.limits.session_memory.0 as usize);
         let damage = self.read(span, |window| summary.add(window));
-        let (mut table, coverage) = summary.finish(callers);
+        let (mut table, coverage) = summary.finish();
+        table.remarks.is_exact =
+            self.session.as_ref().is_some_and(|it| it.shape.is_exact(query.has_code()));
         table.ratios = ratios(
             &config,
             &coverage
@@ -96,9 +97,7 @@ impl<'a> Past<'a> {
                 .collect::<Vec<_>>(),
         );
         let mut session = self.describe(coverage, damage);
-        if !selector.is_everything() {
-            super::describe_part(&mut session);
-        }
+        super::describe(&table, &mut session, !selector.is_everything());
         (table, session)
     }
 
@@ -109,10 +108,9 @@ impl<'a> Past<'a> {
             reason: "only its history is left".into(),
             ..api::Session::default()
         };
-        let session = self
-            .session
-            .as_ref()
-            .map_or_else(stored, |session| session.published().session.clone());
+        let published = self.session.as_ref().map(|session| session.published());
+        let mut session = published.as_ref().map_or_else(stored, |it| it.session.clone());
+        session.notes.retain(|note| published.iter().all(|it| !it.passing_notes.contains(note)));
         let range =
             coverage.span.map_or("The history has no window in that range.".into(), |span| {
                 format!("From the history, {} to {}.", span.start, span.end)
@@ -131,7 +129,7 @@ impl<'a> Past<'a> {
             accounting: Some(accounting_of(coverage.samples, &coverage.losses)),
             gaps: coverage.gaps.iter().rev().take(MAX_GAPS).rev().map(gap).collect(),
             notes: notes.into_iter().collect(),
-            cpu: None,
+            cpu: describe_starvation(&coverage.starvation),
             ..session
         }
     }
@@ -155,7 +153,8 @@ impl<'a> Past<'a> {
             true => Cause::Invalid.at("by", format!("the history keeps only the keys {}; for others use `perfctl top` or `perfctl record`", known.join(", "))),
             false => refusal,
         })?;
-        let (table, session) = self.summarize(span, &keys, &question.selector, question.callers);
+        let (table, session) =
+            self.summarize(span, &question.query(keys), &question.selection.cgroups);
         Ok((table, api::Session { keys: known, ..session }))
     }
 }

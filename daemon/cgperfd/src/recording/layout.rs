@@ -65,6 +65,8 @@ pub fn header_for(shape: &Shape) -> Header {
         let mut attr = own.map_or_else(borrowed, Writer::kept_attr);
         attr.fields |= F::IDENTIFIER;
         attr.read_format = READ_FORMAT;
+        // It tells a reader that the chains are of frame pointers, and have yet to be checked.
+        attr.max_stack = own.and_then(|writer| writer.frame_pointer_limit).unwrap_or(0);
         attr.flags = (attr.flags - A::INHERIT) | A::SAMPLE_ID_ALL | A::BUILD_ID;
         if shape.samplers().any(|writer| writer.branch_counters.is_some()) {
             attr.branch_filter.set(
@@ -85,6 +87,18 @@ pub fn header_for(shape: &Shape) -> Header {
 
         formats: shape.events.iter().filter_map(|event| event.tracepoint.clone()).collect(),
         ..Header::default()
+    }
+}
+
+/// After how many frames the kernel stopped walking frame pointers, unless the chains were unwound.
+fn frame_pointer_limit(header: &Header, attr: &Attr) -> Option<u16> {
+    const KERNELS_DEFAULT: u16 = 127;
+    let is_ours = header.host_name.is_empty()
+        && header.events.iter().enumerate().all(|(index, event)| event.ids == [id_of(index)]);
+    match attr.max_stack {
+        0 if is_ours => None,
+        0 => Some(KERNELS_DEFAULT),
+        limit => Some(limit),
     }
 }
 
@@ -162,11 +176,15 @@ pub fn shape_of(header: &Header, reads: &HashMap<usize, Vec<Option<EventId>>>) -
                 .contains(F::REGS_USER | F::STACK_USER)
                 .then_some(F::empty())
                 .filter(|_| Architecture::of(&header.architecture).is_some()),
+            frame_pointer_limit: frame_pointer_limit(header, &attr),
             absences: None,
             is_tracepoint: attr.fields.contains(F::RAW)
                 && columns[index].is_some_and(|event| shape.events[event].tracepoint.is_some()),
             attr,
         });
+    }
+    for writer in shape.writers.iter_mut().filter(|writer| !writer.walks_frame_pointers()) {
+        writer.frame_pointer_limit = None;
     }
     shape.writers.extend(first_spe.map(|index| Writer {
         attr: decoded_attr(header.events[index].attr.rate_word()),

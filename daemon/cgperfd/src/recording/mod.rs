@@ -11,12 +11,14 @@ mod traces;
 use std::fs::File;
 use std::io::{self, BufReader};
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use bytesize::ByteSize;
+use cgperf_kernel::Host;
 use cgperf_record::perf_data::write::read_offset;
 use cgperf_record::perf_data::{Header, ReadError, Reader, TraceChunk};
 use cgperf_record::{CounterRead, EventId, RawRecord, RecordKind, SampleFields};
-use cgperf_symbols::RecordedFiles;
+use cgperf_symbols::{FromThisHost, RecordedFiles};
 use hashbrown::HashMap;
 
 pub use disk::{Disk, outcome};
@@ -38,6 +40,7 @@ pub struct Import {
     pub shape: Arc<Shape>,
     header: Arc<Header>,
     reader: Reader<BufReader<File>>,
+    from_this_host: Option<FromThisHost>,
 }
 
 pub struct Imported {
@@ -84,7 +87,13 @@ impl Allowance {
 }
 
 impl Import {
-    pub fn open(file: &File, limits: &Limits) -> Result<Self, Refusal> {
+    /// `written` is when the client's file was last changed.
+    pub fn open(
+        file: &File,
+        written: Option<SystemTime>,
+        host: &Host,
+        limits: &Limits,
+    ) -> Result<Self, Refusal> {
         let file = BufReader::with_capacity(256 << 10, file.try_clone().map_err(Refusal::starved)?);
         let mut reader = Reader::open(file).map_err(unreadable)?;
         let header = Arc::new(reader.header.clone());
@@ -100,7 +109,16 @@ impl Import {
             note_reads(raw, &header, &writers, &mut reads);
         }
         reader.rewind().map_err(unreadable)?;
-        Ok(Self { shape: Arc::new(layout::shape_of(&header, &reads)), header, reader })
+        let is_from_this_host =
+            header.host_name == host.name && header.kernel_release == host.kernel;
+        let from_this_host =
+            is_from_this_host.then(|| FromThisHost { written, ..FromThisHost::default() });
+        Ok(Self {
+            shape: Arc::new(layout::shape_of(&header, &reads)),
+            header,
+            reader,
+            from_this_host,
+        })
     }
 
     /// `is_abandoned` is asked now and then.
@@ -111,8 +129,13 @@ impl Import {
         disk: &Arc<Disk>,
         is_abandoned: impl Fn() -> bool,
     ) -> Result<Imported, Refusal> {
-        let (limits, files) =
-            (&config.limits, Arc::new(RecordedFiles::new(config.symbol_roots.clone())));
+        let (limits, files) = (
+            &config.limits,
+            Arc::new(RecordedFiles::imported(
+                config.symbol_roots.clone(),
+                self.from_this_host.take(),
+            )),
+        );
         self.header.build_ids.iter().for_each(|(path, id)| files.add_build_id(path, id.clone()));
         // Each sample gains an id, each segment its own side-band, and an SPE record can double.
         let mut spool = Spool::new(&self.shape, files.clone(), disk, limits.upload.0 * 4)?;
@@ -151,7 +174,7 @@ impl Import {
         let lost =
             digest.tally.lost.saturating_add(digest.tally.pmu_dropped).max(playback.final_lost);
         let elapsed_ns = spool.span_ns();
-        let advice = std::mem::take(&mut playback.intake.namer.advice);
+
         spool.kernel = Some(playback.kernel);
         Ok(Imported {
             digest,
@@ -159,7 +182,7 @@ impl Import {
             lost,
             elapsed_ns,
             damage,
-            notes: notes.into_iter().flatten().chain(advice).collect(),
+            notes: notes.into_iter().flatten().collect(),
         })
     }
 }

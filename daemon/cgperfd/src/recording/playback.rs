@@ -103,6 +103,7 @@ impl Playback {
         // A window bounds the batch, so it needs no limit of its own, and drops nothing.
         let inlet = Arc::new(Inlet {
             membership: None,
+            task: None,
             claim: Claim::All,
             filter,
             wants_points: AtomicBool::new(true),
@@ -121,7 +122,7 @@ impl Playback {
             shape: shape.clone(),
             writers: WriterIndex::new(header),
             files: files.clone(),
-            intake: Intake::new(Namer::new(symbolizer, None, shape), world.clone()),
+            intake: Intake::new(Namer::new(symbolizer, None, world.clone(), shape)),
             kernel,
             world,
             router,
@@ -142,6 +143,9 @@ impl Playback {
                 let attr = writer.map(|writer| &self.shape.writers[writer as usize].attr);
                 self.last_time =
                     attr.and_then(|attr| Sample::time_of(raw, attr)).unwrap_or(self.last_time);
+                if let Some(origin) = &self.files.from_this_host {
+                    origin.began.get_or_init(|| self.last_time);
+                }
                 let window = &mut self.windows[1];
                 window.earliest =
                     Some(window.earliest.map_or(self.last_time, |time| time.min(self.last_time)));
@@ -149,9 +153,14 @@ impl Playback {
                 self.queue(raw, writer);
             }
             K::LOST | K::THROTTLE => self.queue(raw, writer),
-            K::MMAP | K::MMAP2 | K::COMM | K::FORK | K::EXIT | K::CGROUP | K::LOST_SAMPLES => {
-                self.notice(raw, writer.unwrap_or(0))
-            }
+            K::MMAP
+            | K::MMAP2
+            | K::COMM
+            | K::FORK
+            | K::EXIT
+            | K::CGROUP
+            | K::KSYMBOL
+            | K::LOST_SAMPLES => self.notice(raw, writer.unwrap_or(0)),
             K::AUX | K::ITRACE_START | K::SWITCH | K::SWITCH_CPU_WIDE if self.has_spe() => {
                 self.notice(raw, writer.unwrap_or(0))
             }

@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use cgperf_kernel::cgroup::Cgroup;
 use cgperf_kernel::{CpuList, now, online_cpus};
 use cgperf_proto::{self as api, Attach, State};
 use cgperf_record::Timestamp;
@@ -16,7 +15,7 @@ use crate::collect::Inlet;
 use crate::digest::{Digest, Intake, Namer, Outlet};
 use crate::plan::{Plan, TURN_TIMER};
 use crate::shape::Writer;
-use crate::source::{Follower, Source, Totals};
+use crate::source::{Follower, Source, Target, Totals};
 use crate::tracker::DataLease;
 
 /// A record is in its ring this long after it was stamped, unless its CPU was taken away.
@@ -58,6 +57,7 @@ pub struct Live {
     sideband_lost_before: u64,
     late_threads: u64,
     reviewed: Instant,
+    last_round: Instant,
     cpus_at_start: CpuList,
     uncovered_cpus: CpuList,
     has_exact_loss: bool,
@@ -86,28 +86,31 @@ impl Live {
                 events: vec![Default::default(); plan.shape.events.len()],
                 ..Totals::default()
             },
-            starvation: StarvationMeter::new(&recipe.cgroup),
+            starvation: StarvationMeter::new(&recipe.target),
             sideband_lost: 0,
             late_threads: 0,
         });
         source.join(&inlet);
         let baseline = source.totals();
         Self {
-            intake: Intake::new(
-                Namer::new(tracker.symbolizer.clone(), Some(tracker.clone()), &plan.shape),
+            intake: Intake::new(Namer::new(
+                tracker.symbolizer.clone(),
+                Some(tracker.clone()),
                 tracker.world.clone(),
-            ),
+                &plan.shape,
+            )),
             totals: carried.totals.clone(),
             close_calls: source.close_calls(),
             sideband_lost_before: tracker.lost(),
             late_threads: 0,
-            cpus_at_start: usable_cpus(&plan, &recipe.cgroup),
+            cpus_at_start: usable_cpus(&plan, &recipe.target),
             uncovered_cpus: CpuList::default(),
             // Reading an inherited group gives a living clone's count of losses, which is always 0.
             has_exact_loss: exact_loss && plan.attach != Attach::Tasks,
             follower: None,
             started: Instant::now(),
             reviewed: Instant::now(),
+            last_round: Instant::now(),
             _data: data,
             plan,
             recipe,
@@ -150,7 +153,11 @@ impl Live {
                 (true, true) => 1000,
             });
         let left = self.plan.duration.map(|duration| duration.saturating_sub(self.elapsed()));
-        interval.min(left.unwrap_or(interval))
+        interval.saturating_sub(self.last_round.elapsed()).min(left.unwrap_or(interval))
+    }
+
+    pub fn starvation(&mut self) -> &mut StarvationMeter {
+        &mut self.carried.starvation
     }
 
     pub fn reason_to_end(&self) -> Option<(State, String)> {
@@ -158,8 +165,8 @@ impl Live {
             self.follower.as_ref().and_then(|follower| follower.progress.failure.get())
         {
             Some((State::Failed, failure.clone()))
-        } else if self.recipe.cgroup.is_removed() {
-            Some((State::Stopped, super::CGROUP_REMOVED.into()))
+        } else if let Some(reason) = self.recipe.target.end() {
+            Some((State::Stopped, reason.into()))
         } else {
             let over = self.plan.duration.is_some_and(|duration| self.elapsed() >= duration);
             over.then(|| (State::Stopped, "its duration has passed".into()))
@@ -179,6 +186,7 @@ impl Live {
             self.follower = None;
             self.source.detach_all();
         }
+        self.last_round = Instant::now();
         let (began, shape) = (now(), &self.plan.shape);
         let is_review = self.reviewed.elapsed() >= REVIEW_INTERVAL;
         let is_spe = shape.samplers().any(Writer::is_spe);
@@ -201,7 +209,7 @@ impl Live {
                     .iter()
                     .zip(before.events)
                     .map(|(now, before)| now.count - before.count);
-                digest.add_counts(&self.recipe.cgroup.path, rises);
+                digest.add_counts(&self.recipe.target.home, rises);
             }
             if !self.has_exact_loss || shape.counting {
                 self.source.flush_loss_notices();
@@ -222,11 +230,22 @@ impl Live {
             _ => Timestamp::MAX,
         };
         let batches = self.source.take(&self.inlet, &mut self.intake.spare);
+        for batch in &batches {
+            let sampled = batch.tasks.iter().filter_map(|task| task.cgroup.as_ref());
+            sampled
+                .chain(batch.counts.values().map(|(path, _)| path))
+                .for_each(|path| self.carried.starvation.note_busy(path));
+        }
+        match freshness {
+            Freshness::Routine if is_review => self.carried.starvation.review(),
+            Freshness::Routine => {}
+            Freshness::Now | Freshness::Final => self.carried.starvation.read_all(),
+        }
         self.intake.absorb(batches, horizon, digest, outlets);
         if is_review || freshness != Freshness::Routine {
             self.intake.catch_up(
                 (horizon.min(began), freshness == Freshness::Final),
-                || self.recipe.cgroup.threads(),
+                || self.recipe.target.threads(),
                 digest,
                 outlets,
             );
@@ -237,10 +256,10 @@ impl Live {
     /// Looks at what changes slowly and costs a few files to read.
     fn review(&mut self, digest: &mut Digest) {
         self.reviewed = Instant::now();
-        self.carried.starvation.read(&self.recipe.cgroup);
-        digest.forget_cgroups(|path| self.recipe.cgroup.hierarchy.id_of(path).is_some());
-        if !self.recipe.cgroup.is_removed() {
-            let usable = usable_cpus(&self.plan, &self.recipe.cgroup);
+
+        digest.forget_cgroups(|path| self.recipe.target.reach.hierarchy.id_of(path).is_some());
+        if !self.recipe.target.reach.is_removed() {
+            let usable = usable_cpus(&self.plan, &self.recipe.target);
             // Only a cpuset that widens matters here. A CPU that comes online has every session reopened.
             let new = usable.iter().filter(|&cpu| {
                 self.plan.attach == Attach::Tasks && !self.cpus_at_start.contains(cpu)
@@ -254,6 +273,7 @@ impl Live {
         let of = |event: usize| match (self.plan.shape.counting, self.is_shared()) {
             (true, _) => Some(digest.sum(event)),
             (false, true) => None,
+            _ if self.inlet.task.is_some() => None,
             _ if self.plan.shape.samplers().any(|writer| writer.absences.is_some()) => None,
             (false, false) => {
                 Some(self.totals.events[event].count.saturating_sub(digest.foreign_counts[event]))
@@ -277,9 +297,11 @@ impl Live {
 
     pub fn describe(&self, digest: &Digest, session: &mut api::Session) {
         session.elapsed_ns = self.elapsed().as_nanos() as u64;
-        session.cpu = Some(self.carried.starvation.total.clone());
-        session.notes = self.plan.notes.iter().chain(&self.intake.namer.advice).cloned().collect();
+        session.notes.clone_from(&self.plan.notes);
         session.notes.extend(self.recipe.slowdown_note());
+        if digest.tally.undecided > 0 && !self.recipe.target.reach.hierarchy.is_whole() {
+            session.notes.push("Samples of cgroups outside the daemon's cgroup namespace count as undecided. Run it in the host's to see those.".into());
+        }
         if !self.uncovered_cpus.is_empty() {
             let cpus = &self.uncovered_cpus;
             session.notes.push(format!("CPUs {cpus} came into use after the start, and what ran there is missing; start the session again."));
@@ -320,7 +342,7 @@ impl Live {
     }
 }
 
-fn usable_cpus(plan: &Plan, cgroup: &Cgroup) -> CpuList {
-    let confined = (plan.attach == Attach::Tasks).then(|| cgroup.cpuset()).flatten();
+fn usable_cpus(plan: &Plan, target: &Target) -> CpuList {
+    let confined = (plan.attach == Attach::Tasks).then(|| target.cpuset()).flatten();
     confined.map_or_else(online_cpus, |cpus| cpus.intersection(&online_cpus()))
 }

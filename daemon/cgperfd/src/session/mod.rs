@@ -12,7 +12,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, SystemTime};
 
-use cgperf_history::UnixMs;
+use cgperf_history::{Starvations, UnixMs};
 use cgperf_profile::Key;
 use cgperf_proto::{self as api, State};
 use parking_lot::Mutex;
@@ -23,8 +23,9 @@ use outlets::Outlets;
 use recipe::Recipe;
 use registry::Footprint;
 pub use registry::{Registry, StartRequest, Upkeep};
+pub use starvation::describe_starvation;
 pub use streams::SampleStream;
-pub use sums::{Tap, ratios};
+pub use sums::{Interval, Tap, ratios};
 
 use crate::access::Caller;
 use crate::config::Config;
@@ -33,11 +34,11 @@ use crate::journal::{Journal, Services};
 use crate::refusal::INTERNAL_ERROR;
 use crate::shape::Shape;
 
-const CGROUP_REMOVED: &str = "its cgroup was removed";
-
 /// The session as its last round left it, for readers that must not wait.
 pub struct Published {
     pub session: api::Session,
+    /// Those of its notes that hold only for some of its samples, or of its time.
+    pub passing_notes: Vec<String>,
     pub cgroups: Arc<CgroupTotals>,
     /// With history.
     pub services: Option<Arc<Services>>,
@@ -61,6 +62,7 @@ struct Work {
     /// Its digest has only the open window, and the rest is in the history.
     has_rolled: bool,
     taps: Vec<Weak<Mutex<Tap>>>,
+    starvation: Starvations,
     status: api::Session,
 }
 
@@ -89,7 +91,31 @@ impl Work {
             journal: None,
             has_rolled: false,
             taps: Vec::new(),
+            starvation: Starvations::default(),
             status,
+        }
+    }
+
+    /// Hands on what the meter has read to all who sum it.
+    fn take_starvation(&mut self) {
+        let Some(live) = &mut self.live else { return };
+        let rises = live.starvation().take();
+        if rises.iter().len() == 0 {
+            return;
+        }
+        self.starvation.merge(&rises);
+        self.journal.iter_mut().for_each(|journal| journal.starvation.merge(&rises));
+        self.taps
+            .iter()
+            .filter_map(Weak::upgrade)
+            .for_each(|tap| tap.lock().starvation.merge(&rises));
+        self.status.cpu = describe_starvation(&self.starvation);
+    }
+
+    /// Each window says so for itself, since the rate changes.
+    fn note_slowdown(&mut self) {
+        if let (Some(journal), Some(live)) = (&mut self.journal, &self.live) {
+            journal.notes.extend(live.recipe.slowdown_note());
         }
     }
 
@@ -100,7 +126,7 @@ impl Work {
         accounting.pmu_throttled = digest.tally.throttles;
         accounting.pmu_dropped = digest.tally.pmu_dropped;
         accounting.folded = digest.folded();
-        accounting.truncated_stacks = digest.truncated_stacks;
+        accounting.truncated_stacks = digest.remarks.truncated;
         accounting.foreign = digest.tally.foreign;
         accounting.undecided = digest.tally.undecided;
         accounting.malformed = digest.tally.malformed;
@@ -111,6 +137,7 @@ impl Work {
         accounting.history_dropped = self.journal.as_ref().map_or(0, |journal| journal.dropped);
         self.outlets.account(accounting);
         self.live.iter().for_each(|live| live.describe(digest, &mut self.status));
+        self.status.notes.extend(digest.remarks.sentences());
         let trouble = self.outlets.spool.as_ref().and_then(|spool| spool.trouble.as_ref());
         self.status
             .notes
@@ -126,6 +153,12 @@ impl Work {
         let running = self.live.as_ref().filter(|_| self.status.state() == State::Running);
         Arc::new(Published {
             session: self.status.clone(),
+            passing_notes: self
+                .digest
+                .remarks
+                .sentences()
+                .chain(running.and_then(|live| live.recipe.slowdown_note()))
+                .collect(),
             cgroups: self.digest.cgroup_totals(),
             services: self.journal.as_ref().map(|journal| journal.services.clone()),
             footprint: running
@@ -157,6 +190,7 @@ impl Session {
             .collect::<indexmap::IndexSet<_>>()
             .into_iter()
             .collect();
+        work.take_starvation();
         work.status.owner = owner.name.clone();
         work.status.start_unix_ns =
             SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
@@ -194,6 +228,8 @@ impl Session {
         );
         work.outlets.flush_streams();
         live.serve(&work.outlets);
+        let counted = live.counted(&work.digest);
+        work.take_starvation();
         let Some((state, reason)) = ending else {
             let published = work.describe();
             work.outlets
@@ -204,7 +240,7 @@ impl Session {
             return;
         };
         tracing::info!(session = self.name, "ended: {reason}");
-        work.digest.settle(&live.counted(&work.digest));
+        work.digest.settle(&counted);
         work.outlets.spool.iter_mut().for_each(|spool| spool.flush());
         (work.status.state, work.status.reason) = (state.into(), reason);
         work.describe();
@@ -225,17 +261,26 @@ impl Session {
     }
 
     /// Does a round if one is wanted, and returns when the next is due. `None` once it has ended.
-    fn tick(&self) -> Option<Duration> {
+    fn tick(&self, is_woken: bool) -> Option<Duration> {
         let work = &mut *self.work.lock();
         let time_to_close =
             |work: &Work| work.journal.as_ref().map_or(Duration::MAX, Journal::time_to_close);
         let is_window_over = time_to_close(work).is_zero();
-        self.round(work, if is_window_over { Freshness::Now } else { Freshness::Routine }, None);
+        let live = work.live.as_mut()?;
+        live.starvation().poll();
+        if is_window_over {
+            self.round(work, Freshness::Now, None);
+        } else if is_woken || live.time_to_next_round(&work.outlets).is_zero() {
+            self.round(work, Freshness::Routine, None);
+        }
         if is_window_over && work.live.is_some() {
             work.close_window(&self.shape, false);
             self.published.send_replace(work.describe());
         }
-        Some(work.live.as_ref()?.time_to_next_round(&work.outlets).min(time_to_close(work)))
+        let to_close = time_to_close(work);
+        let live = work.live.as_mut()?;
+        let to_poll = live.starvation().poll_interval().unwrap_or(Duration::MAX);
+        Some(live.time_to_next_round(&work.outlets).min(to_poll).min(to_close))
     }
 
     /// For when a round has panicked, and another might too.

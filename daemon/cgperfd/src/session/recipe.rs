@@ -1,16 +1,12 @@
-use std::sync::Arc;
-
-use cgperf_history::Selector;
-use cgperf_kernel::cgroup::Cgroup;
 use cgperf_proto as api;
+
+use crate::source::Target;
 
 /// All that it takes to open a session's events, at its start or again.
 #[derive(Clone)]
 pub struct Recipe {
     pub spec: api::SessionSpec,
-    pub cgroup: Arc<Cgroup>,
-    /// Narrows the cgroup's descendants.
-    pub selector: Option<Selector>,
+    pub target: Target,
     pub is_declared: bool,
     /// By how much the CPU budget has divided the rate.
     pub slowdown: u64,

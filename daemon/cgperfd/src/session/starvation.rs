@@ -1,48 +1,253 @@
-//! How long a cgroup has waited for a CPU since its session began.
+//! Reads how long a session's cgroups, and those above them, are kept from a CPU.
+//!
+//! A cgroup takes its totals with it, so one that is being throttled is read often. The others are
+//! read seldom, since a host has hundreds.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use cgperf_kernel::cgroup::{Cgroup, CpuStarvation};
+use cgperf_history::{Pressure, Quota, Starvation, Starvations};
+use cgperf_kernel::cgroup::{CgroupPath, CpuPressure, Hierarchy, Throttling};
 use cgperf_proto as api;
+use cgperf_record::CgroupId;
+use hashbrown::{HashMap, HashSet};
+
+use crate::source::{Part, Target};
+
+/// How long a cgroup with a quota is read often, once it is new or has been throttled.
+const ALERT_TIME: Duration = Duration::from_secs(5);
+const SHORTEST_POLL: Duration = Duration::from_millis(100);
+/// With many such cgroups, the time between polls grows by this for each.
+const POLL_TIME_EACH: Duration = Duration::from_millis(25);
+/// The totals of idle cgroups are checked for removal once there are this many.
+const FEW_CGROUPS: usize = 1024;
+
+/// A cgroup as it was last read.
+#[derive(Clone, Default)]
+struct Totals {
+    id: Option<CgroupId>,
+    throttled: Duration,
+    periods: u64,
+    pressure: Option<CpuPressure>,
+    has_quota: bool,
+    /// Its descendants' throttling since then, and from before as far as its own did not match it.
+    below: Duration,
+    unmatched: Duration,
+}
 
 #[derive(Clone)]
 pub struct StarvationMeter {
-    last: CpuStarvation,
-    pub total: api::Starvation,
+    target: Target,
+    totals: HashMap<CgroupPath, Totals>,
+    /// In which something has run since all were last read, with their ancestors.
+    busy: HashSet<CgroupPath>,
+    were_busy: HashSet<CgroupPath>,
+    /// Until when each is read often.
+    alert: HashMap<CgroupPath, Instant>,
+    crowd: usize,
+    rises: Starvations,
+}
+
+fn nanoseconds(time: Duration) -> u64 {
+    time.as_nanos() as u64
+}
+
+fn quota_of(throttling: Option<&Throttling>) -> Quota {
+    match throttling.and_then(|it| it.quota) {
+        Some(quota) => Quota::Limited { runtime: quota.runtime, period: quota.period },
+        None => Quota::Unlimited,
+    }
+}
+
+impl Totals {
+    fn read(hierarchy: &Hierarchy, path: &CgroupPath) -> Self {
+        let throttling = hierarchy.throttling(path);
+        Self {
+            id: hierarchy.id_of(path),
+            throttled: throttling.as_ref().map_or(Duration::ZERO, |it| it.time),
+            periods: throttling.as_ref().map_or(0, |it| it.periods),
+            pressure: hierarchy.cpu_pressure(path),
+            has_quota: throttling.is_some_and(|it| it.quota.is_some()),
+            ..Self::default()
+        }
+    }
+
+    /// A pod and its container are often throttled at once, and that must count once.
+    fn beyond_descendants(&mut self, rise: Duration) -> Duration {
+        let below = std::mem::take(&mut self.below);
+        let earlier = std::mem::replace(&mut self.unmatched, below.saturating_sub(rise));
+        rise.saturating_sub(below + earlier)
+    }
 }
 
 impl StarvationMeter {
-    pub fn new(cgroup: &Cgroup) -> Self {
-        let mut meter = Self { last: cgroup.cpu_starvation(), total: api::Starvation::default() };
-        meter.read(cgroup);
+    pub fn new(target: &Target) -> Self {
+        let (totals, busy, were_busy, alert, rises) = Default::default();
+        let mut meter = Self {
+            target: target.clone(),
+            totals,
+            busy,
+            were_busy,
+            alert,
+            crowd: FEW_CGROUPS,
+            rises,
+        };
+        let hierarchy = &target.reach.hierarchy;
+        // A cgroup that is not among these is made later, and starts from nothing.
+        for path in
+            hierarchy.subtree(&target.reach.path).into_iter().chain(target.reach.path.ancestry())
+        {
+            meter.totals.entry(path).or_insert_with_key(|path| Totals::read(hierarchy, path));
+        }
+        meter.read_all();
         meter
     }
 
-    pub fn read(&mut self, cgroup: &Cgroup) {
-        let now = cgroup.cpu_starvation();
-        if cgroup.is_removed() {
+    /// Only a cgroup in which something runs can be throttled.
+    pub fn note_busy(&mut self, path: &CgroupPath) {
+        if self.busy.contains(path) {
             return;
         }
-        let add = |total: &mut Option<u64>, before: Option<u64>, now: Option<u64>| {
-            if let Some(now) = now {
-                *total.get_or_insert(0) += now.saturating_sub(before.unwrap_or(now));
+        for path in path.ancestry() {
+            // One that has just begun to run may be gone before the next review.
+            if !self.were_busy.contains(&path) && !self.busy.contains(&path) {
+                self.alert.insert(path.clone(), Instant::now() + ALERT_TIME);
             }
-        };
-        let ns = |time: Option<Duration>| time.map(|time| time.as_nanos() as u64);
-        // Throttling is read where the quota is, and two cgroups' totals cannot be compared.
-        let place = |reading: &CpuStarvation| {
-            reading.quota.as_ref().map_or(cgroup.path.clone(), |(path, _)| path.clone())
-        };
-        let throttling = if place(&self.last) == place(&now) { &self.last } else { &now };
-        add(&mut self.total.throttled_ns, ns(throttling.throttled), ns(now.throttled));
-        add(&mut self.total.throttled_periods, throttling.throttled_periods, now.throttled_periods);
-        add(&mut self.total.pressure_some_ns, ns(self.last.pressure_some), ns(now.pressure_some));
-        add(&mut self.total.pressure_full_ns, ns(self.last.pressure_full), ns(now.pressure_full));
-        let quota = now.quota.as_ref().map(|(_, quota)| quota);
-        self.total.max = quota.map_or("max".into(), |quota| {
-            format!("{} {}", quota.runtime.as_micros(), quota.period.as_micros())
-        });
-        self.total.quota_cpus = quota.map(|quota| quota.runtime.div_duration_f64(quota.period));
-        self.last = now;
+            if !self.busy.insert(path) {
+                break;
+            }
+        }
     }
+
+    fn is_profiled(&self, path: &CgroupPath) -> bool {
+        match self.target.membership() {
+            Some(membership) => membership.includes(path) == Some(true),
+            None => self.target.home.contains(path),
+        }
+    }
+
+    fn read(&mut self, path: &CgroupPath, with_pressure: bool) {
+        let hierarchy = &self.target.reach.hierarchy;
+        let (throttling, id) = (hierarchy.throttling(path), hierarchy.id_of(path));
+        if id.is_none() && throttling.is_none() {
+            self.totals.remove(path);
+            self.alert.remove(path);
+            return;
+        }
+        let mut rise = Starvation {
+            quota: quota_of(throttling.as_ref()),
+            is_above: !self.is_profiled(path),
+            ..Starvation::default()
+        };
+        let last = self.totals.entry(path.clone()).or_default();
+        if id.is_some() && last.id != id {
+            *last = Totals { id, below: last.below, ..Totals::default() };
+        }
+        if let Some(now) = with_pressure.then(|| hierarchy.cpu_pressure(path)).flatten() {
+            let (some, full) =
+                last.pressure.replace(now).map_or(Default::default(), |it| (it.some, it.full));
+            rise.pressure = Some(Pressure {
+                some_ns: nanoseconds(now.some.saturating_sub(some)),
+                full_ns: nanoseconds(now.full.saturating_sub(full)),
+            });
+        }
+        let mut own = Duration::ZERO;
+        if let Some(now) = throttling {
+            let time = now.time.saturating_sub(std::mem::replace(&mut last.throttled, now.time));
+            let periods =
+                now.periods.saturating_sub(std::mem::replace(&mut last.periods, now.periods));
+            own = last.beyond_descendants(time);
+            rise.throttled_ns = nanoseconds(own);
+            rise.throttled_periods = if own >= time / 2 { periods } else { 0 };
+            last.has_quota = now.quota.is_some();
+            if !time.is_zero() {
+                self.alert.insert(path.clone(), Instant::now() + ALERT_TIME);
+            }
+        }
+        for above in path.ancestry().skip(1).filter(|_| !own.is_zero()) {
+            self.totals.entry(above).or_default().below += own;
+        }
+        self.rises.add(&path.to_string(), &rise);
+    }
+
+    fn read_each(&mut self, mut paths: Vec<CgroupPath>, with_pressure: bool) {
+        // Children first.
+        paths.sort_by(|a, b| b.cmp(a));
+        paths.iter().for_each(|path| self.read(path, with_pressure));
+    }
+
+    /// Those that are being throttled, or are new.
+    pub fn poll(&mut self) {
+        let now = Instant::now();
+        self.read_each(self.alert.keys().cloned().collect(), false);
+        self.alert.retain(|path, until| {
+            *until > now && self.totals.get(path).is_some_and(|it| it.has_quota)
+        });
+    }
+
+    /// `None` while nothing needs it.
+    pub fn poll_interval(&self) -> Option<Duration> {
+        (!self.alert.is_empty())
+            .then(|| SHORTEST_POLL.max(POLL_TIME_EACH * self.alert.len() as u32))
+    }
+
+    /// The busy ones that have a quota.
+    pub fn review(&mut self) {
+        let limited =
+            self.busy.iter().filter(|path| self.totals.get(*path).is_none_or(|it| it.has_quota));
+        self.read_each(limited.cloned().collect(), false);
+    }
+
+    pub fn read_all(&mut self) {
+        let hierarchy = self.target.reach.hierarchy.clone();
+        let mut paths = std::mem::take(&mut self.busy);
+        self.were_busy.clone_from(&paths);
+        for cgroup in self.target.cgroups() {
+            paths.extend(cgroup.path.ancestry());
+            if cgroup.path.parent().is_none() {
+                continue;
+            }
+            // Counters take no samples that would tell which of its descendants are busy.
+            if matches!(self.target.part, Part::Whole | Part::Named(_)) {
+                paths.extend(hierarchy.subtree(&cgroup.path));
+            }
+            let elsewhere = cgroup.path_for_cpu_controller().filter(|path| *path != cgroup.path);
+            for path in elsewhere.iter().flat_map(CgroupPath::ancestry) {
+                self.totals
+                    .entry(path.clone())
+                    .or_insert_with_key(|path| Totals::read(&hierarchy, path));
+                paths.insert(path);
+            }
+        }
+        self.read_each(paths.into_iter().collect(), true);
+        if self.totals.len() > self.crowd {
+            self.totals.retain(|path, it| it.id.is_none() || hierarchy.id_of(path).is_some());
+            self.crowd = FEW_CGROUPS.max(2 * self.totals.len());
+        }
+    }
+
+    /// What has been read since the last call.
+    pub fn take(&mut self) -> Starvations {
+        std::mem::take(&mut self.rises)
+    }
+}
+
+/// As the API shows it. `None` where no cgroup was read.
+pub fn describe_starvation(starvations: &Starvations) -> Option<api::Starvation> {
+    let total = starvations.total()?;
+    let max = match total.quota {
+        Quota::Limited { runtime, period } => {
+            format!("{} {}", runtime.as_micros(), period.as_micros())
+        }
+        Quota::Unlimited => "max".into(),
+        Quota::Unknown => String::new(),
+    };
+    Some(api::Starvation {
+        max,
+        quota_cpus: total.quota.cpus(),
+        quota_cgroup: total.quota.cpus().map(|_| total.quota_cgroup.to_string()),
+        throttled_ns: Some(total.throttled_ns),
+        throttled_periods: Some(total.throttled_periods),
+        pressure_some_ns: total.pressure.map(|it| it.some_ns),
+        pressure_full_ns: total.pressure.map(|it| it.full_ns),
+    })
 }

@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
-use cgperf_history::{Selection, Span, Store, Window};
-use cgperf_profile::{Key, Ratio, Snapshot, Table, Value};
+use cgperf_history::{Selection, Span, Starvations, Store, Window};
+use cgperf_kernel::cgroup::CgroupPath;
+use cgperf_profile::{Key, Labels, Query, Ratio, Snapshot, Table, Value};
 use cgperf_proto as api;
 use parking_lot::Mutex;
 
 use super::live::Freshness;
-use super::{Session, Work};
+use super::{Session, Work, describe_starvation};
 use crate::config::Config;
 use crate::digest::Digest;
 use crate::shape::Shape;
@@ -18,16 +19,25 @@ const MAX_PENDING_ROWS: usize = 100_000;
 
 /// One reader of intervals.
 pub struct Tap {
-    keys: Vec<Key>,
-    callers: bool,
+    query: Query,
     since: Snapshot,
+    /// The session as it was when the interval began.
+    before: api::Session,
+    pub(super) starvation: Starvations,
     /// From rows that the digest has forgotten.
     pending: Option<Table>,
 }
 
+pub struct Interval {
+    pub table: Table,
+    /// With the times and the accounting of just this interval.
+    pub within: api::Session,
+    pub so_far: api::Session,
+}
+
 impl Tap {
     fn take(&mut self, digest: &Digest) -> Table {
-        let mut table = digest.query(&self.keys, Some(&mut self.since), self.callers);
+        let mut table = digest.query(&self.query, Some(&mut self.since));
         self.pending.take().into_iter().for_each(|pending| table.merge(pending));
         table
     }
@@ -60,6 +70,15 @@ pub fn ratios(config: &Config, events: &[(&str, &str)]) -> Vec<Ratio> {
     ratios.collect()
 }
 
+/// That of the cgroups which the query selects.
+fn starvation_for(query: &Query, all: &Starvations) -> Option<api::Starvation> {
+    let Some(selects) = &query.selects else { return describe_starvation(all) };
+    let is_selected = |cgroup: &str| {
+        selects(&[(Key::CGROUP, cgroup.into())].into_iter().collect::<Labels>()) == Some(true)
+    };
+    describe_starvation(&all.narrowed(is_selected))
+}
+
 impl Work {
     /// A session that would outgrow its memory then forgets what the history has.
     pub(super) fn close_window(&mut self, shape: &Shape, is_last: bool) {
@@ -73,12 +92,23 @@ impl Work {
             self.digest.forget_rows();
             journal.start_from_nothing();
         }
+        self.note_slowdown();
+        if let Some(live) = &self.live {
+            let hierarchy = &live.recipe.target.reach.hierarchy;
+            self.starvation.forget(|path| {
+                CgroupPath::new(path).and_then(|path| hierarchy.id_of(&path)).is_some()
+            });
+        }
     }
 }
 
 impl Session {
-    /// Adds the ratios, and takes out the events that were never counted.
-    fn dress(&self, mut table: Table, status: &api::Session) -> (Table, api::Session) {
+    /// Adds the ratios, and takes out the events that were never counted. The session comes without
+    /// its hints, since the table has its own.
+    fn dress(&self, mut table: Table, work: &Work) -> (Table, api::Session) {
+        let mut status = work.status.clone();
+        let hints: Vec<_> = work.digest.remarks.sentences().collect();
+        status.notes.retain(|note| !hints.contains(note));
         if !table.keys.contains(&Key::BRANCH) && !table.keys.contains(&Key::BLOCK) {
             let events: Vec<_> = self
                 .shape
@@ -92,7 +122,7 @@ impl Session {
                 !absent.clone().any(|name| events.get(event).is_some_and(|event| name == event.0))
             });
         }
-        (table, status.clone())
+        (table, status)
     }
 
     /// The keys that its rows have of their own, unlike labels.
@@ -101,51 +131,55 @@ impl Session {
     }
 
     /// `None` where only the history has the whole. Rows that `will_merge` get no percentiles.
-    pub fn query(
-        &self,
-        keys: &[Key],
-        callers: bool,
-        will_merge: bool,
-    ) -> Option<(Table, api::Session)> {
+    pub fn query(&self, query: &Query, will_merge: bool) -> Option<(Table, api::Session)> {
         let work = &mut *self.work.lock();
         if work.has_rolled {
             return None;
         }
         self.round(work, Freshness::Now, None);
+        let mut since = will_merge.then(Snapshot::default);
         let table = match &work.live {
-            _ if will_merge => work.digest.query(keys, Some(&mut Snapshot::default()), callers),
             Some(live) => {
-                work.digest.query_as_if_settled(keys, callers, &live.counted(&work.digest))
+                work.digest.query_as_if_settled(query, since.as_mut(), &live.counted(&work.digest))
             }
-            None => work.digest.query(keys, None, callers),
+            None => work.digest.query(query, since.as_mut()),
         };
-        Some(self.dress(table, &work.status))
+        let (table, status) = self.dress(table, work);
+        Some((table, api::Session { cpu: starvation_for(query, &work.starvation), ..status }))
     }
 
     pub fn has_rolled(&self) -> bool {
         self.work.lock().has_rolled
     }
 
-    /// With the session's age at the start of the first interval, which is its own start if it can be.
-    pub fn tap(&self, keys: &[Key], callers: bool, from_now: bool) -> (Arc<Mutex<Tap>>, u64) {
+    /// Unless `from_now`, the first interval begins at the session's own start if it can.
+    pub fn tap(&self, query: Query, from_now: bool) -> Arc<Mutex<Tap>> {
         let work = &mut *self.work.lock();
-        let (mut tap, mut start) =
-            (Tap { keys: keys.to_vec(), callers, since: Snapshot::default(), pending: None }, 0);
+        let (since, before, pending) = Default::default();
+        let mut tap = Tap { query, since, before, pending, starvation: work.starvation.clone() };
         if from_now || work.has_rolled {
             self.round(work, Freshness::Now, None);
             tap.take(&work.digest);
-            start = work.status.elapsed_ns;
+            (tap.before, tap.starvation) = (work.status.clone(), Starvations::default());
         }
         let tap = Arc::new(Mutex::new(tap));
         work.taps.retain(|tap| tap.strong_count() > 0);
         work.taps.push(Arc::downgrade(&tap));
-        (tap, start)
+        tap
     }
 
-    pub fn next_interval(&self, tap: &Mutex<Tap>) -> (Table, api::Session) {
+    pub fn next_interval(&self, tap: &Mutex<Tap>) -> Interval {
         let work = &mut *self.work.lock();
         self.round(work, Freshness::Now, None);
-        self.dress(tap.lock().take(&work.digest), &work.status)
+        let tap = &mut *tap.lock();
+        let (table, mut within) = self.dress(tap.take(&work.digest), work);
+        let before = std::mem::replace(&mut tap.before, work.status.clone());
+        within.start_unix_ns += before.elapsed_ns;
+        within.elapsed_ns = within.elapsed_ns.saturating_sub(before.elapsed_ns);
+        within.gaps.retain(|gap| !before.gaps.contains(gap));
+        within.accounting.get_or_insert_default().subtract(&before.accounting.unwrap_or_default());
+        within.cpu = starvation_for(&tap.query, &std::mem::take(&mut tap.starvation));
+        Interval { table, within, so_far: work.status.clone() }
     }
 
     /// The stored windows of a span and the open one, with none twice or left out in between.

@@ -1,197 +1,31 @@
-//! Keeps each thread of a cgroup covered by exactly one inherited group.
-//!
-//! A thread that we attach to, and all that descends from it, is a family. Fork records say who
-//! belongs to which. A child copies its parent's events early in its fork and is announced late,
-//! so one announced just after we attached may have all of them, some or none. If such a child
-//! lives on, its family is closed, which removes every copy, and each member is attached anew.
+//! A thread that keeps a target covered with events as its threads and cgroups come and go.
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use cgperf_kernel::cgroup::{Cgroup, MembershipWatch};
-use cgperf_kernel::{Scope, now};
-use cgperf_record::{Tid, Timestamp};
-use cgperf_symbols::procfs;
-use hashbrown::{HashMap, HashSet};
+use cgperf_kernel::cgroup::MembershipWatch;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 
-use super::{OwnerId, Source};
-use crate::refusal::{Cause, Refusal};
-use crate::tracker::{Lineage, LineageQueue};
+use super::{Part, Target};
+use crate::refusal::Refusal;
+use crate::tracker::Tracker;
 
 /// The longest that a thread which no notice tells of goes uncovered.
 const SCAN_INTERVAL: Duration = Duration::from_millis(100);
 const RESCAN_INTERVAL: Duration = Duration::from_millis(2);
-/// How long a doubtful child has to exit by itself.
-const GRACE_NS: u64 = 20_000_000;
-/// A fork copies page tables at no less than this many bytes of memory a nanosecond.
-const FORK_BYTES_PER_NS: u64 = 1;
-/// How long a start waits for a cgroup that forks without pause.
+/// How long a start waits for a target that forks without pause.
 const SETTLING_TIME: Duration = Duration::from_secs(1);
 
-struct Family {
-    root: Tid,
-    /// When its last event was opened.
-    opened: Timestamp,
-    /// A fork by its root that is announced after this has copied every event.
-    certain_from: Timestamp,
-}
-
-struct Coverage {
-    source: Arc<Source>,
-    cgroup: Arc<Cgroup>,
-    lineage: Arc<LineageQueue>,
-    max_families: usize,
-    families: HashMap<OwnerId, Family>,
-    members: HashMap<Tid, OwnerId>,
-    /// Members that may lack events, and when their family's doubt began.
-    doubtful: HashMap<Tid, Timestamp>,
-    /// The last scan found a thread in the middle of being born.
-    awaits_birth: bool,
-}
-
-impl Coverage {
-    fn close(&mut self, family: OwnerId) {
-        self.source.detach(family);
-        self.families.remove(&family);
-        self.members.retain(|_, known| *known != family);
-        self.doubtful.retain(|tid, _| self.members.contains_key(tid));
-    }
-
-    fn follow_lineage(&mut self) {
-        self.source.tracker.catch_up();
-        let news = std::mem::take(&mut *self.lineage.lock());
-        for news in news {
-            match news {
-                Lineage::Fork { parent, child, time } => self.add_child(parent, child, time),
-                Lineage::Exit(tid) => {
-                    self.members.remove(&tid);
-                    self.doubtful.remove(&tid);
-                }
-                Lineage::Busy(tid, time) => self.settle(tid, time),
-                Lineage::Gap => self
-                    .families
-                    .keys()
-                    .copied()
-                    .collect::<Vec<_>>()
-                    .into_iter()
-                    .for_each(|id| self.close(id)),
-            }
-        }
-    }
-
-    /// The thread was in no fork at `time`.
-    fn settle(&mut self, tid: Tid, time: Timestamp) {
-        let family = self.members.get(&tid).and_then(|id| self.families.get_mut(id));
-        if let Some(family) = family.filter(|family| family.root == tid && time > family.opened) {
-            family.certain_from = family.certain_from.min(time);
-        }
-    }
-
-    fn add_child(&mut self, parent: Tid, child: Tid, time: Timestamp) {
-        let Some(&id) = self.members.get(&parent) else { return };
-        if let Some(own) = self.members.get(&child).copied() {
-            // It was attached before it was announced, and may be covered twice.
-            self.close(own);
-        }
-        let Some(family) = self.families.get(&id) else { return };
-        let doubt = (family.root == parent && time <= family.certain_from).then_some(time);
-        if let Some(since) = doubt.or(self.doubtful.get(&parent).copied()) {
-            self.doubtful.insert(child, since);
-        }
-        self.members.insert(child, id);
-        self.settle(parent, time);
-    }
-
-    /// Returns how many threads were attached.
-    fn scan(&mut self) -> Result<u64, Refusal> {
-        // Listed first, so that each thread's fork record has been read by the time it is judged.
-        let threads: HashSet<Tid> = self.cgroup.threads().into_iter().collect();
-        let listed = now();
-        let elder: Vec<_> = self.members.iter().map(|(tid, id)| (*tid, *id)).collect();
-        // A thread that execs can take over its leader's tid, and no record says so.
-        let vanished: Vec<_> = elder
-            .iter()
-            .filter(|(tid, _)| !threads.contains(tid) && procfs::status(*tid).is_none())
-            .collect();
-        self.follow_lineage();
-
-        let elder_tids: HashSet<_> = elder.iter().map(|(tid, _)| *tid).collect();
-        let inside = self
-            .members
-            .iter()
-            .filter(|(tid, _)| threads.contains(*tid) || !elder_tids.contains(*tid));
-        let mut needed: HashSet<OwnerId> = inside.map(|(_, id)| *id).collect();
-        let overdue = self
-            .doubtful
-            .iter()
-            .filter(|(_, since)| since.0 + GRACE_NS < listed.0)
-            .map(|(tid, _)| tid);
-        for id in overdue
-            .chain(vanished.iter().map(|(tid, _)| tid))
-            .filter_map(|tid| self.members.get(tid))
-        {
-            needed.remove(id);
-        }
-        let spent: Vec<_> =
-            self.families.keys().copied().filter(|id| !needed.contains(id)).collect();
-        spent.into_iter().for_each(|id| self.close(id));
-
-        self.awaits_birth = false;
-        let uncovered: Vec<_> =
-            threads.into_iter().filter(|tid| !self.members.contains_key(tid)).collect();
-        uncovered.into_iter().map(|tid| self.attach(tid).map(u64::from)).sum()
-    }
-
-    fn attach(&mut self, tid: Tid) -> Result<bool, Refusal> {
-        let Some(status) = procfs::status(tid) else { return Ok(false) };
-        // A cgroup lists a thread before it is announced, for however long its parent is held up.
-        // It runs only afterwards.
-        let is_born = status.switches > 0
-            || procfs::has_cpu_time(tid)
-            || self.source.tracker.world.lock().processes.saw_birth(tid);
-        // So this, coming second, finds its fork record. Its own forks that are announced by now
-        // are not in doubt: they did not copy these events.
-        self.follow_lineage();
-        if self.members.contains_key(&tid) {
-            return Ok(false);
-        }
-        if !is_born {
-            self.awaits_birth = true;
-            return Ok(false);
-        }
-        if self.families.len() >= self.max_families {
-            let message = "the cgroup's threads need more than limits.tasks_descriptors; raise it, or use --attach cgroup";
-            return Err(Cause::Limit.at("spec.attach", message));
-        }
-        let id = match self.source.attach(Scope::Thread(tid)) {
-            Ok(id) => id,
-            Err(error)
-                if error.is_gone
-                    || procfs::status(tid).is_none_or(|it| matches!(it.state, 'Z' | 'X')) =>
-            {
-                return Ok(false);
-            }
-            Err(error) => return Err(error.refusal),
-        };
-        let opened = now();
-        let asleep = procfs::status(tid).is_some_and(|status| matches!(status.state, 'S' | 'T'));
-        let longest_fork =
-            Timestamp(opened.0 + GRACE_NS + status.resident_bytes / FORK_BYTES_PER_NS);
-        self.families.insert(
-            id,
-            Family { root: tid, opened, certain_from: if asleep { now() } else { longest_fork } },
-        );
-        self.members.insert(tid, id);
-        Ok(true)
-    }
-
-    fn is_settled(&self) -> bool {
-        self.doubtful.is_empty() && !self.awaits_birth
-    }
+pub trait Coverage: Send + 'static {
+    /// Attaches to what is new, and returns how many threads that was.
+    fn scan(&mut self) -> Result<u64, Refusal>;
+    /// It needs to hear of each thread that is moved into the target.
+    fn follows_threads(&self) -> bool;
+    /// False while it should look again at once.
+    fn is_settled(&self) -> bool;
 }
 
 #[derive(Default)]
@@ -201,36 +35,78 @@ pub struct Progress {
     pub failure: OnceLock<String>,
 }
 
-/// Follows the cgroup until it is dropped.
+/// Follows the target until it is dropped.
 pub struct Follower {
     pub progress: Arc<Progress>,
     stop: Arc<OwnedFd>,
     thread: Option<JoinHandle<()>>,
 }
 
-impl Follower {
-    /// Returns once the threads that are there now are covered.
-    pub fn start(
-        source: &Arc<Source>,
-        cgroup: &Arc<Cgroup>,
-        max_descriptors: usize,
-    ) -> Result<Self, Refusal> {
-        let each: usize =
-            source.layout.groups.iter().map(|group| group.cpus.len() * group.members.len()).sum();
-        let (families, members, doubtful, awaits_birth) = Default::default();
-        let mut coverage = Coverage {
-            source: source.clone(),
-            cgroup: cgroup.clone(),
-            lineage: source.tracker.listen(),
-            max_families: max_descriptors / each.max(1),
-            families,
-            members,
-            doubtful,
-            awaits_birth,
+/// What tells that a target may have grown.
+struct Notices {
+    target: Target,
+    tracker: Arc<Tracker>,
+    /// Without inotify, whose instances are few, the scans still find every thread.
+    moves: Option<MembershipWatch>,
+    new_cgroups: Option<Arc<OwnedFd>>,
+    labels_version: Option<u64>,
+}
+
+impl Notices {
+    fn rearm(&mut self) {
+        let (Some(watch), hierarchy) = (&mut self.moves, &self.target.reach.hierarchy) else {
+            return;
         };
-        // Without inotify, whose instances are few, the scans still find every thread.
-        let mut watch = MembershipWatch::new().ok();
-        watch.iter_mut().for_each(|watch| rearm(watch, cgroup));
+        watch.take_notices();
+        watch.watch(
+            hierarchy,
+            self.target.cgroups().iter().flat_map(|top| hierarchy.subtree(&top.path)),
+        );
+    }
+
+    /// Looks again at which cgroups have the target's labels, if that may have changed.
+    fn rematch(&mut self) {
+        let (Part::Named(matches), Some(listener)) = (&self.target.part, &self.new_cgroups) else {
+            return;
+        };
+        let is_cgroup_new = rustix::io::read(listener, &mut [0; 8]).is_ok();
+        if is_cgroup_new {
+            matches.membership.catalog.read_logs();
+        }
+        let version = Some(matches.membership.version());
+        let are_labels_new = std::mem::replace(&mut self.labels_version, version) != version;
+        let is_one_gone = self.target.cgroups().iter().any(|top| top.is_removed());
+        if (is_cgroup_new || are_labels_new || is_one_gone)
+            && matches.refresh(&self.target.reach, &self.tracker)
+        {
+            self.target.cgroups().iter().for_each(|top| self.tracker.watch_arrivals(top));
+            self.rearm();
+        }
+    }
+}
+
+impl Follower {
+    /// Returns once what is there now is covered.
+    pub fn start(
+        mut coverage: impl Coverage,
+        target: &Target,
+        tracker: &Arc<Tracker>,
+    ) -> Result<Self, Refusal> {
+        let is_named = matches!(target.part, Part::Named(_));
+        let mut notices = Notices {
+            target: target.clone(),
+            tracker: tracker.clone(),
+            moves: (coverage.follows_threads() && target.task().is_none())
+                .then(MembershipWatch::new)
+                .and_then(Result::ok),
+            new_cgroups: is_named
+                .then(|| tracker.listen_for_cgroups())
+                .transpose()
+                .map_err(Refusal::starved)?,
+            labels_version: None,
+        };
+        notices.rearm();
+        notices.rematch();
         let deadline = Instant::now() + SETTLING_TIME;
         while (coverage.scan()? > 0 || !coverage.is_settled()) && Instant::now() < deadline {
             thread::sleep(RESCAN_INTERVAL);
@@ -239,7 +115,7 @@ impl Follower {
         let progress = Arc::<Progress>::default();
         let (own_stop, own_progress) = (stop.clone(), progress.clone());
         let run = move || {
-            if let Err(refusal) = follow(coverage, watch, &own_stop, &own_progress) {
+            if let Err(refusal) = follow(coverage, notices, &own_stop, &own_progress) {
                 let _ = own_progress.failure.set(refusal.message);
             }
         };
@@ -251,14 +127,9 @@ impl Follower {
     }
 }
 
-fn rearm(watch: &mut MembershipWatch, cgroup: &Cgroup) {
-    watch.take_notices();
-    watch.watch(&cgroup.hierarchy, cgroup.hierarchy.subtree(&cgroup.path));
-}
-
 fn follow(
-    mut coverage: Coverage,
-    mut watch: Option<MembershipWatch>,
+    mut coverage: impl Coverage,
+    mut notices: Notices,
     stop: &OwnedFd,
     progress: &Progress,
 ) -> Result<(), Refusal> {
@@ -266,14 +137,25 @@ fn follow(
     loop {
         let wait =
             if attached == 0 && coverage.is_settled() { SCAN_INTERVAL } else { RESCAN_INTERVAL };
-        let mut ready = vec![PollFd::new(stop, PollFlags::IN)];
-        ready.extend(watch.as_ref().map(|watch| PollFd::new(watch, PollFlags::IN)));
+        let others = notices
+            .moves
+            .iter()
+            .map(AsFd::as_fd)
+            .chain(notices.new_cgroups.iter().map(AsFd::as_fd));
+        let mut ready: Vec<_> = [stop.as_fd()]
+            .into_iter()
+            .chain(others)
+            .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN))
+            .collect();
         let _ = poll(&mut ready, Timespec::try_from(wait).ok().as_ref());
         if !ready[0].revents().is_empty() {
             return Ok(());
         }
-        let noticed = ready.get(1).is_some_and(|watch| !watch.revents().is_empty());
-        watch.iter_mut().filter(|_| noticed).for_each(|watch| rearm(watch, &coverage.cgroup));
+        let noticed = ready.iter().any(|notice| !notice.revents().is_empty());
+        if noticed {
+            notices.rearm();
+        }
+        notices.rematch();
         attached = coverage.scan()?;
         progress.late_threads.fetch_add(attached, Ordering::Relaxed);
         if noticed && attached == 0 {

@@ -1,9 +1,12 @@
 //! A plan's events, open in the kernel, with the rings that they write to.
 
 mod bpf;
+mod cgroups;
 mod errors;
 mod follower;
 mod owner;
+mod target;
+mod threads;
 
 use std::io;
 use std::sync::Arc;
@@ -16,10 +19,13 @@ use hashbrown::HashMap;
 use parking_lot::Mutex;
 
 pub use bpf::{Bpf, KernelFilter};
+pub use cgroups::CgroupCoverage;
 pub use errors::{OpenError, tracker_refusal};
 pub use follower::Follower;
 pub use owner::{EventTotal, Totals};
 use owner::{OpenGroup, Owner};
+pub use target::{Matches, Part, Target, Task};
+pub use threads::ThreadCoverage;
 
 use crate::collect::batch::Batch;
 use crate::collect::{Collectors, CpuRing, Inlet, Lane, TracedCpu};

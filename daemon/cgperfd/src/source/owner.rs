@@ -104,7 +104,8 @@ impl Owner {
 
     /// Adds what has been counted since the last call.
     pub fn read(&mut self, layout: &Layout, scale: bool, totals: &mut Totals) {
-        let (mut buffer, mut enabled_ns) = ([0; MAX_READ_BYTES], vec![0; totals.events.len()]);
+        let (mut buffer, mut rises) =
+            ([0; MAX_READ_BYTES], vec![EventTotal::default(); totals.events.len()]);
         for open in &mut self.groups {
             let group = &layout.groups[open.group];
             let read = match open.events[0].read(&mut buffer) {
@@ -138,23 +139,27 @@ impl Owner {
                     continue;
                 };
                 totals.samples_lost += lost;
-                totals.events[event].count +=
-                    if scale { scaled(count, enabled, running) } else { count };
-                totals.events[event].running_ns += running;
-                // On each CPU, a thread's event is enabled for the thread's time on all of them.
-                let overlaps = self.is_thread && group.has_hardware();
-                enabled_ns[event] = if overlaps {
-                    enabled.max(enabled_ns[event])
+                let sum = &mut rises[event];
+                sum.running_ns += running;
+                // On each CPU or core type, a thread's event is enabled for its time on all of them.
+                if self.is_thread && group.has_hardware() {
+                    sum.count += count;
+                    sum.enabled_ns = sum.enabled_ns.max(enabled);
                 } else {
-                    enabled + enabled_ns[event]
-                };
+                    sum.count += if scale { scaled(count, enabled, running) } else { count };
+                    sum.enabled_ns += enabled;
+                }
             }
         }
-        totals
-            .events
-            .iter_mut()
-            .zip(enabled_ns)
-            .for_each(|(total, enabled)| total.enabled_ns += enabled);
+        for (total, rise) in totals.events.iter_mut().zip(rises) {
+            total.count += if scale && self.is_thread {
+                scaled(rise.count, rise.enabled_ns, rise.running_ns)
+            } else {
+                rise.count
+            };
+            total.enabled_ns += rise.enabled_ns;
+            total.running_ns += rise.running_ns;
+        }
     }
 }
 

@@ -1,6 +1,6 @@
 //! A table as messages, each well under the 4 MiB that gRPC clients accept by default.
 
-use cgperf_profile::{Counts, Table};
+use cgperf_profile::{Counts, Detail, Table};
 use cgperf_proto as api;
 
 use super::code::CodeEncoder;
@@ -14,6 +14,7 @@ pub fn table_parts(
 ) -> impl Iterator<Item = (api::Table, Option<api::Session>)> {
     let sums = |counts: Counts| api::Sums { samples: counts.samples, values: counts.values };
     let heading = api::Table {
+        is_exact: table.remarks.is_exact,
         whole: table.whole.map(sums),
         keys: table.keys.iter().map(ToString::to_string).collect(),
         columns: table
@@ -51,6 +52,14 @@ pub fn table_parts(
             });
         }
         part.code = Some(code.tables);
+        if rows.len() == 0 {
+            let file = |(name, detail): &(cgperf_profile::Text, Detail)| api::FileDetail {
+                name: name.to_string(),
+                has_inlined_calls: *detail == Detail::Inlined,
+                is_stripped: *detail == Detail::Stripped,
+            };
+            part.files = table.remarks.details.iter().map(file).collect();
+        }
         Some((part, session.take_if(|_| rows.len() == 0)))
     })
 }

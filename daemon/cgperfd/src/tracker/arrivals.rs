@@ -35,18 +35,23 @@ impl Arrivals {
 impl Tracker {
     /// Learns of the processes that are in the cgroup now, and of those that are moved into it.
     pub fn expect(&self, cgroup: &Arc<Cgroup>) {
+        self.watch_arrivals(cgroup);
+        self.preload(cgroup.processes());
+    }
+
+    pub fn watch_arrivals(&self, cgroup: &Arc<Cgroup>) {
         if let Some(Arrivals { watch, cgroups }) = &mut *self.arrivals.lock() {
-            cgroups.retain(|cgroup| cgroup.strong_count() > 0);
+            cgroups
+                .retain(|known| known.strong_count() > 0 && known.as_ptr() != Arc::as_ptr(cgroup));
             cgroups.push(Arc::downgrade(cgroup));
             watch.watch(
                 &self.hierarchy,
                 cgroups.iter().filter_map(|cgroup| Some(cgroup.upgrade()?.path.clone())),
             );
         }
-        self.preload(cgroup.processes());
     }
 
-    pub(super) fn preload(&self, processes: Vec<Pid>) {
+    pub fn preload(&self, processes: Vec<Pid>) {
         let deadline = Instant::now() + PRELOAD_TIME;
         self.catch_up();
         for pid in processes {

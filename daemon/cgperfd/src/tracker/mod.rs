@@ -4,22 +4,27 @@
 
 mod arrivals;
 mod debuginfod;
+mod family;
+mod namespace;
 mod sideband;
 mod threads;
 mod world;
 
 use std::io;
+use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::mpsc::SyncSender;
 use std::sync::{Arc, Weak};
 
-use cgperf_kernel::cgroup::Hierarchy;
+use cgperf_kernel::cgroup::{CgroupPath, Hierarchy};
 use cgperf_kernel::{Host, now};
 use cgperf_record::{Record, TaskChange, Tid, Timestamp};
 use cgperf_symbols::{AddressSpace, Backing, Layer, Settings, Symbolizer, procfs};
 use parking_lot::Mutex;
-use rustix::event::epoll;
+use rustix::event::{EventfdFlags, epoll, eventfd};
 
+pub use family::Family;
+use namespace::MountedPart;
 pub use sideband::sideband_ring_bytes;
 use sideband::{News, Sideband};
 use threads::Chore;
@@ -51,12 +56,16 @@ pub struct Tracker {
     pub symbolizer: Arc<Symbolizer>,
     /// Counts the times that a module came or went.
     pub kernel_changes: AtomicU64,
+    pub has_own_pid_namespace: bool,
     hierarchy: Hierarchy,
+    mounted: MountedPart,
     sideband: Mutex<Sideband>,
     started: Timestamp,
     /// How many sessions want mappings of data, and since when they have been followed.
     data: Mutex<(usize, Timestamp)>,
     listeners: Mutex<Vec<Weak<LineageQueue>>>,
+    families: Mutex<Vec<Weak<Family>>>,
+    cgroup_listeners: Mutex<Vec<Weak<OwnedFd>>>,
     arrivals: Mutex<Option<arrivals::Arrivals>>,
     chores: SyncSender<Chore>,
     had_gap: AtomicBool,
@@ -99,7 +108,11 @@ impl Tracker {
             world: Arc::default(),
             symbolizer,
             kernel_changes: AtomicU64::new(0),
+            has_own_pid_namespace: host.has_own_pid_namespace,
             hierarchy: hierarchy.clone(),
+            mounted: MountedPart::new(hierarchy),
+            families: Mutex::default(),
+            cgroup_listeners: Mutex::default(),
             sideband: Mutex::new(sideband),
             started: now(),
             data: Mutex::default(),
@@ -111,6 +124,7 @@ impl Tracker {
         });
         let _ = begin.send(Arc::downgrade(&tracker));
         tracker.scan_cgroups();
+        tracker.list_kernel_code(Timestamp(0));
         Ok(tracker)
     }
 
@@ -121,7 +135,23 @@ impl Tracker {
         sideband.read(|news| {
             let world = world.get_or_insert_with(|| self.world.lock());
             match news {
+                News::Record(Record::Cgroup { id, path }, time) => {
+                    let path = CgroupPath::from_bytes(path)
+                        .and_then(|path| self.mounted.path_of(&self.hierarchy, id, &path));
+                    world.cgroups.extend(path.map(|path| (id, (path, time))));
+                    self.announce_cgroup();
+                }
                 News::Record(record, time) => {
+                    if let Record::Fork(fork) = &record
+                        && fork.pid != fork.parent_pid
+                    {
+                        self.families
+                            .lock()
+                            .iter()
+                            .filter_map(Weak::upgrade)
+                            .for_each(|family| family.hear_fork(fork));
+                    }
+
                     if let Some(backing) = world.apply(&record, time) {
                         // A file that misses its turn is opened when a sample needs it.
                         let _ = self.chores.try_send(Chore::Open(backing));
@@ -130,6 +160,7 @@ impl Tracker {
                 }
                 News::Gap(span) => {
                     world.processes.distrust(span);
+                    world.processes.kernel_code.remove_all(span.from);
                     self.had_gap.store(true, Ordering::Relaxed);
                     lineage.push(Lineage::Gap);
                 }
@@ -155,6 +186,30 @@ impl Tracker {
         let queue = Arc::default();
         self.listeners.lock().push(Arc::downgrade(&queue));
         queue
+    }
+
+    /// An eventfd that becomes readable when a cgroup is made.
+    pub fn listen_for_cgroups(&self) -> io::Result<Arc<OwnedFd>> {
+        let listener = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
+        self.cgroup_listeners.lock().push(Arc::downgrade(&listener));
+        Ok(listener)
+    }
+
+    fn announce_cgroup(&self) {
+        self.cgroup_listeners.lock().retain(|listener| {
+            listener
+                .upgrade()
+                .inspect(|listener| _ = rustix::io::write(listener, &1_u64.to_ne_bytes()))
+                .is_some()
+        });
+    }
+
+    /// Adds the BPF programs that no record has told of, as if they were there from `since`.
+    fn list_kernel_code(&self, since: Timestamp) {
+        let programs = cgperf_kernel::bpf::loaded_code();
+        self.catch_up();
+        let known = &mut self.world.lock().processes.kernel_code;
+        programs.into_iter().for_each(|code| known.add_listed(code.addresses, &code.name, since));
     }
 
     pub fn follow_data(self: &Arc<Self>) -> io::Result<DataLease> {
@@ -187,7 +242,7 @@ impl Tracker {
     fn scan_cgroups(&self) {
         const KEPT_AFTER_REMOVAL_NS: u64 = 10_000_000_000;
         let time = now();
-        let paths = self.hierarchy.subtree(&cgperf_kernel::cgroup::CgroupPath::root());
+        let paths = self.hierarchy.subtree(&CgroupPath::root());
         let found: Vec<_> = paths
             .into_iter()
             .filter_map(|path| Some((self.hierarchy.id_of(&path)?, path)))
@@ -202,6 +257,7 @@ impl Tracker {
         // One that the previous scan saw may have been removed only just now.
         let oldest = previous_scan.unwrap_or_default().0.saturating_sub(KEPT_AFTER_REMOVAL_NS);
         cgroups.retain(|_, (_, seen)| seen.0 >= oldest);
+        self.announce_cgroup();
     }
 }
 

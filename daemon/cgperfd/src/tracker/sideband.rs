@@ -58,7 +58,8 @@ fn attr(reports: A) -> Attr {
 impl Sideband {
     /// `wakeups` is an epoll instance that is to report new records.
     pub fn open(cpus: &CpuList, wakeups: &OwnedFd) -> io::Result<Self> {
-        let attr = attr(A::MMAP | A::MMAP2 | A::COMM | A::COMM_EXEC | A::TASK | A::CGROUP);
+        let attr =
+            attr(A::MMAP | A::MMAP2 | A::COMM | A::COMM_EXEC | A::TASK | A::CGROUP | A::KSYMBOL);
         let open = |cpu| {
             let ring = Ring::map(
                 PerfEvent::open(&attr, Scope::Host, cpu, None)?,

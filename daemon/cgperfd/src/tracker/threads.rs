@@ -117,6 +117,7 @@ impl Tracker {
         const SLACK_NS: u64 = 100_000_000;
         if thorough {
             self.scan_cgroups();
+            self.list_kernel_code(now());
         }
         let horizon = Timestamp(now().0.saturating_sub(SLACK_NS));
         collectors.tidy(horizon);

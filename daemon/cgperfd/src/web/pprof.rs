@@ -12,7 +12,7 @@ use cgperf_profile::export::{self, PprofOptions};
 
 use super::Parameters;
 use crate::access::Caller;
-use crate::query::{Narrowing, session_of};
+use crate::query::{Narrowing, Selection, session_of};
 use crate::refusal::{Cause, Refusal, blocking};
 use crate::session::Registry;
 
@@ -43,26 +43,31 @@ pub async fn profile(
             registry.check_exists(&caller, given.text("target"))?;
         }
         let (keys, selector) = (
-            vec![Key::SERVICE, Key::COMM, Key::STACK],
+            [Key::SERVICE, Key::COMM, Key::STACK],
             registry.selector_for(&caller, given.text("target"), None)?,
         );
-        let narrowing = Narrowing::new(&registry, &caller, &session, keys, selector)?;
-        Ok((session.tap(&narrowing.asked, false, true), SystemTime::now(), session, narrowing))
+        let narrowing = Narrowing::new(
+            &registry,
+            &caller,
+            &session,
+            cgperf_profile::Query::by(&keys),
+            Selection::of_cgroups(selector),
+        )?;
+        Ok((session.tap(narrowing.asked.clone(), true), SystemTime::now(), session, narrowing))
     };
-    let ((tap, began_ns), start, session, narrowing) = blocking(begin).await?;
+    let (tap, start, session, narrowing) = blocking(begin).await?;
     let _ = tokio::time::timeout(Duration::from_secs(seconds), session.ended()).await;
     let finish = move || {
-        let ((table, status), mut bytes) =
-            (narrowing.apply(session.next_interval(&tap)), Vec::new());
+        let (interval, mut bytes) = (session.next_interval(&tap), Vec::new());
+        let (table, status) = narrowing.apply((interval.table, interval.within));
         let lost =
             status.accounting.as_ref().map_or(0, |it| it.lost.saturating_add(it.source_lost));
         let comments =
-            [status.notes, vec![format!("The session has lost {lost} samples since it started.")]]
-                .concat();
+            [status.notes, vec![format!("The session lost {lost} samples in that time.")]].concat();
         let options = PprofOptions {
-            weight: None,
+            weight: Some(0),
             start,
-            duration: Duration::from_nanos(status.elapsed_ns - began_ns),
+            duration: Duration::from_nanos(status.elapsed_ns),
             comments: &comments,
         };
         export::pprof(&table, &options, &mut bytes)

@@ -7,14 +7,14 @@ use axum::Extension;
 use axum::extract::{Query, State};
 use axum::response::Response;
 use cgperf_history::{Selector, Span, UnixMs};
-use cgperf_profile::{Key, export};
+use cgperf_profile::{Key, SymbolsOnly, export};
 use cgperf_proto::text::Named;
 use serde_json::{Value as Json, json};
 
 use super::{Parameters, json_response};
 use crate::access::Caller;
 use crate::journal::WINDOW;
-use crate::query::{self, Past, Question, Timeline};
+use crate::query::{self, Past, Question, Selection, Timeline};
 use crate::refusal::{Cause, Refusal};
 use crate::session::Registry;
 
@@ -73,8 +73,15 @@ fn view(registry: &Registry, caller: &Caller, given: &Parameters) -> Result<Json
     };
     let ask = |keys: &[Key], selector: &Selector| {
         let by = keys.iter().filter(|key| has(key)).map(Key::to_string).collect();
-        Question { name: name.clone(), by, callers: false, selector: selector.clone(), span }
-            .ask(registry, caller)
+        Question {
+            name: name.clone(),
+            by,
+            callers: false,
+            symbols_only: SymbolsOnly::None,
+            selection: Selection::of_cgroups(selector.clone()),
+            span,
+        }
+        .ask(registry, caller)
     };
     let everything = caller.narrow(Selector::default());
     let chosen = if service.is_empty() {
@@ -82,7 +89,7 @@ fn view(registry: &Registry, caller: &Caller, given: &Parameters) -> Result<Json
     } else {
         everything.clone().and_equals(Key::SERVICE.as_ref(), service)
     };
-    let (table, status) =
+    let (table, mut status) =
         ask(&[Key::SERVICE, Key::COMM, Key::STACK][usize::from(!service.is_empty())..], &chosen)?;
     let named = table.events.iter().position(|event| *event.name == *given.text("event"));
     let weight =
@@ -103,7 +110,8 @@ fn view(registry: &Registry, caller: &Caller, given: &Parameters) -> Result<Json
         .chain(readable.map(|it| (it.session.name.clone(), it.session.state().name())))
         .collect();
 
-    let mut view = export::view(&table, weight);
+    status.notes.extend(table.too_few_samples(weight));
+    let mut view = export::view(&table, weight, given.text("searchable") == "true");
     view["title"] =
         format!("{} on {}", if service.is_empty() { &name } else { service }, registry.host.name)
             .into();

@@ -52,6 +52,7 @@ fn plan_spec(host: &Host, spec: &SessionSpec) -> Result<Plan, String> {
         has_children: false,
         cpuset: Some("2-5".parse().unwrap()),
         is_v2: true,
+        ..Target::whole_host()
     };
     let world = Circumstances {
         host,

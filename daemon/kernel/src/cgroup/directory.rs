@@ -62,6 +62,11 @@ impl Hierarchy {
             .map(|metadata| CgroupId(metadata.ino()))
     }
 
+    /// False where the mount starts at the root of a cgroup namespace, and not at the host's.
+    pub fn is_whole(&self) -> bool {
+        self.id_of(&CgroupPath::root()) == Some(CgroupId(1))
+    }
+
     pub fn processes_in(&self, path: &CgroupPath) -> Vec<Pid> {
         self.members(path, "cgroup.procs").into_iter().map(Pid).collect()
     }

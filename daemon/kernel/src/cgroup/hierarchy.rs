@@ -1,5 +1,7 @@
 //! Finding the hierarchy, and cgroups in it.
 
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use cgperf_record::Pid;
@@ -22,23 +24,33 @@ pub struct Mount {
     pub directory: PathBuf,
     /// The mount options of a v1 hierarchy, which name its controllers. `None` for v2.
     v1_options: Option<Vec<String>>,
+    /// How far below its root that of our cgroup namespace is.
+    namespace_depth: usize,
 }
 
 impl Mount {
     /// Reads a line of `mountinfo`. A mount of a mere subtree is no use for paths from the root.
     fn parse(line: &str) -> Option<Self> {
         let (mount, source) = line.split_once(" - ")?;
-        let ([_, _, _, "/", directory, ..], [kind, _, options, ..]) =
+        let ([_, _, _, root, directory, ..], [kind, _, options, ..]) =
             (&mount.split(' ').collect::<Vec<_>>()[..], &source.split(' ').collect::<Vec<_>>()[..])
         else {
             return None;
         };
+        // From within a cgroup namespace, an outer mount's root reads as `/../..`.
+        let steps = root.split('/').filter(|step| !step.is_empty());
+        let namespace_depth =
+            steps.map(|step| (step == "..").then_some(1)).sum::<Option<usize>>()?;
         let v1_options = match *kind {
             "cgroup2" => None,
             "cgroup" => Some(options.split(',').map(str::to_owned).collect()),
             _ => return None,
         };
-        Some(Self { directory: directory.replace("\\040", " ").into(), v1_options })
+        Some(Self {
+            directory: directory.replace("\\040", " ").into(),
+            v1_options,
+            namespace_depth,
+        })
     }
 
     pub fn is_v2(&self) -> bool {
@@ -53,9 +65,9 @@ impl Mount {
         self.directory.join(path.relative()).components().collect()
     }
 
-    /// Where the process is in this hierarchy.
-    pub(super) fn path_of(&self, pid: Pid) -> Option<CgroupPath> {
-        let lines = std::fs::read(format!("/proc/{pid}/cgroup")).ok()?;
+    /// Where a process is in this hierarchy, from the root of our cgroup namespace.
+    fn path_in_namespace(&self, process: impl std::fmt::Display) -> Option<PathBuf> {
+        let lines = std::fs::read(format!("/proc/{process}/cgroup")).ok()?;
         lines.split(|&byte| byte == b'\n').find_map(|line| {
             let mut parts = line.splitn(3, |&byte| byte == b':').skip(1);
             let (controllers, path) = (std::str::from_utf8(parts.next()?).ok()?, parts.next()?);
@@ -64,8 +76,40 @@ impl Mount {
             } else {
                 controllers.split(',').any(|name| self.holds(name))
             };
-            ours.then(|| CgroupPath::from_bytes(path))?
+            ours.then(|| OsStr::from_bytes(path).into())
         })
+    }
+
+    /// The kernel does not say, so it is found by looking for ourselves.
+    fn namespace_root(&self) -> Option<CgroupPath> {
+        let mut candidates = vec![CgroupPath::root()];
+        if self.namespace_depth == 0 {
+            return candidates.pop();
+        }
+        for _ in 0..self.namespace_depth {
+            candidates = candidates.iter().flat_map(|path| self.children(path)).collect();
+        }
+        let (own, pid) = (self.path_in_namespace("self")?, std::process::id().to_string());
+        candidates.into_iter().find(|root| {
+            let members = root.resolve(&own).and_then(|path| {
+                std::fs::read_to_string(self.directory_of(&path).join("cgroup.procs")).ok()
+            });
+            members.is_some_and(|members| members.lines().any(|member| member == pid))
+        })
+    }
+
+    /// Where the process is in this hierarchy.
+    pub(super) fn path_of(&self, pid: Pid) -> Result<CgroupPath, CgroupError> {
+        let path = self.path_in_namespace(pid).ok_or(CgroupError::NoProcess(pid))?;
+        self.namespace_root()
+            .and_then(|root| root.resolve(&path))
+            .ok_or(CgroupError::OutsideNamespace(pid))
+    }
+
+    fn children(&self, path: &CgroupPath) -> Vec<CgroupPath> {
+        let entries = std::fs::read_dir(self.directory_of(path)).into_iter().flatten().flatten();
+        let directories = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+        directories.map(|entry| path.child(&entry.file_name())).collect()
     }
 }
 
@@ -82,7 +126,9 @@ impl Hierarchy {
     }
 
     pub fn from_mountinfo(text: &str) -> Result<Self, CgroupError> {
-        let mounts: Vec<_> = text.lines().filter_map(Mount::parse).collect();
+        let mut mounts: Vec<_> = text.lines().filter_map(Mount::parse).collect();
+        // The one that shows most comes first.
+        mounts.sort_by_key(|mount| std::cmp::Reverse(mount.namespace_depth));
         let perf = mount_for(&mounts, "perf_event").ok_or(CgroupError::NoHierarchy)?.clone();
         Ok(Self { perf, mounts })
     }
@@ -116,7 +162,7 @@ impl Hierarchy {
     }
 
     pub fn path_of(&self, pid: Pid) -> Result<CgroupPath, CgroupError> {
-        self.perf.path_of(pid).ok_or(CgroupError::NoProcess(pid))
+        self.perf.path_of(pid)
     }
 
     pub fn open(&self, path: &CgroupPath) -> Result<Cgroup, CgroupError> {
@@ -140,7 +186,7 @@ impl Hierarchy {
 
     fn remedy_for_missing(&self, path: &CgroupPath) -> String {
         let parent = path.parent().unwrap_or_else(CgroupPath::root);
-        let siblings = self.children(&parent).into_iter().map(|sibling| sibling.to_string());
+        let siblings = self.perf.children(&parent).into_iter().map(|sibling| sibling.to_string());
         let typed = path.to_string();
         let name = |path: &str| path.rsplit('/').next().unwrap_or_default().to_owned();
         let close = siblings.filter(|sibling| {
@@ -149,18 +195,11 @@ impl Hierarchy {
         suggest(&typed, close, "`perfctl cgroups` lists those that exist")
     }
 
-    fn children(&self, path: &CgroupPath) -> Vec<CgroupPath> {
-        let entries =
-            std::fs::read_dir(self.perf.directory_of(path)).into_iter().flatten().flatten();
-        let directories = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
-        directories.map(|entry| path.child(&entry.file_name())).collect()
-    }
-
     /// `top` and its descendants, sorted.
     pub fn subtree(&self, top: &CgroupPath) -> Vec<CgroupPath> {
         let (mut found, mut unvisited) = (Vec::new(), vec![top.clone()]);
         while let Some(path) = unvisited.pop() {
-            unvisited.extend(self.children(&path));
+            unvisited.extend(self.perf.children(&path));
             found.push(path);
         }
         found.sort();

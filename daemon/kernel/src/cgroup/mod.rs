@@ -9,14 +9,14 @@ mod watch;
 pub use directory::Cgroup;
 pub use hierarchy::{Hierarchy, Layout, Mount};
 pub use path::CgroupPath;
-pub use resources::{CpuQuota, CpuStarvation};
+pub use resources::{CpuPressure, CpuQuota, Throttling};
 pub use watch::MembershipWatch;
 
 #[derive(Debug, thiserror::Error)]
 pub enum CgroupError {
     #[error(
         "no mounted cgroup hierarchy has the perf_event controller; mount cgroup2, \
-         or on a v1 host `mount -t cgroup -o perf_event none /sys/fs/cgroup/perf_event`"
+         or on a v1 host `mount -t cgroup -o perf_event none /sys/fs/cgroup/perf_event`. In a container, mount the host's /sys/fs/cgroup whole, or give it a cgroup namespace"
     )]
     NoHierarchy,
     #[error(
@@ -29,6 +29,10 @@ pub enum CgroupError {
         "there is no process {0}; give the pid of a running process, as the daemon's host numbers it"
     )]
     NoProcess(cgperf_record::Pid),
+    #[error(
+        "the process {0} is in a cgroup that the daemon's cgroup namespace does not show; run the daemon in the host's"
+    )]
+    OutsideNamespace(cgperf_record::Pid),
     #[error(
         "cannot open the cgroup {path}: {source}; check that the daemon may read the hierarchy, and that no seccomp filter forbids openat2"
     )]

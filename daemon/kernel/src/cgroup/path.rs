@@ -44,6 +44,25 @@ impl CgroupPath {
         std::iter::successors(Some(self.clone()), Self::parent)
     }
 
+    /// Where a path from here leads, unless that is above the root.
+    pub(super) fn resolve(&self, path: &Path) -> Option<Self> {
+        path.components().try_fold(self.clone(), |reached, step| match step {
+            Component::Normal(name) => Some(reached.child(name)),
+            Component::ParentDir => reached.parent(),
+            _ => Some(reached),
+        })
+    }
+
+    /// Its path from `top`, as if that were the root.
+    pub fn below(&self, top: &Self) -> Option<Self> {
+        Self::new(self.0.strip_prefix(&top.0).ok()?)
+    }
+
+    /// The innermost cgroup that contains both.
+    pub fn common_ancestor(&self, other: &Self) -> Self {
+        self.ancestry().find(|ancestor| ancestor.contains(other)).unwrap_or_else(Self::root)
+    }
+
     pub(super) fn child(&self, name: &OsStr) -> Self {
         Self(self.0.join(name).into())
     }

@@ -1,6 +1,6 @@
 //! What other controllers say of a cgroup's CPUs: which it may use, and how long it waited.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
 use super::{Cgroup, CgroupPath, Mount};
@@ -12,17 +12,22 @@ pub struct CpuQuota {
     pub period: Duration,
 }
 
-/// Times are totals since the cgroup was made. What the host does not track is `None`.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct CpuStarvation {
-    /// The tightest quota on the cgroup or above it, and where it is set.
-    pub quota: Option<(CgroupPath, CpuQuota)>,
-    pub throttled: Option<Duration>,
-    pub throttled_periods: Option<u64>,
+/// What a cgroup's own quota has done to it since it was made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Throttling {
+    pub quota: Option<CpuQuota>,
+    /// Summed over CPUs.
+    pub time: Duration,
+    pub periods: u64,
+}
+
+/// Since the cgroup was made.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct CpuPressure {
     /// Time in which some task waited for a CPU.
-    pub pressure_some: Option<Duration>,
+    pub some: Duration,
     /// Time in which every runnable task did.
-    pub pressure_full: Option<Duration>,
+    pub full: Duration,
 }
 
 impl Cgroup {
@@ -33,7 +38,7 @@ impl Cgroup {
         if mount.directory_of(&self.path).is_dir() {
             return Some((mount, self.path.clone()));
         }
-        let mut paths = self.processes().into_iter().filter_map(|pid| mount.path_of(pid));
+        let mut paths = self.processes().into_iter().filter_map(|pid| mount.path_of(pid).ok());
         let first = paths.next()?;
         paths.all(|path| path == first).then_some((mount, first))
     }
@@ -53,7 +58,7 @@ impl Cgroup {
                 .collect(),
             false => {
                 let confined =
-                    |pid| mount.path_of(pid).is_none_or(|path| self.path.contains(&path));
+                    |pid| mount.path_of(pid).ok().is_none_or(|path| self.path.contains(&path));
                 let cpus = read(&self.path, "cpuset.effective_cpus")?;
                 self.processes().into_iter().all(confined).then_some(cpus)?
             }
@@ -61,42 +66,33 @@ impl Cgroup {
         Some(cpus).filter(|cpus| !cpus.is_empty())
     }
 
-    pub fn cpu_starvation(&self) -> CpuStarvation {
-        let mut starvation = CpuStarvation::default();
-        if let Some((mount, path)) = self.counterpart("cpu") {
-            let quotas = path
-                .ancestry()
-                .filter_map(|path| Some((path.clone(), read_quota(&mount.directory_of(&path))?)));
-            let share = |quota: &CpuQuota| quota.runtime.div_duration_f64(quota.period);
-            starvation.quota = quotas.min_by(|a, b| share(&a.1).total_cmp(&share(&b.1)));
-            let throttling = starvation.quota.as_ref().map_or(&path, |(path, _)| path);
-            let directory = mount.directory_of(throttling);
-            starvation.throttled = read_throttled(&directory);
-            starvation.throttled_periods = field(directory.join("cpu.stat"), "nr_throttled ", "");
-        }
-        // Pressure is no controller, so this finds the v2 mount.
-        if let Some((mount, path)) = self.counterpart("pressure") {
-            let total =
-                |line| field(mount.directory_of(&path).join("cpu.pressure"), line, "total=");
-            starvation.pressure_some = total("some ").map(Duration::from_micros);
-            starvation.pressure_full = total("full ").map(Duration::from_micros);
-        }
-        starvation
+    /// Where its quota is, which with separate hierarchies may be at another path.
+    pub fn path_for_cpu_controller(&self) -> Option<CgroupPath> {
+        self.counterpart("cpu").map(|(_, path)| path)
     }
 }
 
 impl super::Hierarchy {
-    /// How long this cgroup's own quota has kept it off a CPU, summed over CPUs.
-    pub fn throttled(&self, path: &CgroupPath) -> Option<Duration> {
-        read_throttled(&self.mount_for("cpu")?.directory_of(path))
+    /// `None` where the CPU controller does not have the cgroup.
+    pub fn throttling(&self, path: &CgroupPath) -> Option<Throttling> {
+        let directory = self.mount_for("cpu")?.directory_of(path);
+        let stat = std::fs::read_to_string(directory.join("cpu.stat")).ok()?;
+        let in_v2 = field(&stat, "throttled_usec ", "").map(Duration::from_micros);
+        Some(Throttling {
+            time: in_v2
+                .or_else(|| field(&stat, "throttled_time ", "").map(Duration::from_nanos))?,
+            periods: field(&stat, "nr_throttled ", "")?,
+            quota: read_quota(&directory),
+        })
     }
-}
 
-fn read_throttled(directory: &Path) -> Option<Duration> {
-    let stat = |key| field(directory.join("cpu.stat"), key, "");
-    stat("throttled_usec ")
-        .map(Duration::from_micros)
-        .or_else(|| stat("throttled_time ").map(Duration::from_nanos))
+    pub fn cpu_pressure(&self, path: &CgroupPath) -> Option<CpuPressure> {
+        // Pressure is no controller, so this finds the v2 mount.
+        let file = self.mount_for("pressure")?.directory_of(path).join("cpu.pressure");
+        let text = std::fs::read_to_string(file).ok()?;
+        let total = |line| field(&text, line, "total=").map(Duration::from_micros);
+        Some(CpuPressure { some: total("some ")?, full: total("full ").unwrap_or_default() })
+    }
 }
 
 fn read_quota(directory: &Path) -> Option<CpuQuota> {
@@ -117,8 +113,7 @@ fn read_quota(directory: &Path) -> Option<CpuQuota> {
 }
 
 /// The number that ends the line starting with `line_start`, after `label`.
-fn field(file: PathBuf, line_start: &str, label: &str) -> Option<u64> {
-    let text = std::fs::read_to_string(file).ok()?;
+fn field(text: &str, line_start: &str, label: &str) -> Option<u64> {
     let line = text.lines().find_map(|line| line.strip_prefix(line_start))?;
     line.rsplit(' ').next()?.strip_prefix(label)?.parse().ok()
 }

@@ -1,38 +1,83 @@
 //! The web page: as the daemon serves it, or with one profile inside it.
 
 use std::cmp::Reverse;
+use std::sync::Arc;
 
 use indexmap::IndexMap;
 use serde_json::{Value as Json, json};
 
 use super::CallTree;
-use crate::{Hasher, Table, Value, printable};
+use crate::{Frame, Hasher, Key, Row, Table, Value, printable};
 
 const MAX_NODES: usize = 16_384;
-const MAX_FUNCTIONS: usize = 1000;
+/// As many as the page lists without a search.
+const TOP_FUNCTIONS: usize = 50;
+/// Stands for the frames that are too narrow to draw.
+const NARROW: &str = "…";
 
-/// What the page draws of a table that has stacks. `page.js` describes the fields.
-pub fn view(table: &Table, weight: Option<usize>) -> Json {
-    // Own weight, total weight, and the last row to add to the total: recursion adds once.
-    let mut functions = IndexMap::<&str, (u64, u64, usize), Hasher>::default();
-    for (number, row) in (1..).zip(&table.rows) {
-        let frames = row
-            .cells
-            .iter()
-            .flat_map(|cell| if let Value::Stack(stack) = cell { stack.frames() } else { &[] });
-        for (depth, frame) in frames.enumerate() {
-            let (own, total, last) = functions.entry(&frame.name).or_default();
-            *own += if depth == 0 { row.own.weight(weight) } else { 0 };
-            *total +=
-                if std::mem::replace(last, number) == number { 0 } else { row.own.weight(weight) };
+/// The sums of one function.
+#[derive(Default)]
+struct Function {
+    own: u64,
+    total: u64,
+    /// The last row to add to the total: recursion adds once.
+    last_row: usize,
+}
+
+fn frames_of(row: &Row) -> impl DoubleEndedIterator<Item = &Arc<Frame>> {
+    row.cells
+        .iter()
+        .flat_map(|cell| if let Value::Stack(stack) = cell { stack.frames() } else { &[] })
+}
+
+/// Every stack, merged from its root: for each node its parent, its function and its own weight.
+/// Node 0 is the root, and is left out.
+fn all_calls(
+    table: &Table,
+    weight: Option<usize>,
+    functions: &IndexMap<&str, Function, Hasher>,
+) -> Vec<u64> {
+    let mut nodes = IndexMap::<(usize, usize), u64, Hasher>::default();
+    for row in table.rows.iter().filter(|row| row.own.weight(weight) > 0) {
+        let mut node = 0;
+        for function in
+            frames_of(row).rev().filter_map(|frame| functions.get_index_of(&*frame.name))
+        {
+            let entry = nodes.entry((node, function));
+            node = entry.index() + 1;
+            entry.or_default();
+        }
+        if node > 0 {
+            nodes[node - 1] += row.own.weight(weight);
         }
     }
-    functions.sort_by_cached_key(|_, &(own, total, _)| Reverse((own, total)));
+    nodes
+        .into_iter()
+        .flat_map(|((parent, function), own)| [parent as u64, function as u64, own])
+        .collect()
+}
+
+/// What the page draws of a table that has stacks. `page.js` describes the fields. A search needs
+/// every stack and function, which can be far more than is drawn.
+pub fn view(table: &Table, weight: Option<usize>, is_searchable: bool) -> Json {
+    let mut functions = IndexMap::<&str, Function, Hasher>::default();
+    for (number, row) in (1..).zip(&table.rows) {
+        for (depth, frame) in frames_of(row).enumerate() {
+            let function = functions.entry(&frame.name).or_default();
+            if depth == 0 {
+                function.own += row.own.weight(weight);
+            }
+            if std::mem::replace(&mut function.last_row, number) != number {
+                function.total += row.own.weight(weight);
+            }
+        }
+    }
+    functions.sort_by_cached_key(|_, function| Reverse((function.own, function.total)));
     let top = functions
         .iter()
-        .take(MAX_FUNCTIONS)
-        .map(|(name, (own, total, _))| json!([printable(name), own, total]));
-    let (names, levels) = CallTree::of(&[(table, weight)]).pruned(MAX_NODES).levels();
+        .take(if is_searchable { usize::MAX } else { TOP_FUNCTIONS })
+        .map(|(name, function)| json!([printable(name), function.own, function.total]));
+    let (names, levels) = CallTree::of(&[(table, weight)]).pruned(MAX_NODES, NARROW).levels();
     let event = weight.and_then(|event| table.events.get(event));
     json!({
         "event": event.map_or("samples", |event| &event.name),
@@ -40,6 +85,8 @@ pub fn view(table: &Table, weight: Option<usize>) -> Json {
         "functions": top.collect::<Vec<_>>(),
         "names": names,
         "levels": levels,
+    "label_levels": table.keys.iter().take_while(|key| **key != Key::STACK).count(),
+    "calls": is_searchable.then(|| all_calls(table, weight, &functions)),
     })
 }
 

@@ -15,7 +15,7 @@ pub mod pprof_messages {
 }
 
 pub struct PprofOptions<'a> {
-    /// The event that viewers show first; the table's first without one.
+    /// The event that viewers show first, or without one the samples.
     pub weight: Option<usize>,
     pub start: SystemTime,
     pub duration: Duration,
@@ -72,8 +72,10 @@ pub fn pprof_message(table: &Table, options: &PprofOptions<'_>) -> Profile {
     let sum = table.sum();
     profile.period_type = profile.sample_type.get(1).copied();
     profile.period = sum.weight(Some(0)).checked_div(sum.samples).unwrap_or(0) as i64;
-    profile.default_sample_type =
-        profile.sample_type.get(1 + options.weight.unwrap_or(0)).map_or(0, |shown| shown.r#type);
+    profile.default_sample_type = profile
+        .sample_type
+        .get(options.weight.map_or(0, |event| event + 1))
+        .map_or(0, |shown| shown.r#type);
 
     let mut frames = IndexSet::<&[Arc<Frame>], Hasher>::default();
     for row in &table.rows {

@@ -65,8 +65,8 @@ impl CallTree {
         [0, 1].map(|side| nodes.iter().map(|&node| self.nodes[node].totals[side]).sum())
     }
 
-    /// Keeps about the `most` widest nodes. The siblings that go merge into one named `other`.
-    pub fn pruned(mut self, most: usize) -> Self {
+    /// Keeps about the `most` widest nodes. The siblings that go merge into one named `rest`.
+    pub fn pruned(mut self, most: usize, rest: &str) -> Self {
         let widths: Vec<u64> = self.nodes.iter().map(|node| node.totals.iter().sum()).collect();
         // A parent is as wide as its child and older, so it is never the one to go.
         let mut ranked: Vec<_> = (0..widths.len()).collect();
@@ -80,7 +80,7 @@ impl CallTree {
             kept.sort_by_key(|&child: &usize| &self.names[self.nodes[child].name]);
             self.nodes[node].children = kept;
             if !gone.is_empty() {
-                let name = self.names.insert_full("other".into()).0;
+                let name = self.names.insert_full(rest.into()).0;
                 let other = self.add_child(node, name);
                 self.nodes[other].totals = self.sum(&gone);
             }
@@ -142,7 +142,7 @@ mod tests {
         let stacks = [("main", 2), ("main;b", 3), ("main;a", 5)];
         let expected = vec![vec![0, 10, 0, 0], vec![0, 10, 2, 1], vec![2, 5, 5, 2, 0, 3, 3, 3]];
         let names = |last| ["total", "main", "a", last].map(String::from).to_vec();
-        assert_eq!(tree(&stacks).pruned(9).levels(), (names("b"), expected.clone()));
-        assert_eq!(tree(&stacks).pruned(3).levels(), (names("other"), expected));
+        assert_eq!(tree(&stacks).pruned(9, "other").levels(), (names("b"), expected.clone()));
+        assert_eq!(tree(&stacks).pruned(3, "other").levels(), (names("other"), expected));
     }
 }

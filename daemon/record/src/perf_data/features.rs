@@ -9,6 +9,8 @@ use crate::{BranchCounters, BuildId, NodeMap, Privilege, RawRecord};
 
 pub const TRACING_DATA: u64 = 1;
 const BUILD_ID: u64 = 2;
+const HOST_NAME: u64 = 3;
+const KERNEL_RELEASE: u64 = 4;
 const ARCHITECTURE: u64 = 6;
 const CPU_MODEL: u64 = 9;
 const EVENT_DESCRIPTIONS: u64 = 12;
@@ -17,7 +19,9 @@ const MEMORY_TOPOLOGY: u64 = 22;
 pub const DIRECTORY_FORMAT: u64 = 24;
 const CPU_PMU_CAPS: u64 = 28;
 const PMU_CAPS: u64 = 31;
-pub const UNDERSTOOD: [u64; 9] = [
+pub const UNDERSTOOD: [u64; 11] = [
+    HOST_NAME,
+    KERNEL_RELEASE,
     CPU_MODEL,
     MEMORY_TOPOLOGY,
     TRACING_DATA,
@@ -64,6 +68,8 @@ impl Header {
                     self.read_build_id(record)?;
                 }
             }
+            HOST_NAME => self.host_name = string(cursor)?,
+            KERNEL_RELEASE => self.kernel_release = string(cursor)?,
             ARCHITECTURE => self.architecture = string(cursor)?,
             EVENT_DESCRIPTIONS => {
                 let (count, attr_bytes) = (cursor.u32()?, cursor.u32()?);

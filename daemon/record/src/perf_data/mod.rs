@@ -35,6 +35,9 @@ pub struct Header {
     /// Indexes into `events`, for each group that has more than its leader.
     pub groups: Vec<std::ops::Range<usize>>,
     pub architecture: String,
+    /// Of the host that recorded it. Files that we write have neither.
+    pub host_name: String,
+    pub kernel_release: String,
     pub branch_counters: Option<BranchCounters>,
     /// By path.
     pub build_ids: Vec<(Vec<u8>, BuildId)>,

@@ -3,17 +3,17 @@
 use std::sync::{Arc, OnceLock};
 
 use cgperf_profile::{Dso, Frame, Text};
-use cgperf_record::{Address, Timestamp};
-use cgperf_symbols::{Call, CodeName, Layer, Runtime, Step};
+use cgperf_record::{Address, Hint, Timestamp};
+use cgperf_symbols::{Call, CodeName, Layer, Region, Runtime, Step};
 
 use super::{ImageId, Namer, is_kernel};
-
-const BPF: &str = "[bpf]";
 
 pub struct Code {
     /// Innermost first, and never empty.
     pub frames: Box<[Arc<Frame>]>,
-    pub step: OnceLock<Step>,
+    /// For a thread that is interrupted here, and for one that returns to the next byte.
+    pub instruction_step: OnceLock<Step>,
+    pub return_step: OnceLock<Step>,
 }
 
 impl Code {
@@ -22,16 +22,30 @@ impl Code {
             path: name.dso.into(),
             build_id: name.build_id.map(|id| id.as_str().into()),
             layout: name.layout,
+            detail: name.detail,
         };
         let calls = if name.calls.is_empty() { vec![Call::default()] } else { name.calls };
         let outermost = calls.len() - 1;
+        let by_start = name.function_start.map(|start| Frame::name_by_offset(&dso, start));
         let frame = |(depth, call): (usize, Call)| {
-            Arc::new(
-                Frame::new(dso.clone(), name.offset, call.function.map(Text::from), kernel)
-                    .with_source(call.source, depth < outermost),
-            )
+            let function = call.function.map(Text::from).or_else(|| by_start.clone());
+            let frame = Frame::new(dso.clone(), name.offset, function, kernel);
+            Arc::new(frame.with_source(call.source, depth < outermost).with_hint(name.hint))
         };
-        Self { frames: calls.into_iter().enumerate().map(frame).collect(), step: OnceLock::new() }
+        Self::of_frames(calls.into_iter().enumerate().map(frame).collect())
+    }
+
+    fn of_frames(frames: Box<[Arc<Frame>]>) -> Self {
+        Self { frames, instruction_step: OnceLock::new(), return_step: OnceLock::new() }
+    }
+
+    fn with_hint(&self, hint: Hint) -> Self {
+        Self::of_frames(
+            self.frames
+                .iter()
+                .map(|frame| Arc::new(Frame::clone(frame).with_hint(Some(hint))))
+                .collect(),
+        )
     }
 
     /// The function that has a symbol.
@@ -40,39 +54,19 @@ impl Code {
     }
 }
 
-/// An address outside the kernel's text has no offset.
-pub fn may_be_bpf(frame: &Frame) -> bool {
-    *frame.dso.path != *"[kernel]" || frame.offset == 0
-}
-
 impl Namer {
-    pub(super) fn kernel_frame(&mut self, address: Address) -> Arc<Frame> {
-        let name = || {
-            let mut name = self.symbolizer.kernel.kernel_code(address);
-            // Anyone may see a frame, so none may tell where this kernel lies.
-            if self.tracker.is_some() && is_kernel(Address(name.offset)) {
-                name.offset = 0;
-                name.calls.resize_with(1, Call::default);
-                name.calls[0].function.get_or_insert_with(|| name.dso.clone());
-            }
-            let named = Code::new(name, true).outermost().clone();
-            let programs = (self.tracker.is_some() && may_be_bpf(&named))
-                .then(|| &*self.bpf_programs.get_or_insert_with(cgperf_kernel::bpf::loaded_code));
-            programs
-                .into_iter()
-                .flatten()
-                .find(|program| program.addresses.contains(&address.0))
-                .map_or(named, |program| {
-                    let dso = Dso { path: BPF.into(), build_id: None, layout: None };
-                    Arc::new(Frame::new(
-                        dso,
-                        address.0 - program.addresses.start,
-                        Some(program.name.as_str().into()),
-                        true,
-                    ))
-                })
-        };
-        self.in_kernel.entry(address).or_insert_with(name).clone()
+    /// Code that was copied out of a file counts as that file's.
+    pub(super) fn region(
+        &mut self,
+        id: ImageId,
+        address: Address,
+        time: Timestamp,
+    ) -> Option<Region> {
+        let image = &mut self.images[id.0];
+        let mapped = image.space.find(Layer::Code, address, time)?;
+        let region = self.symbolizer.original_of(&image.space, mapped, address);
+        image.note_use(Layer::Code, &region);
+        Some(region)
     }
 
     /// An address outside every mapping is not remembered, since one may yet appear there.
@@ -94,10 +88,8 @@ impl Namer {
         if let Some(code) = self.known_jit(id, address) {
             return Some(code);
         }
-        let region = self.images[id.0].find(Layer::Code, address, time)?;
-        if region.backing.may_hold_jit()
-            && self.symbolizer.user_code(&region, address, false).layout.is_none()
-        {
+        let region = self.region(id, address, time)?;
+        if region.backing.may_hold_jit() && !self.symbolizer.is_elf(&region.backing) {
             return Some(self.jit_code(id, address));
         }
         let key = self
@@ -108,40 +100,23 @@ impl Namer {
             .as_ref()
             .and_then(|key| self.in_files.get(key))
             .filter(|code| *code.frames[0].dso.path == region.backing.path());
-        let code = shared.cloned().unwrap_or_else(|| {
+        let mut code = shared.cloned().unwrap_or_else(|| {
             let name = self.symbolizer.user_code(&region, address, self.reads_lines);
-            if name.is_incomplete {
-                self.advise(&format!("{} has more symbols or source lines than limits.symbol_memory allows for; raise that for all of them.", name.dso));
-            }
             let code = Arc::new(Code::new(name, false));
             self.in_files.extend(key.map(|key| (key, code.clone())));
             code
         });
         if *code.outermost().name == *Runtime::PYTHON_LOOP && !self.has_jit_names(id) {
-            self.advise(Runtime::Python.advice());
+            code = Arc::new(code.with_hint(Hint::PythonMap));
         }
         self.images[id.0].code.insert(address, code.clone());
         Some(code)
     }
 
-    #[inline]
-    pub(super) fn step(
-        &mut self,
-        image: ImageId,
-        address: Address,
-        time: Timestamp,
-    ) -> Option<Step> {
-        self.with_code(image, address, time, |code| code.step.get().cloned())?.or_else(|| {
-            let region = self.images[image.0].find(Layer::Code, address, time)?;
-            let step = self.symbolizer.step(&region, address);
-            self.with_code(image, address, time, |code| code.step.get_or_init(|| step).clone())
-        })
-    }
-
     /// One end of a branch. Unlike a frame it is never a guess, so an unknown one keeps its address.
     pub fn branch_end(&mut self, image: ImageId, address: Address, time: Timestamp) -> Arc<Frame> {
         if is_kernel(address) {
-            return self.kernel_frame(address);
+            return self.kernel_frame(address, time);
         }
         let frame = self.with_code(image, address, time, |code| code.outermost().clone());
         frame.unwrap_or_else(|| {

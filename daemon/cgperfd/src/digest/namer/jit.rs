@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use cgperf_profile::Frame;
-use cgperf_record::Address;
-use cgperf_symbols::{Call, CodeName, JitCode};
+use cgperf_record::{Address, Hint};
+use cgperf_symbols::{Call, CodeName, JitCode, Runtime};
 use hashbrown::HashMap;
 
 use super::code::Code;
@@ -22,6 +22,8 @@ pub struct ImageJit {
     /// The rounds in which the source was last read, and an address last had no name.
     read_in: u64,
     missed_in: u64,
+    /// What would name the code that had no name then.
+    hint: Option<Hint>,
 }
 
 /// Frames that a map may yet name, as a JVM's does when it is written at the exit.
@@ -31,9 +33,13 @@ pub struct Unnamed {
     count: usize,
 }
 
-fn code(dso: String, address: Address, function: Option<Arc<str>>) -> Code {
-    let calls = vec![Call { function: function.as_deref().map(String::from), source: None }];
-    Code::new(CodeName { dso, offset: address.0, calls, ..CodeName::default() }, false)
+fn code(dso: String, address: Address, function: Option<&str>, hint: Option<Hint>) -> Code {
+    let calls = vec![Call { function: function.map(String::from), source: None }];
+    Code::new(CodeName { dso, offset: address.0, calls, hint, ..CodeName::default() }, false)
+}
+
+fn named_code(address: Address, function: &str) -> Code {
+    code("[jit]".into(), address, Some(function), None)
 }
 
 impl Namer {
@@ -65,26 +71,22 @@ impl Namer {
         self.refresh_jit(id);
         let image = &mut self.images[id.0];
         let (source, pid) = (image.jit.source.clone(), image.space.pid);
-        let name = source.as_ref().and_then(|(source, _)| source.name(address));
-        let is_named = name.is_some();
-        // Until it has a name, an address means something only in its own process.
-        let code = Arc::new(code(
-            if is_named { "[jit]".into() } else { format!("[jit:{pid}]") },
-            address,
-            name,
-        ));
-        image.jit.code.insert(address, code.clone());
-        if is_named {
+        if let Some(name) = source.as_ref().and_then(|(source, _)| source.name(address)) {
+            let code = Arc::new(named_code(address, &name));
+            image.jit.code.insert(address, code.clone());
             return code;
         }
         if std::mem::replace(&mut image.jit.missed_in, self.round) != self.round {
             let runtime =
                 self.symbolizer.miss_jit(&image.space, source.as_ref().map(|(source, _)| source));
-            match &source {
-                Some((source, _)) if source.is_incomplete() => self.advise("A perf map or jitdump has more names than limits.symbol_memory allows for; raise that for all of them."),
-                _ => runtime.into_iter().for_each(|runtime| self.advise(runtime.advice())),
-            }
+            image.jit.hint = match &source {
+                Some((source, _)) if source.is_incomplete() => Some(Hint::JitMemory),
+                _ => runtime.map(Runtime::hint),
+            };
         }
+        // Until it has a name, an address means something only in its own process.
+        let code = Arc::new(code(format!("[jit:{pid}]"), address, None, image.jit.hint));
+        image.jit.code.insert(address, code.clone());
         if let Some((source, changes)) = source.filter(|_| self.unnamed.count < MAX_UNNAMED) {
             let (.., frames) = self
                 .unnamed
@@ -103,8 +105,7 @@ impl Namer {
             let (is_alive, changes) = (source.is_alive(), source.refresh());
             if std::mem::replace(seen, changes) != changes {
                 frames.retain(|&address, frame| {
-                    let named =
-                        source.name(address).map(|name| code("[jit]".into(), address, Some(name)));
+                    let named = source.name(address).map(|name| named_code(address, &name));
                     named.map(|named| rename(frame, named.outermost().clone())).is_none()
                 });
             }

@@ -2,20 +2,20 @@
 
 mod code;
 mod jit;
+mod kernel;
 mod stacks;
 mod tasks;
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use cgperf_kernel::bpf::LoadedCode;
 use cgperf_kernel::cgroup::CgroupPath;
 use cgperf_profile::{Frame, Text};
-use cgperf_record::{Address, Pid, Tid, Timestamp};
+use cgperf_record::{Address, Hint, Pid, Tid, Timestamp};
 use cgperf_symbols::{AddressSpace, Architecture, CodeIdentity, Layer, Region, Symbolizer, Task};
 use hashbrown::{HashMap, HashSet};
 use indexmap::IndexMap;
+use parking_lot::Mutex;
 
 use code::Code;
 use jit::{ImageJit, Unnamed};
@@ -23,11 +23,10 @@ use tasks::KnownTask;
 pub use tasks::NamedTask;
 
 use crate::shape::Shape;
-use crate::tracker::Tracker;
+use crate::tracker::{Tracker, World};
 
 const UNKNOWN: &str = "[unknown]";
 const MAX_CACHED_NAMES: usize = 1 << 16;
-const MAX_ADVICE: usize = 16;
 
 /// Valid until the next [`Namer::sweep`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -50,10 +49,14 @@ pub struct Image {
 impl Image {
     fn find(&mut self, layer: Layer, address: Address, time: Timestamp) -> Option<Region> {
         let region = self.space.find(layer, address, time)?;
+        self.note_use(layer, &region);
+        Some(region)
+    }
+
+    fn note_use(&mut self, layer: Layer, region: &Region) {
         if self.used_starts.insert(region.start) {
             self.used_regions.push((layer, region.clone()));
         }
-        Some(region)
     }
 }
 
@@ -69,8 +72,7 @@ pub struct Namer {
     pub symbolizer: Arc<Symbolizer>,
     /// `None` for a recording.
     pub tracker: Option<Arc<Tracker>>,
-    /// What would give more or better names, a sentence each.
-    pub advice: BTreeSet<String>,
+    pub world: Arc<Mutex<World>>,
     reads_lines: bool,
     architecture: Option<&'static Architecture>,
     images: IndexMap<(usize, Timestamp), Image, foldhash::fast::RandomState>,
@@ -79,12 +81,14 @@ pub struct Namer {
     in_files: HashMap<(CodeIdentity, u64), Arc<Code>>,
     in_kernel: HashMap<Address, Arc<Frame>>,
     kernel_changes: u64,
-    /// Read when first needed after a sweep.
-    bpf_programs: Option<Vec<LoadedCode>>,
+
     unnamed: Unnamed,
     round: u64,
     unknown: Arc<Frame>,
-    truncated: Arc<Frame>,
+    /// The user's code of a process outside our pid namespace.
+    outside: Arc<Frame>,
+    /// The root of a stack that lacks callers, for each reason.
+    truncated: HashMap<Hint, Arc<Frame>>,
     frames: Vec<Arc<Frame>>,
 }
 
@@ -94,20 +98,26 @@ fn is_kernel(address: Address) -> bool {
 }
 
 impl Namer {
-    pub fn new(symbolizer: Arc<Symbolizer>, tracker: Option<Arc<Tracker>>, shape: &Shape) -> Self {
-        let (advice, images, tasks, in_files, in_kernel, unnamed, frames) = Default::default();
+    pub fn new(
+        symbolizer: Arc<Symbolizer>,
+        tracker: Option<Arc<Tracker>>,
+        world: Arc<Mutex<World>>,
+        shape: &Shape,
+    ) -> Self {
+        let (truncated, images, tasks, in_files, in_kernel, unnamed, frames) = Default::default();
         Self {
             reads_lines: !shape.symbols_only,
             architecture: Architecture::of(&shape.architecture),
             unknown: Arc::new(Frame::placeholder(UNKNOWN)),
-            truncated: Arc::new(Frame::placeholder("[truncated]")),
+            outside: Arc::new(Frame::placeholder(UNKNOWN).with_hint(Some(Hint::OutsideNamespace))),
             images_made: 0,
             kernel_changes: 0,
-            bpf_programs: None,
+
             round: 1,
             symbolizer,
             tracker,
-            advice,
+            world,
+            truncated,
             images,
             tasks,
             in_files,
@@ -122,10 +132,9 @@ impl Namer {
         self.round += 1;
     }
 
-    fn advise(&mut self, advice: &str) {
-        if self.advice.len() < MAX_ADVICE && !self.advice.contains(advice) {
-            self.advice.insert(advice.to_owned());
-        }
+    /// In a pid namespace, the kernel gives every process outside it the number 0.
+    fn is_outside(&self, pid: Pid) -> bool {
+        pid == Pid(0) && self.tracker.as_ref().is_some_and(|tracker| tracker.has_own_pid_namespace)
     }
 
     pub fn image_of(&mut self, task: &Task, time: Timestamp) -> ImageId {
@@ -189,10 +198,8 @@ impl Namer {
             .tracker
             .as_ref()
             .map_or(0, |tracker| tracker.kernel_changes.load(Ordering::Relaxed));
-        let is_outdated = std::mem::replace(&mut self.kernel_changes, changes) != changes;
-        // Outside the kernel's own text, code comes and goes unannounced.
-        if self.bpf_programs.take().is_some() || is_outdated {
-            self.in_kernel.retain(|_, frame| !is_outdated && !code::may_be_bpf(frame));
+        if std::mem::replace(&mut self.kernel_changes, changes) != changes {
+            self.in_kernel.clear();
         }
         self.images.retain(|_, image| std::mem::take(&mut image.in_use));
         self.tasks.retain(|_, task| std::mem::take(&mut task.in_use));

@@ -1,16 +1,59 @@
 //! From call chains and stack copies to named stacks.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use cgperf_profile::Stack;
-use cgperf_record::{Address, CallChain, CodeAddress, Privilege, Sample, Timestamp, Words};
+use cgperf_profile::{Frame, Stack};
+use cgperf_record::{Address, CallChain, CodeAddress, Hint, Privilege, Sample, Timestamp, Words};
+use cgperf_symbols::{Architecture, Step, Steps};
 
+use super::code::Code;
 use super::{ImageId, Namer};
+
+/// The code of one process at one time.
+struct ImageSteps<'a> {
+    namer: &'a mut Namer,
+    image: ImageId,
+    time: Timestamp,
+}
+
+fn known_step(code: &Code, address: CodeAddress) -> &OnceLock<Step> {
+    match address {
+        CodeAddress::Instruction(_) => &code.instruction_step,
+        CodeAddress::Return(_) => &code.return_step,
+    }
+}
+
+impl Steps for ImageSteps<'_> {
+    #[inline]
+    fn step(&mut self, address: CodeAddress) -> Option<Step> {
+        let (namer, image, time, at) =
+            (&mut *self.namer, self.image, self.time, address.for_lookup());
+        namer.with_code(image, at, time, |code| known_step(code, address).get().cloned())?.or_else(
+            || {
+                let region = namer.region(image, at, time)?;
+                let step = namer.symbolizer.step(&namer.images[image.0].space, &region, address);
+                namer.with_code(image, at, time, |code| {
+                    known_step(code, address).get_or_init(|| step).clone()
+                })
+            },
+        )
+    }
+
+    fn callee(&mut self, return_address: Address) -> Option<Address> {
+        let region = self.namer.region(self.image, return_address, self.time)?;
+        self.namer.symbolizer.callee(&region, return_address)
+    }
+}
 
 impl Namer {
     /// Makes sure that the mapping of an address is among the image's used ones.
     pub fn touch(&mut self, image: ImageId, address: Address, time: Timestamp) {
         self.with_code(image, address, time, |_| ());
+    }
+
+    fn truncated_frame(&mut self, hint: Hint) -> Arc<Frame> {
+        let frame = || Arc::new(Frame::placeholder(Frame::TRUNCATED).with_hint(Some(hint)));
+        self.truncated.entry(hint).or_insert_with(frame).clone()
     }
 
     pub fn stack(
@@ -21,16 +64,23 @@ impl Namer {
         time: Timestamp,
     ) -> Stack {
         let mut frames = std::mem::take(&mut self.frames);
+        let is_outside = self.is_outside(self.images[image.0].space.pid);
         let leaf = leaf.map(|(privilege, address)| (privilege, CodeAddress::Instruction(address)));
         for (privilege, code) in leaf.into_iter().chain(CallChain(Words::new(chain)).frames()) {
+            if let CodeAddress::Return(word) = code
+                && let Some(hint) = CallChain::truncation(word.0)
+            {
+                frames.push(self.truncated_frame(hint));
+                break;
+            }
             let is_named = match privilege {
-                _ if code == CodeAddress::Return(Address(CallChain::TRUNCATED)) => {
-                    frames.push(self.truncated.clone());
+                Privilege::Kernel => {
+                    frames.push(self.kernel_frame(code.for_lookup(), time));
                     continue;
                 }
-                Privilege::Kernel => {
-                    frames.push(self.kernel_frame(code.for_lookup()));
-                    continue;
+                Privilege::User if is_outside => {
+                    frames.push(self.outside.clone());
+                    break;
                 }
                 Privilege::User => self.with_code(image, code.for_lookup(), time, |code| {
                     frames.extend_from_slice(&code.frames)
@@ -54,35 +104,61 @@ impl Namer {
         stack
     }
 
-    pub fn is_truncated(&self, stack: &Stack) -> bool {
-        stack.frames().last().is_some_and(|root| Arc::ptr_eq(root, &self.truncated))
+    /// For a sample whose stack copy there was no room for.
+    pub fn truncate(&mut self, stack: &Stack) -> Stack {
+        Stack::new(&[stack.frames(), &[self.truncated_frame(Hint::NotUnwound)]].concat())
     }
 
-    /// For a sample whose stack copy there was no room for.
-    pub fn truncate(&self, stack: &Stack) -> Stack {
-        Stack::new(&[stack.frames(), std::slice::from_ref(&self.truncated)].concat())
+    /// `chain` with another user's part. `walk` is given the old part, and adds the new one.
+    fn with_user_part(
+        &mut self,
+        chain: CallChain<'_>,
+        image: ImageId,
+        time: Timestamp,
+        walk: impl FnOnce(
+            &'static Architecture,
+            &[u64],
+            &mut ImageSteps<'_>,
+            &mut Vec<u64>,
+        ) -> Option<Hint>,
+    ) -> Vec<u8> {
+        let mut words = Vec::with_capacity(128);
+        words.extend(chain.0.iter());
+        if let Some(cpu) = self.architecture {
+            let kernels = words.split_off(chain.user_start());
+            if words.last() != Some(&CallChain::USER_MARKER) {
+                words.push(CallChain::USER_MARKER);
+            }
+            let first = words.len();
+            let ending =
+                walk(cpu, &kernels, &mut ImageSteps { namer: self, image, time }, &mut words);
+            words.extend(ending.filter(|_| words.len() > first).map(|hint| hint as u64));
+        }
+        words.into_iter().map(u64::to_le_bytes).collect::<Vec<_>>().into_flattened()
     }
 
     /// The sample's call chain, with the user's part of it found by unwinding.
     pub fn unwind(&mut self, image: ImageId, sample: &Sample<'_>, time: Timestamp) -> Vec<u8> {
-        let chain = sample.call_chain.unwrap_or_default();
-        let mut words = Vec::with_capacity(128);
-        words.extend(chain.0.iter());
-        let kernels = words.split_off(chain.user_start());
-        if words.last() != Some(&CallChain::USER_MARKER) {
-            words.push(CallChain::USER_MARKER);
-        }
-        let (first, architecture) = (words.len(), self.architecture);
-        let is_whole = architecture.is_some_and(|cpu| {
-            cgperf_symbols::unwind(
-                cpu,
-                sample,
-                &kernels,
-                |address| self.step(image, address, time),
-                &mut words,
-            )
-        });
-        words.extend((!is_whole && words.len() > first).then_some(CallChain::TRUNCATED));
-        words.into_iter().map(u64::to_le_bytes).collect::<Vec<_>>().into_flattened()
+        self.with_user_part(
+            sample.call_chain.unwrap_or_default(),
+            image,
+            time,
+            |cpu, kernels, steps, out| cgperf_symbols::unwind(cpu, sample, kernels, steps, out),
+        )
+    }
+
+    /// A chain of frame pointers, as far as it can be trusted. The kernel stops after `limit` frames.
+    pub fn check_chain(
+        &mut self,
+        image: ImageId,
+        chain: &[u8],
+        limit: usize,
+        time: Timestamp,
+    ) -> Vec<u8> {
+        let chain = CallChain(Words::new(chain));
+        let is_cut = chain.frames().count() >= limit;
+        self.with_user_part(chain, image, time, |cpu, kernels, steps, out| {
+            cgperf_symbols::check_chain(cpu, kernels, is_cut, steps, out)
+        })
     }
 }

@@ -10,6 +10,9 @@ use cgperf_symbols::Thread;
 use super::{Namer, UNKNOWN};
 use crate::collect::batch::BatchTask;
 
+/// Any thread outside our pid namespace.
+const OUTSIDE: &str = "[outside]";
+
 #[derive(Debug)]
 pub struct NamedTask {
     pub pid: Option<Pid>,
@@ -45,7 +48,12 @@ pub struct KnownTask {
 
 impl Namer {
     pub fn task(&mut self, BatchTask { task, cgroup, .. }: &BatchTask) -> Arc<NamedTask> {
+        let is_outside = self.is_outside(task.pid);
         let name = || {
+            if is_outside {
+                let named = Arc::new(NamedTask::placeholder(OUTSIDE, cgroup.clone()));
+                return KnownTask { _thread: task.thread.clone(), named, in_use: true };
+            }
             let tid = Some(task.tid).filter(|&tid| tid != Tid::RELEASED);
             let read = || self.tracker.as_ref()?.comm(task);
             let comm = task.thread.comm.get().cloned().or_else(read).unwrap_or_else(|| match tid {

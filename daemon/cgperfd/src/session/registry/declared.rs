@@ -10,7 +10,7 @@ use crate::access::Caller;
 use crate::config::Config;
 use crate::plan::with_preset;
 use crate::refusal::{Cause, Refusal};
-use crate::session::CGROUP_REMOVED;
+use crate::source::Target;
 
 impl Registry {
     /// One that was stopped on purpose, or ran its time, stays as it is until it is removed.
@@ -23,7 +23,7 @@ impl Registry {
                     format!("{} has a session of that name; remove it", session.owner),
                 ));
             }
-            if status.state() != State::Failed && status.reason != CGROUP_REMOVED {
+            if status.state() != State::Failed && status.reason != Target::CGROUP_REMOVED {
                 return Ok(());
             }
             // Its data stays for as long as there is nothing to replace it with.

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use cgperf_history::UnixMs;
 use cgperf_proto::{self as api, FilterPlace, State};
@@ -21,13 +22,15 @@ impl Registry {
         caller: &Caller,
         name: &str,
         filter: &str,
-        file: &File,
+        (file, written): (&File, Option<SystemTime>),
         is_abandoned: impl Fn() -> bool,
     ) -> Result<api::Session, Refusal> {
         let config = self.config();
         self.check_aggregate_memory()?;
-        let (filter, import) =
-            (bind_filter(filter, "filter", false)?, Import::open(file, &config.limits)?);
+        let (filter, import) = (
+            bind_filter(filter, "filter", false)?,
+            Import::open(file, written, &self.host.refreshed(), &config.limits)?,
+        );
         let shape = import.shape.clone();
         filter
             .iter()

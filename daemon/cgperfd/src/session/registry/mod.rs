@@ -75,9 +75,9 @@ pub struct Registry {
 async fn drive(session: Arc<Session>, registry: Weak<Registry>) {
     let mut wait = Some(Duration::ZERO);
     while let Some(time) = wait {
-        let _ = tokio::time::timeout(time, session.wake.notified()).await;
+        let is_woken = tokio::time::timeout(time, session.wake.notified()).await.is_ok();
         let (ticked, aborted) = (session.clone(), session.clone());
-        wait = match spawn_blocking(move || ticked.tick()).await {
+        wait = match spawn_blocking(move || ticked.tick(is_woken)).await {
             Ok(wait) => wait,
             Err(_) => spawn_blocking(move || aborted.abort()).await.ok().and(None),
         };

@@ -16,7 +16,7 @@ use tokio::sync::Notify;
 
 use super::Registry;
 use super::target::bind_filter;
-use crate::collect::{BoundFilter, Claim, Collectors, Inlet};
+use crate::collect::{BoundFilter, Claim, Collectors, Inlet, TaskClaim};
 use crate::discovery::Membership;
 use crate::plan::{Layout, Plan};
 use crate::refusal::{Cause, Refusal};
@@ -24,7 +24,9 @@ use crate::session::Recipe;
 use crate::session::Session;
 use crate::session::live::{Carryover, Live};
 use crate::session::outlets::Outlets;
-use crate::source::{self, Follower, KernelFilter, Source};
+use crate::source::{
+    self, CgroupCoverage, Follower, KernelFilter, Part, Source, Target, ThreadCoverage,
+};
 use crate::tracker::Tracker;
 
 /// What running sessions share. It lasts only as long as they do, but for the idle collectors.
@@ -126,10 +128,11 @@ impl Registry {
     fn inlet_for(
         &self,
         plan: &Plan,
-        Recipe { spec, cgroup, selector, is_declared, .. }: &Recipe,
+        Recipe { spec, target, is_declared, .. }: &Recipe,
         outlets: &Outlets,
         wake: &Arc<Notify>,
     ) -> Result<(Inlet, Option<KernelFilter>), Refusal> {
+        let cgroup = &target.reach;
         let filter = bind_filter(&spec.filter, "spec.filter", true)?;
         let in_kernel = filter.as_ref().filter(|_| plan.filter_in == FilterPlace::Kernel);
         let kernel_filter = in_kernel
@@ -140,7 +143,8 @@ impl Registry {
             |bound: &BoundFilter| plan.attach == Attach::Tasks && !bound.filter.needs_credentials();
         let wake = wake.clone();
         // A session that is declared on an excluded cgroup means it.
-        let is_meant = cgroup.path.parent().is_some() && self.catalog.excludes(&cgroup.path);
+        let is_meant = target.home.parent().is_some() && self.catalog.excludes(&target.home);
+        let selector = target.membership().map(|membership| membership.selector.clone());
         let obeys_exclusions = *is_declared && plan.attach == Attach::Shared && !is_meant;
         let membership = || Membership {
             catalog: self.catalog.clone(),
@@ -152,6 +156,12 @@ impl Registry {
                 Attach::Shared => Claim::Share(cgroup.path.clone(), cgroup.id),
                 Attach::Tasks => Claim::UnlessForeign(cgroup.path.clone(), cgroup.id),
                 Attach::Cgroup | Attach::Unspecified => Claim::All,
+            },
+            task: match &target.part {
+                _ if plan.attach == Attach::Tasks => None,
+                Part::Process(_, family) => Some(TaskClaim::Process(family.clone())),
+                Part::Thread(task) => Some(TaskClaim::Thread(task.tid)),
+                _ => None,
             },
             filter: filter.filter(|bound| kernel_filter.is_none() || may_escape(bound)),
             membership: (obeys_exclusions || selector.is_some()).then(membership),
@@ -187,6 +197,34 @@ impl Registry {
         })
     }
 
+    /// Returns a follower where the target can come to need more events.
+    fn attach(
+        &self,
+        source: &Arc<Source>,
+        attach: Attach,
+        target: &Target,
+    ) -> Result<Option<Follower>, Refusal> {
+        let attach_to =
+            |scope: Scope<'_>| source.attach(scope).map(|_| None).map_err(|error| error.refusal);
+        match (attach, &target.part) {
+            (Attach::Shared | Attach::Unspecified, _) => Ok(None),
+            (Attach::Tasks, Part::Thread(task)) => attach_to(Scope::Thread(task.tid)),
+            (Attach::Tasks, _) => {
+                let coverage =
+                    ThreadCoverage::new(source, target, self.config().limits.tasks_descriptors);
+                Follower::start(coverage, target, &source.tracker).map(Some)
+            }
+            (Attach::Cgroup, Part::Named(_)) => {
+                Follower::start(CgroupCoverage::new(source, target), target, &source.tracker)
+                    .map(Some)
+            }
+            (Attach::Cgroup, _) => target
+                .cgroups()
+                .first()
+                .map_or(Ok(None), |cgroup| attach_to(Scope::Cgroup(cgroup.as_fd()))),
+        }
+    }
+
     pub(super) fn open(
         &self,
         machinery: &mut Machinery,
@@ -196,17 +234,27 @@ impl Registry {
         outlets: &Outlets,
         wake: &Arc<Notify>,
     ) -> Result<Live, Refusal> {
-        let ((inlet, filter), cgroup) =
-            (self.inlet_for(&plan, &recipe, outlets, wake)?, recipe.cgroup.clone());
-        host.cpus.iter().take(1).try_for_each(|cpu| source::check_takes_events(&cgroup, cpu))?;
+        let ((inlet, filter), target) =
+            (self.inlet_for(&plan, &recipe, outlets, wake)?, recipe.target.clone());
+        let cgroups = target.cgroups();
+        if let (Some(cgroup), Some(cpu), None) =
+            (cgroups.first(), host.cpus.iter().next(), target.task())
+        {
+            source::check_takes_events(cgroup, cpu)?;
+        }
         let (tracker, collectors) =
-            machinery.tracker(host, &cgroup, self).map_err(source::tracker_refusal)?;
+            machinery.tracker(host, &target.reach, self).map_err(source::tracker_refusal)?;
         let has_addresses =
             plan.shape.samplers().any(|writer| writer.attr.fields.contains(SampleFields::ADDR));
         let data =
             has_addresses.then(|| tracker.follow_data()).transpose().map_err(Refusal::starved)?;
-        if !plan.shape.counting {
-            tracker.expect(&cgroup);
+        if let Part::Process(_, family) = &target.part {
+            tracker.follow_family(family);
+        }
+        match target.task() {
+            _ if plan.shape.counting => {}
+            Some(task) => tracker.preload(vec![task.pid]),
+            None => cgroups.iter().for_each(|cgroup| tracker.expect(cgroup)),
         }
 
         let make = || {
@@ -224,19 +272,7 @@ impl Registry {
             data,
             host.features.exact_loss,
         );
-        match live.plan.attach {
-            Attach::Tasks => {
-                live.follower = Some(Follower::start(
-                    &live.source,
-                    &cgroup,
-                    self.config().limits.tasks_descriptors,
-                )?)
-            }
-            Attach::Cgroup => drop(
-                live.source.attach(Scope::Cgroup(cgroup.as_fd())).map_err(|error| error.refusal)?,
-            ),
-            Attach::Shared | Attach::Unspecified => {}
-        }
+        live.follower = self.attach(&live.source, live.plan.attach, &target)?;
         live.started = Instant::now();
         Ok(live)
     }

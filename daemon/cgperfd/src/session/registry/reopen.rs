@@ -23,6 +23,7 @@ impl Work {
     fn suspend(&mut self) -> Option<Suspended> {
         let since = UnixMs::now();
         self.live.as_mut()?.round(Freshness::Final, &mut self.digest, &mut self.outlets);
+        self.take_starvation();
         self.describe();
         let live = self.live.take()?;
         let mut recipe = live.recipe.clone();
@@ -66,10 +67,8 @@ impl Registry {
         match open() {
             Ok(live) => {
                 work.digest.reshape(&live.plan.shape);
-                work.journal
-                    .iter_mut()
-                    .for_each(|journal| journal.notes.extend(live.recipe.slowdown_note()));
                 work.live = Some(live);
+                work.note_slowdown();
                 work.note_gap(since, reason);
                 session.published.send_replace(work.describe());
             }

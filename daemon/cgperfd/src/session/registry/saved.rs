@@ -8,6 +8,8 @@ use std::time::{Duration, Instant, SystemTime};
 use cgperf_history::UnixMs;
 use cgperf_kernel::cgroup::CgroupPath;
 use cgperf_proto::SessionSpec;
+use cgperf_record::Tid;
+use cgperf_symbols::procfs::StartTime;
 use serde::{Deserialize, Serialize};
 
 use super::{Registry, StartRequest};
@@ -151,6 +153,13 @@ impl Registry {
             Saved { short_runs, sessions: sessions.clone() },
         );
         for SavedSession { name, spec, owner, owners_cgroups, start_unix_ms } in sessions {
+            let started =
+                spec.process.or(spec.thread).map(|id| StartTime::of(Tid(id)).map(StartTime::wall));
+            let born = SystemTime::UNIX_EPOCH + Duration::from_millis(start_unix_ms);
+            if started.is_some_and(|time| time.is_none_or(|time| time > born)) {
+                tracing::warn!(session = name, "cannot be restored, since its process has exited");
+                continue;
+            }
             let caller = Caller {
                 name: owner,
                 cgroups: owners_cgroups.iter().filter_map(CgroupPath::new).collect(),

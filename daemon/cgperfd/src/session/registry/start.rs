@@ -18,7 +18,7 @@ use crate::collect::BoundFilter;
 use crate::config::Limits;
 use crate::digest::Digest;
 use crate::journal::Journal;
-use crate::plan::{self, Circumstances, Plan, Target};
+use crate::plan::{self, Circumstances, Plan};
 use crate::recording::Spool;
 use crate::refusal::{Cause, Refusal};
 use crate::session::Recipe;
@@ -26,6 +26,7 @@ use crate::session::outlets::Outlets;
 use crate::session::streams::live_reader;
 use crate::session::{SampleStream, Session, Work};
 use crate::shape::{Shape, Writer};
+use crate::source::Part;
 
 #[derive(Default)]
 pub struct StartRequest {
@@ -63,32 +64,18 @@ impl Registry {
     }
 
     fn recipe(&self, caller: &Caller, spec: &SessionSpec) -> Result<Recipe, Refusal> {
-        let ((cgroup, selector), mut spec) = (self.resolve(caller, spec)?, spec.clone());
-        if selector.is_some() {
+        let (target, mut spec) = (self.resolve(caller, spec)?, spec.clone());
+        if matches!(target.part, Part::Selected(_)) {
             if !matches!(spec.attach(), Attach::Unspecified | Attach::Shared) {
                 return Err(Cause::Invalid.at("spec.attach", "those labels can match many cgroups, which only shared events cover; leave out --attach"));
             }
             spec.attach = Attach::Shared.into();
         }
-        Ok(Recipe {
-            spec,
-            cgroup: Arc::new(cgroup),
-            selector,
-            is_declared: caller.is_config(),
-            slowdown: 1,
-        })
+        Ok(Recipe { spec, target, is_declared: caller.is_config(), slowdown: 1 })
     }
 
     pub(super) fn plan_on(&self, host: &Host, recipe: &Recipe) -> Result<Plan, Refusal> {
-        let Recipe { spec, cgroup, .. } = recipe;
-        let target = Target {
-            path: cgroup.path.clone(),
-            threads: cgroup.threads().len(),
-            has_children: cgroup.path.parent().is_none()
-                || cgroup.hierarchy.subtree(&cgroup.path).len() > 1,
-            cpuset: cgroup.cpuset(),
-            is_v2: cgroup.hierarchy.mount().is_v2(),
-        };
+        let (spec, target) = (&recipe.spec, recipe.target.for_planning());
         let may_use_bpf = !spec.filter.trim().is_empty() && spec.filter_in() != FilterPlace::Daemon;
         let bpf_obstacle = may_use_bpf.then(|| self.bpf.obstacle()).flatten();
         let world = Circumstances {
@@ -138,7 +125,7 @@ impl Registry {
         recipe: &Recipe,
         outlets: Outlets,
     ) -> Work {
-        let (config, path) = (self.config(), &recipe.cgroup.path);
+        let (config, path) = (self.config(), &recipe.target.home);
         // Its series are by service, since a host's cgroups come and go with every deploy.
         let is_host_wide =
             spec.history && path.parent().is_none() && !plan.shape.samplers().any(Writer::is_spe);
@@ -153,12 +140,16 @@ impl Registry {
                 &name,
                 Box::new(move |file, offset, bytes| disk.write_and_wait(file, offset, bytes)),
             );
-            Journal::new(appender, &self.catalog, &recipe.cgroup, limits.metric_series)
+            Journal::new(appender, &self.catalog, limits.metric_series)
         });
         let status = api::Session {
             name,
             state: State::Running.into(),
             cgroup: path.to_string(),
+            reach: Some(&recipe.target.reach.path)
+                .filter(|reach| *reach != path)
+                .map(ToString::to_string)
+                .unwrap_or_default(),
             attach: plan.attach.into(),
             filter_in: plan.filter_in.into(),
             spec: Some(spec.clone()),

@@ -1,17 +1,24 @@
 //! From what a caller typed, a path, a pid or labels, to cgroups.
 
+use std::sync::Arc;
+
 use cgperf_history::Selector;
-use cgperf_kernel::cgroup::{Cgroup, CgroupPath, Hierarchy};
+use cgperf_kernel::cgroup::{Cgroup, CgroupError, CgroupPath, Hierarchy};
 use cgperf_proto::SessionSpec;
-use cgperf_record::Pid;
+use cgperf_record::{Pid, Tid};
+use cgperf_symbols::procfs::{self, StartTime};
+use parking_lot::Mutex;
 
 use super::Registry;
 use crate::access::Caller;
 use crate::collect::BoundFilter;
+use crate::discovery::Membership;
 use crate::plan;
 use crate::refusal::{Cause, Refusal};
+use crate::source::{Matches, Part, Target, Task};
+use crate::tracker::Family;
 
-/// These name one thing, which has one cgroup on a host.
+/// These name something that has few cgroups on a host.
 const NAMING_LABELS: [&str; 4] = ["unit", "container", "container_id", "pod"];
 
 fn hierarchy() -> Result<Hierarchy, Refusal> {
@@ -33,6 +40,38 @@ fn path_of(
     if is_above { Ok(path) } else { caller.check_cgroup(&path, field).map(|()| path) }
 }
 
+fn open(path: &CgroupPath, field: &'static str) -> Result<Arc<Cgroup>, Refusal> {
+    hierarchy()?.open(path).map(Arc::new).map_err(|error| Refusal::of_cgroup(field, &error))
+}
+
+/// A target that can move or grow is followed as far as the caller may go.
+fn reach_around(
+    caller: &Caller,
+    home: &CgroupPath,
+    field: &'static str,
+) -> Result<Arc<Cgroup>, Refusal> {
+    caller.check_cgroup(home, field)?;
+    open(caller.cgroups.iter().filter(|own| own.contains(home)).min().unwrap_or(home), field)
+}
+
+fn whole(path: CgroupPath, field: &'static str) -> Result<Target, Refusal> {
+    Ok(Target { reach: open(&path, field)?, home: path, part: Part::Whole })
+}
+
+fn task_target(caller: &Caller, id: u32, is_process: bool) -> Result<Target, Refusal> {
+    let field = if is_process { "spec.process" } else { "spec.thread" };
+    let home = path_of(caller, "", Some(id), field)?;
+    let find = || {
+        let pid = procfs::status(Tid(id))?.pid;
+        let tid = if is_process { Tid::leader_of(pid) } else { Tid(id) };
+        Some(Task { pid, tid, started: StartTime::of(tid)? })
+    };
+    let task = find().ok_or_else(|| Refusal::of_cgroup(field, &CgroupError::NoProcess(Pid(id))))?;
+    let part =
+        if is_process { Part::Process(task, Family::of(task.pid)) } else { Part::Thread(task) };
+    Ok(Target { reach: reach_around(caller, &home, field)?, home, part })
+}
+
 impl Registry {
     fn parse_selector(&self, typed: &str, field: &'static str) -> Result<Selector, Refusal> {
         self.config().discovery.selector(typed).map_err(|why| Cause::Invalid.at(field, why))
@@ -46,37 +85,57 @@ impl Registry {
         Ok(paths)
     }
 
-    /// The cgroup to profile and, where labels choose among its descendants, those labels.
-    pub(super) fn resolve(
-        &self,
-        caller: &Caller,
-        spec: &SessionSpec,
-    ) -> Result<(Cgroup, Option<Selector>), Refusal> {
-        let field = if spec.pid.is_some() { "spec.pid" } else { "spec.cgroup" };
-        if spec.cgroup.trim().is_empty() == spec.pid.is_none() {
-            return Err(Cause::Invalid.at(
-                field,
-                "a session needs one target; give either a cgroup, such as /system.slice, or a pid",
-            ));
-        }
-        let open = |path: &CgroupPath| {
-            hierarchy()?.open(path).map_err(|error| Refusal::of_cgroup(field, &error))
-        };
-        if !cgperf_proto::text::is_labels(&spec.cgroup) {
-            return Ok((open(&path_of(caller, &spec.cgroup, spec.pid, field)?)?, None));
-        }
-        let selector = self.parse_selector(&spec.cgroup, field)?;
+    fn labelled_target(&self, caller: &Caller, typed: &str) -> Result<Target, Refusal> {
+        let field = "spec.cgroup";
+        let selector = self.parse_selector(typed, field)?;
         let matching = self.cgroups_matching(&caller.narrow(selector.clone()))?;
-        let names_one = NAMING_LABELS.iter().any(|label| selector.pins(label));
-        match matching.first() {
-            None if names_one || !caller.is_config() => Err(nothing_matches(&spec.cgroup, field)),
-            Some(top) if names_one && matching.iter().all(|path| top.contains(path)) => {
-    let is_whole = hierarchy()?.subtree(top).iter().all(|path| selector.matches(&self.catalog.labels_of(&path.to_string())));
-    Ok((open(top)?, (!is_whole).then_some(selector)))
-}
-            _ if caller.is_confined() => Err(Cause::Privilege.at(field, "those labels could match any cgroup of the host, and you are confined to some; name one pod, container, unit or path")),
-            _ => Ok((open(&CgroupPath::root())?, Some(selector))),
+        let is_named = NAMING_LABELS.iter().any(|label| selector.pins(label));
+        if matching.is_empty() && (is_named || !caller.is_config()) {
+            return Err(nothing_matches(typed, field));
         }
+        let is_top = |path: &&CgroupPath| {
+            path.parent().is_none_or(|parent| matching.binary_search(&parent).is_err())
+        };
+        let tops: Vec<_> = matching.iter().filter(is_top).collect();
+        let all = hierarchy()?;
+        let is_whole = tops
+            .iter()
+            .flat_map(|top| all.subtree(top))
+            .all(|path| selector.matches(&self.catalog.labels_of(&path.to_string())));
+        // A container's id is the only label that no second cgroup can come to have.
+        if let ([top], true) = (&tops[..], is_whole && selector.pins("container_id")) {
+            return whole((*top).clone(), field);
+        }
+        let home = tops
+            .iter()
+            .copied()
+            .cloned()
+            .reduce(|a, b| a.common_ancestor(&b))
+            .filter(|_| is_named)
+            .unwrap_or_else(CgroupPath::root);
+        if !caller.covers(&home) {
+            return Err(Cause::Privilege.at(field, "those labels could match any cgroup of the host, and you are confined to some; name one pod, container, unit or path"));
+        }
+        let membership =
+            Membership { catalog: self.catalog.clone(), selector, obeys_exclusions: false };
+        let part = if is_named && is_whole {
+            let tops = tops.into_iter().filter_map(|top| open(top, field).ok()).collect();
+            Part::Named(Arc::new(Matches { membership, tops: Mutex::new(tops) }))
+        } else {
+            Part::Selected(membership)
+        };
+        Ok(Target { reach: reach_around(caller, &home, field)?, home, part })
+    }
+
+    pub(super) fn resolve(&self, caller: &Caller, spec: &SessionSpec) -> Result<Target, Refusal> {
+        match (spec.cgroup.trim(), spec.pid, spec.process, spec.thread) {
+("", Some(pid), None, None) => whole(path_of(caller, "", Some(pid), "spec.pid")?, "spec.pid"),
+("", None, Some(pid), None) => task_target(caller, pid, true),
+("", None, None, Some(tid)) => task_target(caller, tid, false),
+(typed, None, None, None) if cgperf_proto::text::is_labels(typed) => self.labelled_target(caller, typed),
+(typed, None, None, None) if !typed.is_empty() => whole(path_of(caller, typed, None, "spec.cgroup")?, "spec.cgroup"),
+_ => Err(Cause::Invalid.at(if spec.pid.is_some() { "spec.pid" } else { "spec.cgroup" }, "a session needs one target; give either a cgroup, such as /system.slice, or labels, a process or a thread")),
+}
     }
 
     /// For a query, whose cgroups need not exist any more. An empty target is all that the caller may see.

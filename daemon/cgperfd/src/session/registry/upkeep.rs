@@ -2,8 +2,9 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use cgperf_history::UnixMs;
+use cgperf_history::{Moment, UnixMs};
 use hashbrown::HashMap;
 
 use super::Registry;
@@ -12,6 +13,8 @@ use crate::config::Config;
 
 const TURNS_PER_REVIVAL: u64 = 2;
 const TURNS_PER_SWEEP: u64 = 10;
+/// Coarsening cannot be undone, so a clock that has jumped must stay put for this long first.
+const CLOCK_PROBATION: Duration = Duration::from_hours(1);
 
 pub struct Upkeep {
     registry: Arc<Registry>,
@@ -20,6 +23,8 @@ pub struct Upkeep {
     complaints: HashMap<String, String>,
     /// Hours of history that could not be coarsened.
     spared: BTreeSet<(String, UnixMs)>,
+    last_sweep: Moment,
+    clock_jumped: Option<Instant>,
 }
 
 impl Upkeep {
@@ -29,7 +34,15 @@ impl Upkeep {
         registry.catalog.read_logs();
         registry.revive_all(&mut complaints);
         registry.restore();
-        Self { registry: registry.clone(), turns: 0, budget, complaints, spared }
+        Self {
+            registry: registry.clone(),
+            turns: 0,
+            budget,
+            complaints,
+            spared,
+            last_sweep: Moment::now(),
+            clock_jumped: None,
+        }
     }
 
     pub fn reconfigure(&mut self, config: Config) {
@@ -61,8 +74,15 @@ impl Upkeep {
     }
 
     fn sweep_history(&mut self) {
-        let (store, now, mut last_asked) = (&self.registry.history, UnixMs::now(), None);
+        let moment = Moment::now();
+        if moment.has_jumped_since(std::mem::replace(&mut self.last_sweep, moment)) {
+            self.clock_jumped = Some(moment.steady);
+        }
+        let (store, now, mut last_asked) = (&self.registry.history, moment.wall, None);
         store.trim(now);
+        if self.clock_jumped.is_some_and(|time| time.elapsed() < CLOCK_PROBATION) {
+            return;
+        }
         // A push that is behind goes on from a fine window's end.
         let pushed_from = self
             .registry
@@ -73,7 +93,7 @@ impl Upkeep {
             .min()
             .unwrap_or(now);
         let outcome = store.coarsen(now, &mut |session, hour| {
-            hour.plus(std::time::Duration::from_hours(1)) > pushed_from
+            hour.plus(Duration::from_hours(1)) > pushed_from
                 || self.spared.contains(last_asked.insert((session.to_owned(), hour)))
         });
         if let Err(error) = outcome {

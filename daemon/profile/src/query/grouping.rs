@@ -3,10 +3,11 @@
 use cgperf_record::spe::event_names;
 use indexmap::{IndexMap, IndexSet};
 
+use super::{Query, Shown};
 use crate::access::{Accesses, StoredAccess};
 use crate::derived::Derivation;
 use crate::profile::{StoredCpu, StoredRow};
-use crate::{Counts, Event, Frame, Hasher, Key, Profile, Row, Snapshot, Table, Value};
+use crate::{Counts, Event, Frame, Hasher, Key, Profile, Row, Stack, Table, Value};
 
 /// Values are numbered, so that grouping compares integers and not text.
 #[derive(Default)]
@@ -42,8 +43,9 @@ impl Origin {
     }
 }
 
-struct Grouping<'a> {
+pub struct Grouping<'a> {
     profile: &'a Profile,
+    shown: &'a Shown,
     origins: Vec<Origin>,
     callers: bool,
     /// Where `spe_event` is among the keys.
@@ -60,11 +62,36 @@ struct Grouping<'a> {
     values: Vec<u64>,
 }
 
-impl Grouping<'_> {
-    fn add(&mut self, row: &StoredRow, access: Option<&StoredAccess>, sums: &[u64]) {
-        if sums.iter().all(|&sum| sum == 0) {
-            return;
+impl<'a> Grouping<'a> {
+    pub fn new(profile: &'a Profile, shown: &'a Shown, query: &Query) -> Self {
+        let origins: Vec<_> = query.keys.iter().map(Origin::of).collect();
+        Self {
+            profile,
+            shown,
+            callers: query.callers
+                && origins.iter().any(|origin| matches!(origin, Origin::Frame(_))),
+            exploded: query.keys.iter().position(|key| *key == Key::SPE_EVENT),
+            cells: vec![0; origins.len()],
+            origins,
+            numbering: Numbering::default(),
+            of_frames: IndexMap::default(),
+            of_labels: IndexMap::default(),
+            groups: IndexMap::default(),
+            whole: Counts::default(),
+            entries: 0,
+            values: Vec::new(),
         }
+    }
+
+    pub fn is_by_access(&self) -> bool {
+        self.origins.iter().any(|origin| matches!(origin, Origin::Access(..)))
+    }
+
+    pub fn add(&mut self, row: &StoredRow, access: Option<&StoredAccess>, sums: &[u64]) {
+        let Some(stack) = self.shown.stack_of(row).filter(|_| sums.iter().any(|&sum| sum != 0))
+        else {
+            return;
+        };
         let (profile, detail) = (self.profile, &self.profile.labels[row.detail as usize]);
         self.entries += 1;
         self.values.clear();
@@ -95,13 +122,13 @@ impl Grouping<'_> {
                     );
                     self.numbering.of(derive(derivation, value))
                 }
-                Origin::Row(key, None) => self.numbering.of(profile.value(row, key)),
+                Origin::Row(key, None) => self.numbering.of(value_of(profile, row, stack, key)),
                 Origin::Row(key, derivation) => {
                     let entry = self.of_labels.entry((place, row.task, row.detail));
                     alternatives = alternatives
                         .or((Some(place) == self.exploded).then_some((place, entry.index())));
                     let numbers = entry.or_insert_with(|| {
-                        let values = match derive(derivation, profile.value(row, key)) {
+                        let values = match derive(derivation, value_of(profile, row, stack, key)) {
                             Value::Number(0) if Some(place) == self.exploded => vec!["none".into()],
                             Value::Number(bits) if Some(place) == self.exploded => {
                                 event_names(bits).map(|name| Value::Text(name.into())).collect()
@@ -114,17 +141,17 @@ impl Grouping<'_> {
                 }
             };
         }
-        self.add_along_stack(row, sums[0]);
+        self.add_along_stack(stack, sums[0]);
         if let Some((place, numbers)) = alternatives {
             for index in 1..self.of_labels[numbers].len() {
                 self.cells[place] = self.of_labels[numbers][index];
-                self.add_along_stack(row, sums[0]);
+                self.add_along_stack(stack, sums[0]);
             }
         }
     }
 
-    fn add_along_stack(&mut self, row: &StoredRow, samples: u64) {
-        let frames = self.profile.stacks[row.stack as usize].frames();
+    fn add_along_stack(&mut self, stack: &Stack, samples: u64) {
+        let frames = stack.frames();
         let of_frames = || {
             self.origins.iter().enumerate().filter_map(|(place, origin)| match origin {
                 Origin::Frame(of_frame) => Some((place, of_frame)),
@@ -134,9 +161,7 @@ impl Grouping<'_> {
         for depth in 0..if self.callers { frames.len().max(1) } else { 1 } {
             if let Some(frame) = frames.get(depth).filter(|_| of_frames().next().is_some()) {
                 let name = || {
-                    of_frames()
-                        .map(|(_, of_frame)| self.numbering.of(of_frame(self.profile.named(frame))))
-                        .collect()
+                    of_frames().map(|(_, of_frame)| self.numbering.of(of_frame(frame))).collect()
                 };
                 let named = self.of_frames.entry(&raw const **frame).or_insert_with(name);
                 of_frames().zip(named).for_each(|((place, _), number)| self.cells[place] = *number);
@@ -154,95 +179,41 @@ impl Grouping<'_> {
             }
         }
     }
-}
 
-fn rises(now: &[u64], before: &[u64]) -> Vec<u64> {
-    now.iter()
-        .zip(before.iter().chain(std::iter::repeat(&0)))
-        .map(|(now, before)| now.wrapping_sub(*before))
-        .collect()
-}
-
-impl Profile {
-    /// Sums what was added after `since`, by `keys`. With `callers`, where a key is of the code,
-    /// each row also gets the total of the samples that have it anywhere on their stack, and those
-    /// that are only ever callers get rows too.
-    pub fn query(&self, keys: &[Key], since: &Snapshot, callers: bool) -> Table {
-        let (origins, stride): (Vec<_>, _) = (keys.iter().map(Origin::of).collect(), self.stride());
-        let by_access = origins.iter().any(|origin| matches!(origin, Origin::Access(..)));
-        let (numbering, of_frames, of_labels, groups, whole, values) = Default::default();
-        let mut grouping = Grouping {
-            profile: self,
-            callers: callers && origins.iter().any(|origin| matches!(origin, Origin::Frame(_))),
-            exploded: keys.iter().position(|key| *key == Key::SPE_EVENT),
-            cells: vec![0; keys.len()],
-            entries: 0,
-            origins,
-            numbering,
-            of_frames,
-            of_labels,
-            groups,
-            whole,
-            values,
-        };
-        // What no access accounts for is left in its row.
-        let mut left = rises(&self.sums, &since.rows);
-        if by_access {
-            for (access, sums) in self
-                .accesses
-                .stored
-                .iter()
-                .zip(rises(&self.accesses.sums, &since.accesses).chunks(stride))
-            {
-                let row = access.row as usize;
-                left[row * stride..]
-                    .iter_mut()
-                    .zip(sums)
-                    .for_each(|(left, sum)| *left = left.wrapping_sub(*sum));
-                grouping.add(&self.rows[row], Some(access), sums);
-            }
-        }
-        self.rows
-            .iter()
-            .zip(left.chunks(stride))
-            .for_each(|(row, sums)| grouping.add(row, None, sums));
-
-        let rows = grouping.groups.into_iter().map(|(cells, (own, total, _))| Row {
-            cells: cells
-                .iter()
-                .map(|&number| grouping.numbering.0[number as usize].clone())
-                .collect(),
+    pub fn into_table(self, keys: &[Key]) -> Table {
+        let rows = self.groups.into_iter().map(|(cells, (own, total, _))| Row {
+            cells: cells.iter().map(|&number| self.numbering.0[number as usize].clone()).collect(),
             own,
-            total: grouping.callers.then_some(total),
+            total: self.callers.then_some(total),
         });
-        let tallies = self.tallies.iter().map(|tally| Event::secondary(&tally.name));
+        let tallies = self.profile.tallies.iter().map(|tally| Event::secondary(&tally.name));
         let mut table = Table {
             keys: keys.to_vec(),
-            events: self.events.iter().cloned().chain(tallies).collect(),
-            ratios: Vec::new(),
+            events: self.profile.events.iter().cloned().chain(tallies).collect(),
             rows: rows.collect(),
-            whole: grouping.exploded.map(|_| grouping.whole),
+            whole: self.exploded.map(|_| self.whole),
+            ..Table::default()
         };
         table.sort(None);
         table
     }
+}
 
-    fn value(&self, row: &StoredRow, key: &Key) -> Value {
-        if [Key::STACK, Key::BRANCH, Key::BLOCK].contains(key) {
-            Value::Stack(self.named_stack(row.stack))
-        } else if *key == Key::EVENT {
-            Value::Text(self.events[row.event as usize].name.clone())
-        } else if *key == Key::CPU {
-            match row.cpu {
-                StoredCpu::Known(cpu) => Value::Number(cpu.0.into()),
-                StoredCpu::Absent => Value::Absent,
-                StoredCpu::Other => Value::OTHER.into(),
-            }
-        } else {
-            let labelled = [row.task, row.detail]
-                .into_iter()
-                .find_map(|labels| self.labels[labels as usize].get(key));
-            labelled.cloned().unwrap_or(Value::Absent)
+fn value_of(profile: &Profile, row: &StoredRow, stack: &Stack, key: &Key) -> Value {
+    if [Key::STACK, Key::BRANCH, Key::BLOCK].contains(key) {
+        Value::Stack(stack.clone())
+    } else if *key == Key::EVENT {
+        Value::Text(profile.events[row.event as usize].name.clone())
+    } else if *key == Key::CPU {
+        match row.cpu {
+            StoredCpu::Known(cpu) => Value::Number(cpu.0.into()),
+            StoredCpu::Absent => Value::Absent,
+            StoredCpu::Other => Value::OTHER.into(),
         }
+    } else {
+        let labelled = [row.task, row.detail]
+            .into_iter()
+            .find_map(|labels| profile.labels[labels as usize].get(key));
+        labelled.cloned().unwrap_or(Value::Absent)
     }
 }

@@ -1,0 +1,180 @@
+//! Choosing among a profile's rows, and summing them.
+
+mod grouping;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use cgperf_record::Detail;
+use indexmap::{IndexMap, IndexSet};
+
+use grouping::Grouping;
+
+use crate::profile::StoredRow;
+use crate::{Frame, Hasher, Key, Labels, Profile, Remarked, Remarks, Snapshot, Stack, Table, Text};
+
+/// Whether a task's rows are wanted. `None` if that depends on a label that has been folded away.
+pub type TaskTest = Arc<dyn Fn(&Labels) -> Option<bool> + Send + Sync>;
+
+/// The files whose inlined calls are to count as their callers, and whose source lines are left out.
+#[derive(Clone, Debug, Default)]
+pub enum SymbolsOnly {
+    #[default]
+    None,
+    /// By name, without the directory.
+    Files(BTreeSet<String>),
+    All,
+}
+
+impl SymbolsOnly {
+    fn covers(&self, frame: &Frame) -> bool {
+        match self {
+            _ if frame.dso.detail != Detail::Inlined && frame.source.is_none() => false,
+            Self::None => false,
+            Self::Files(names) => names.contains(frame.dso.file_name()),
+            Self::All => true,
+        }
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct Query {
+    pub keys: Vec<Key>,
+    /// Where a key is of the code, each row also gets the total of the samples that have it
+    /// anywhere on their stack, and those that are only ever callers get rows too.
+    pub callers: bool,
+    pub selects: Option<TaskTest>,
+    pub symbols_only: SymbolsOnly,
+}
+
+impl Query {
+    pub fn by(keys: &[Key]) -> Self {
+        Self { keys: keys.to_vec(), ..Self::default() }
+    }
+
+    pub fn has_code(&self) -> bool {
+        self.keys.iter().any(Key::is_of_code)
+    }
+}
+
+/// The tasks that a query selects, and their stacks as it shows them. Each is worked out once.
+struct Shown {
+    /// By their places in the profile.
+    tasks: Vec<Option<Option<bool>>>,
+    stacks: Vec<Option<Stack>>,
+    plain_frames: IndexMap<*const Frame, Arc<Frame>, Hasher>,
+}
+
+impl Shown {
+    fn selects(&mut self, profile: &Profile, query: &Query, row: &StoredRow) -> Option<bool> {
+        let test = || {
+            query.selects.as_ref().map_or(Some(true), |it| it(&profile.labels[row.task as usize]))
+        };
+        *self.tasks[row.task as usize].get_or_insert_with(test)
+    }
+
+    fn show(&mut self, profile: &Profile, query: &Query, row: &StoredRow) -> &Stack {
+        let stored = &profile.stacks[row.stack as usize];
+        self.stacks[row.stack as usize].get_or_insert_with(|| {
+            if !profile.has_late_names() && matches!(query.symbols_only, SymbolsOnly::None) {
+                return stored.clone();
+            }
+            let mut frames = Vec::new();
+            for frame in stored.frames().iter().map(|frame| profile.named(frame)) {
+                if !query.symbols_only.covers(frame) {
+                    frames.push(frame.clone());
+                } else if !frame.inlined {
+                    let plain = self.plain_frames.entry(Arc::as_ptr(frame));
+                    frames.push(plain.or_insert_with(|| frame.with_symbol_only().into()).clone());
+                }
+            }
+            Stack::new(&frames)
+        })
+    }
+
+    /// `None` for a row that is left out.
+    fn stack_of(&self, row: &StoredRow) -> Option<&Stack> {
+        self.stacks[row.stack as usize]
+            .as_ref()
+            .filter(|_| self.tasks[row.task as usize] == Some(Some(true)))
+    }
+
+    fn details(&self) -> BTreeSet<(Text, Detail)> {
+        // Neighbouring frames are mostly of one file, which spares looking each up.
+        let stacks = self.stacks.iter().flatten();
+        let runs = stacks.flat_map(|stack| {
+            stack.frames().chunk_by(|a, b| a.dso.detail == b.dso.detail && a.dso.path == b.dso.path)
+        });
+        let files = runs.map(|run| &run[0].dso).filter(|dso| dso.path.starts_with('/'));
+        let distinct: IndexSet<_, Hasher> =
+            files.map(|dso| (dso.file_name(), dso.detail)).collect();
+        distinct.into_iter().map(|(name, detail)| (name.into(), detail)).collect()
+    }
+}
+
+fn rises(now: &[u64], before: &[u64]) -> Vec<u64> {
+    now.iter()
+        .zip(before.iter().chain(std::iter::repeat(&0)))
+        .map(|(now, before)| now.wrapping_sub(*before))
+        .collect()
+}
+
+impl Profile {
+    /// `sums` has each row's, since the snapshot.
+    fn choose(&self, query: &Query, sums: &[u64], since: &Snapshot) -> (Shown, Remarks) {
+        let mut shown = Shown {
+            tasks: vec![None; self.labels.len()],
+            stacks: vec![None; self.stacks.len()],
+            plain_frames: IndexMap::default(),
+        };
+        let (mut remarks, has_code) = (Remarks::default(), query.has_code());
+        let rows = self
+            .rows
+            .iter()
+            .zip(sums.chunks(self.stride()))
+            .zip(rises(&self.folded, &since.folded));
+        for ((row, sums), folded) in rows.filter(|((_, sums), _)| sums.iter().any(|&sum| sum != 0))
+        {
+            match shown.selects(self, query, row) {
+                None => remarks.unselectable += sums[0],
+                Some(false) => {}
+                Some(true) => {
+                    let (task, stack) =
+                        (&self.labels[row.task as usize], shown.show(self, query, row));
+                    remarks.add(
+                        &Remarked { task, stack, samples: sums[0], values: &sums[1..] },
+                        self.events.iter(),
+                        has_code,
+                    );
+                    remarks.folded += folded;
+                }
+            }
+        }
+        if has_code {
+            remarks.details = shown.details();
+        }
+        (shown, remarks)
+    }
+
+    /// Sums what was added after `since`.
+    pub fn query(&self, query: &Query, since: &Snapshot) -> Table {
+        // What no access accounts for is left in its row.
+        let (mut left, stride) = (rises(&self.sums, &since.rows), self.stride());
+        let (shown, remarks) = self.choose(query, &left, since);
+        let mut grouping = Grouping::new(self, &shown, query);
+        if grouping.is_by_access() {
+            let of_accesses = rises(&self.accesses.sums, &since.accesses);
+            for (access, sums) in self.accesses.stored.iter().zip(of_accesses.chunks(stride)) {
+                let row = access.row as usize;
+                for (left, sum) in left[row * stride..].iter_mut().zip(sums) {
+                    *left = left.wrapping_sub(*sum);
+                }
+                grouping.add(&self.rows[row], Some(access), sums);
+            }
+        }
+        for (row, sums) in self.rows.iter().zip(left.chunks(stride)) {
+            grouping.add(row, None, sums);
+        }
+        Table { remarks, ..grouping.into_table(&query.keys) }
+    }
+}

@@ -1,0 +1,115 @@
+//! Why a frame has no name or a stack ends early, and what to do about it.
+
+/// It travels with its frame, so a report has just the hints of the samples that it shows. The
+/// numbers are in stored histories and recordings.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Hint {
+    ShortCopy = 1,
+    NoFramePointer = 2,
+    KernelDepth = 3,
+    JvmFramePointer = 4,
+    Fiber = 5,
+    NoReturnAddress = 6,
+    GoStackGrowth = 7,
+    NoUnwindRules = 8,
+    NotUnwound = 9,
+    PythonMap = 16,
+    JvmMap = 17,
+    NodeMap = 18,
+    DotNetMap = 19,
+    SymbolMemory = 20,
+    JitMemory = 21,
+    NoBuildId = 22,
+    BuildNotFound = 23,
+    OutsideNamespace = 24,
+}
+
+/// `FILE` stands for the frame's file.
+const SENTENCES: [(Hint, &str); 18] = [
+    (
+        Hint::ShortCopy,
+        "Some stacks are deeper than their copy. Copy more, with --call-graph dwarf,57344.",
+    ),
+    (
+        Hint::NoFramePointer,
+        "Some stacks lack callers, since they were walked by frame pointer through code that keeps none. Use --call-graph dwarf, or build with -fno-omit-frame-pointer -mno-omit-leaf-frame-pointer.",
+    ),
+    (
+        Hint::KernelDepth,
+        "The kernel cut some stacks at its limit of frames. Use --call-graph dwarf, or raise kernel.perf_event_max_stack.",
+    ),
+    (
+        Hint::JvmFramePointer,
+        "Some stacks end in a JVM's compiled code. Start it with -XX:+PreserveFramePointer.",
+    ),
+    (
+        Hint::Fiber,
+        "Some stacks end where a fiber or coroutine starts. What started it is on another stack.",
+    ),
+    (
+        Hint::NoReturnAddress,
+        "Some stacks end where unwinding found no return address, as it does at the start of a fiber or with a wrong unwind table.",
+    ),
+    (
+        Hint::GoStackGrowth,
+        "Go grows a goroutine's stack from another stack, so samples in runtime.morestack have at most the function that grew and its caller.",
+    ),
+    (
+        Hint::NoUnwindRules,
+        "Some stacks end in code that has neither unwind rules that could be read nor frame pointers. Build it with -fasynchronous-unwind-tables.",
+    ),
+    (
+        Hint::NotUnwound,
+        "Some stacks came faster than they could be unwound. Lower the rate, or raise limits.session_memory.",
+    ),
+    (
+        Hint::PythonMap,
+        "Python's own functions are missing. Start Python 3.12 or later with -X perf, or with PYTHONPERFSUPPORT=1.",
+    ),
+    (
+        Hint::JvmMap,
+        "Some JVM frames have no names. Start it with -XX:+PreserveFramePointer, and run `jcmd PID Compiler.perfmap` or set attach_to_jvms in the daemon's config.",
+    ),
+    (Hint::NodeMap, "Some Node frames have no names. Start it with --perf-basic-prof."),
+    (Hint::DotNetMap, "Some .NET frames have no names. Start it with DOTNET_PerfMapEnabled=1."),
+    (
+        Hint::SymbolMemory,
+        "FILE has more symbols or source lines than limits.symbol_memory allows for; raise that for all of them.",
+    ),
+    (
+        Hint::JitMemory,
+        "A perf map or jitdump has more names than limits.symbol_memory allows for; raise that for all of them.",
+    ),
+    (
+        Hint::NoBuildId,
+        "FILE has no names: the recording has no build id for it, and no file here can be shown to be the one that was mapped. Link it with --build-id, and record with --buildid-mmap.",
+    ),
+    (
+        Hint::BuildNotFound,
+        "FILE has no names: no file with its build id is here. Put that build under symbol_roots, and import again.",
+    ),
+    (
+        Hint::OutsideNamespace,
+        "Some samples are of processes outside the daemon's pid namespace, which have no names. Run it in the host's pid namespace.",
+    ),
+];
+
+impl Hint {
+    pub fn from_number(number: u64) -> Option<Self> {
+        SENTENCES.iter().map(|(hint, _)| *hint).find(|hint| *hint as u64 == number)
+    }
+
+    /// Whether it says why a stack ends early.
+    pub fn is_of_stack(self) -> bool {
+        self < Self::PythonMap
+    }
+
+    pub fn names_file(self) -> bool {
+        matches!(self, Self::SymbolMemory | Self::NoBuildId | Self::BuildNotFound)
+    }
+
+    pub fn sentence(self, file: &str) -> String {
+        let found = SENTENCES.iter().find(|(hint, _)| *hint == self);
+        found.map_or(String::new(), |(_, sentence)| sentence.replace("FILE", file))
+    }
+}
