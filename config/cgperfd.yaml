@@ -57,7 +57,7 @@ discovery:
   exclude: []
 
 history:
-  max_age: 14d
+  max_age: 14d # of recorded time, so a wrong clock deletes nothing
   max_size: 2 GiB
   # Older windows last a minute instead of ten seconds.
   coarsen_after: 1d

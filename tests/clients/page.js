@@ -23,7 +23,13 @@ assert((await samples()) > first);
 await page.locator("#services").getByText("web", { exact: true }).click();
 await page.locator("#title", { hasText: "web on" }).waitFor();
 await frame("only_computes").click();
+// The root, the services and the threads are no functions.
+for (const label of ["total", "workload"]) {
+  await page.fill("#search", label);
+  await page.locator("#matched", { hasText: /^0(\.0+)?% of/ }).waitFor();
+}
 await page.fill("#search", "COMPUTES");
+await page.locator("#matched", { hasText: /^(9\d|100)(\.\d+)?% of/ }).waitFor();
 await page.locator("#flame .match").waitFor();
 const box = await page.locator("#timeline").boundingBox();
 await page.mouse.move(box.x + box.width * 0.8, box.y + 9);

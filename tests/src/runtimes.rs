@@ -125,6 +125,6 @@ impl Runtime {
             let (stack, samples) = line.rsplit_once(' ').unwrap();
             (stack.rsplit(';').map(String::from).collect(), samples.parse().unwrap())
         };
-        rig.run("report s --format folded").lines().map(stack).collect()
+        rig.run("report s --format folded --weight-by samples").lines().map(stack).collect()
     }
 }

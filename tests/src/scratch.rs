@@ -30,10 +30,10 @@ impl Scratch {
         Self::at(format!("{}/{name}", self.path), self.directory.join(name))
     }
 
-    /// Its namesake where the CPU controller is apart from perf events, as on hybrid and v1 hosts.
-    pub fn for_cpu_controller(&self) -> Option<Self> {
+    /// Its namesake where the controller is apart from perf events, as on hybrid and v1 hosts.
+    pub fn for_controller(&self, controller: &str) -> Option<Self> {
         let directory =
-            Hierarchy::find().unwrap().mount_for("cpu")?.directory.join(&self.path[1..]);
+            Hierarchy::find().unwrap().mount_for(controller)?.directory.join(&self.path[1..]);
         (directory != self.directory).then(|| Self::at(self.path.clone(), directory))
     }
 

@@ -27,6 +27,7 @@
 #define INLINED static inline __attribute__((always_inline))
 
 static volatile long sink;
+static void (*generated)(volatile char *);
 
 static long now(clockid_t clock)
 {
@@ -174,7 +175,8 @@ static void *run_generated(const char *name)
 		fprintf(map, "%lx %zx %s\n", (uintptr_t)code, sizeof(store), name);
 		fclose(map);
 	}
-	fault_in((void (*)(volatile char *))code);
+	generated = (void (*)(volatile char *))code;
+	fault_in(generated);
 	return code;
 }
 
@@ -195,8 +197,8 @@ static void dump_late(void)
 	CHECK(fwrite(header, sizeof(header), 1, dump) && fwrite(record, sizeof(record), 1, dump) && fclose(dump) == 0);
 }
 
-/* Runs a BPF program that is attached to nothing, and leaves it loaded. */
-static void run_bpf(void)
+/* Runs a BPF program that is attached to nothing, and waits for it to be freed. */
+static void run_bpf(const char *name)
 {
 	static struct bpf_insn code[2000] = { { .code = BPF_ALU64 | BPF_MOV | BPF_K, .imm = 1 } };
 	static char packet[64];
@@ -204,11 +206,15 @@ static void run_bpf(void)
 	for (int index = 1; index < 2000; index++)
 		code[index] = (struct bpf_insn){ .code = index < 1999 ? BPF_ALU64 | BPF_MUL | BPF_X : BPF_JMP | BPF_EXIT };
 	static union bpf_attr program = { .prog_type = BPF_PROG_TYPE_SOCKET_FILTER, .insn_cnt = 2000 }, run;
+	memset(&run, 0, sizeof(run));
+	memset(program.prog_name, 0, sizeof(program.prog_name));
 	program.insns = (uintptr_t)code, program.license = (uintptr_t)"MIT";
-	strcpy(program.prog_name, "spinner");
+	strcpy(program.prog_name, name);
 	run.test.prog_fd = syscall(SYS_bpf, BPF_PROG_LOAD, &program, sizeof(program));
 	run.test.data_in = (uintptr_t)packet, run.test.data_size_in = sizeof(packet), run.test.repeat = 200000;
 	CHECK(syscall(SYS_bpf, BPF_PROG_TEST_RUN, &run, sizeof(run)) == 0);
+	close(run.test.prog_fd);
+	usleep(200000);
 }
 
 /* Slowly enough that only a reader which is stopped loses their records. */
@@ -243,7 +249,8 @@ int main(int count, char **steps)
 		else if (IS("reuse-pid")) reuse_pid(text);
 		else if (IS("generated")) run_generated(text);
 		else if (IS("dump-late")) dump_late();
-		else if (IS("bpf")) run_bpf();
+		else if (IS("again")) fault_in(generated);
+		else if (IS("bpf")) run_bpf(text);
 		else if (IS("map-much-code")) map_much_code();
 		else return 98;
 	}

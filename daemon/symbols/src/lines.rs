@@ -33,6 +33,15 @@ const SECTIONS: [(SectionId, u64); 12] = [
     (SectionId::DebugRngLists, 4),
 ];
 
+/// Nothing is read from them, but a unit cannot be taken out of a package without its parts of them.
+const PACKAGE_SECTIONS: [SectionId; 5] = [
+    SectionId::DebugLoc,
+    SectionId::DebugLocLists,
+    SectionId::DebugMacinfo,
+    SectionId::DebugMacro,
+    SectionId::DebugTypes,
+];
+
 /// A function that an address is in, and the line there.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Call {
@@ -65,9 +74,10 @@ impl Budget {
         &mut self,
         file: &Binary,
         name_of: fn(SectionId) -> Option<&'static str>,
+        more: &[SectionId],
     ) -> Result<(), Missing> {
         let mut used = self.used;
-        for (id, times) in SECTIONS {
+        for (id, times) in SECTIONS.into_iter().chain(more.iter().map(|&id| (id, 1))) {
             let size =
                 name_of(id).and_then(|name| file.section(name)).map_or(0, |it| file.size_of(it));
             used = used.saturating_add(size.saturating_mul(times));
@@ -81,8 +91,13 @@ impl Budget {
     }
 }
 
-fn section(file: &Binary, id: SectionId, name: Option<&str>) -> Result<Reader, gimli::Error> {
-    let is_wanted = SECTIONS.iter().any(|(wanted, _)| *wanted == id);
+fn section(
+    file: &Binary,
+    id: SectionId,
+    name: Option<&str>,
+    more: &[SectionId],
+) -> Result<Reader, gimli::Error> {
+    let is_wanted = SECTIONS.iter().any(|(wanted, _)| *wanted == id) || more.contains(&id);
     let bytes = match name.and_then(|name| file.section(name)).filter(|_| is_wanted) {
         Some(section) => file.read(section).ok_or(gimli::Error::Io)?,
         None => Vec::new(),
@@ -91,14 +106,14 @@ fn section(file: &Binary, id: SectionId, name: Option<&str>) -> Result<Reader, g
 }
 
 fn read_whole(file: &Binary, budget: &mut Budget) -> Result<Dwarf, Missing> {
-    budget.spend(file, |id| Some(id.name()))?;
-    Dwarf::load(|id| section(file, id, Some(id.name()))).map_err(|_| Missing::Absent)
+    budget.spend(file, |id| Some(id.name()), &[])?;
+    Dwarf::load(|id| section(file, id, Some(id.name()), &[])).map_err(|_| Missing::Absent)
 }
 
 fn read_package(file: &Binary, budget: &mut Budget) -> Option<gimli::DwarfPackage<Reader>> {
-    budget.spend(file, SectionId::dwo_name).ok()?;
+    budget.spend(file, SectionId::dwo_name, &PACKAGE_SECTIONS).ok()?;
     let empty = EndianReader::new(Arc::default(), LittleEndian);
-    gimli::DwarfPackage::load(|id| section(file, id, id.dwo_name()), empty).ok()
+    gimli::DwarfPackage::load(|id| section(file, id, id.dwo_name(), &PACKAGE_SECTIONS), empty).ok()
 }
 
 /// The unit from its own `.dwo` file, unless that is from another build.
@@ -112,8 +127,8 @@ fn read_split_unit(
         path.push(OsStr::from_bytes(&part.to_slice().ok()?));
     }
     let file = open(&path)?;
-    budget.spend(&file, SectionId::dwo_name).ok()?;
-    let mut dwarf = Dwarf::load(|id| section(&file, id, id.dwo_name())).ok()?;
+    budget.spend(&file, SectionId::dwo_name, &[]).ok()?;
+    let mut dwarf = Dwarf::load(|id| section(&file, id, id.dwo_name(), &[])).ok()?;
     dwarf.make_dwo(&wanted.parent);
     let mut headers = dwarf.units();
     while let Some(header) = headers.next().ok()? {

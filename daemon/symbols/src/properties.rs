@@ -9,7 +9,9 @@ use crate::binary::{Binary, Source};
 use crate::cfi::UnwindTables;
 use crate::demangle::demangle;
 use crate::elf::Elf;
+use crate::epilogue::infer_rules;
 use crate::go::GoTable;
+use crate::instructions::Machine;
 use crate::jit::Functions;
 use crate::kallsyms::KernelSymbols;
 use crate::procfs::parse_maps_line;
@@ -104,6 +106,17 @@ proptest! {
         prop_assert!(of_map.name(address).is_some() || functions.last().is_none_or(|(start, size)| !(*start..start + size).contains(&address)));
         prop_assert_eq!(of_map.name(address), of_dump.name(address));
         let _ = (of_map.add_map(&junk), of_dump.add_dump(&junk));
+    }
+
+    #[test]
+    fn code_of_any_content_is_followed_without_a_panic(code in vec(any::<u8>(), 0..200), start in prop_oneof![Just(0), Just(u64::MAX - 100), any::<u64>()]) {
+        for machine in [Machine::X86, Machine::Arm] {
+            let instruction_at = |address: u64| machine.decode(code.get(address.wrapping_sub(start) as usize..)?, address);
+            prop_assert!(instruction_at(start).is_none_or(|it| (1..=code.len() as u64).contains(&it.length)));
+            let rules = infer_rules(machine, start, instruction_at, |_| false);
+            prop_assert!(rules.is_none() || !code.is_empty());
+            let _ = (machine.call_before(&code, start), machine.functions_used(&code, start), machine.has_system_call(&code));
+        }
     }
 
     #[test]

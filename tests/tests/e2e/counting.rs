@@ -96,23 +96,3 @@ fn stat_agrees_with_perf_stat() {
         }
     }
 }
-
-#[test]
-fn a_starved_cgroup_shows_its_quota_and_throttled_time() {
-    let Some(rig) = Rig::start() else { return };
-    let cgroup = Scratch::create();
-    let apart = cgroup.for_cpu_controller();
-    let limited = apart.as_ref().unwrap_or(&cgroup);
-    let limit = |file, text| std::fs::write(limited.directory.join(file), text);
-    if limit("cpu.max", "10000 100000").or_else(|_| limit("cpu.cfs_quota_us", "10000")).is_err() {
-        return cgperf_tests::skip("it needs the cpu controller").unwrap_or(());
-    }
-    let workload = Workload::start(&cgroup, "pause compute=100").paused();
-    limited.admit(workload.pid());
-    rig.run(&format!("start {cgroup} --name s"));
-    workload.resume().finish();
-    let cpu = rig.json("report s")["cpu"].take();
-    assert_eq!(cpu["max"], "10000 100000");
-    assert!(number(&cpu["throttled_ns"]) > 200_000_000, "{cpu}");
-    assert_mentions(&rig.run("report s"), &["cpu.max 10000 100000 (0.10 CPUs), quota-throttled"]);
-}

@@ -3,6 +3,7 @@
 mod access;
 mod accounting;
 mod bad_input;
+mod callers;
 mod captures;
 mod clients;
 mod commands;
@@ -16,11 +17,13 @@ mod grafana;
 mod groups;
 mod hardware;
 mod history;
+mod imports;
 mod in_a_vm;
 mod lifecycle;
 mod limits;
 mod manual;
 mod names;
+mod namespaces;
 mod optimizers;
 mod packages;
 mod privileges;
@@ -29,11 +32,15 @@ mod recordings;
 mod restarts;
 mod runtimes;
 mod sampling;
+mod selections;
 mod soak;
 mod spe;
 mod stacks;
+mod symbols;
+mod targets;
 mod test_pmu;
 mod test_spe;
+mod throttling;
 mod untrusted;
 
 use serde_json::Value;
@@ -62,6 +69,17 @@ fn faults_in(rig: &cgperf_tests::Rig, function: &str) -> u64 {
         .filter_map(|line| line.rsplit_once(' '))
         .filter(|(stack, _)| is_wanted(stack))
         .map(|(_, count)| count.parse::<u64>().unwrap())
+        .sum()
+}
+
+/// The weight of a report's stacks that have all of these parts, in folded form.
+#[track_caller]
+fn weight_with(rig: &cgperf_tests::Rig, subject: &str, parts: &[&str]) -> u64 {
+    let folded = rig.run(&format!("report {subject} --format folded"));
+    let stacks = folded.lines().filter_map(|line| line.rsplit_once(' '));
+    stacks
+        .filter(|(stack, _)| parts.iter().all(|part| stack.contains(part)))
+        .map(|(_, weight)| weight.parse::<u64>().unwrap())
         .sum()
 }
 

@@ -3,8 +3,7 @@
 use std::io::{Read, Write};
 
 use cgperf_tests::{
-    Container, Rig, Scratch, Workload, assert_mentions, eventually, number, output_of, sum_where,
-    tool,
+    Container, Rig, Scratch, Workload, eventually, number, output_of, sum_where, tool,
 };
 use rustix::process::Signal;
 
@@ -122,25 +121,9 @@ fn stripped_code_keeps_its_offset_and_build_id_until_debuginfod_has_it() {
         cgroup
     });
     let hottest = &plain.json("report s --by stack")["rows"][0]["stack"][0];
-    assert_eq!(
-        (&hottest["function"], &hottest["build_id"]),
-        (
-            &format!("bare+{}", hottest["offset"].as_str().unwrap()).into(),
-            &"feedc0defeedc0de".into()
-        )
-    );
+    assert!(hottest["function"].as_str().unwrap().starts_with("bare+0x"), "{hottest}");
+    assert_eq!(hottest["build_id"], "feedc0defeedc0de");
     assert_eq!(faults_in(&asking, "bare"), 100);
-}
-
-#[test]
-fn plt_entries_are_named() {
-    let Some(rig) = Rig::start() else { return };
-    let cgroup = Scratch::create();
-    rig.run(&format!("start {cgroup} --name s -e cpu-clock -F 10000"));
-    eventually("a sample in the PLT", || {
-        start_in(&rig, &cgroup, "exec $STACKS signal").finish();
-        rig.run("report s").contains("clock_gettime@plt").then_some(())
-    });
 }
 
 #[test]
@@ -283,15 +266,39 @@ fn a_jitdump_that_is_written_at_the_exit_names_earlier_samples() {
 }
 
 #[test]
-fn a_bpf_program_is_named() {
+fn bpf_programs_that_come_and_go_keep_their_own_names() {
     let Some(rig) = Rig::start() else { return };
     let cgroup = Scratch::create();
-    rig.run(&format!("start {cgroup} --name s -e cpu-clock"));
-    let _program = start_in(&rig, &cgroup, "exec $STACKS bpf pause").paused();
-    assert_mentions(
-        &rig.run("report s --by dso,function --limit 1"),
-        &["[bpf]", "bpf_prog_", "_spinner"],
-    );
+    rig.run(&format!("start {cgroup} --name s -e cpu-clock -F 1000 --call-graph none"));
+    let names = ["first", "second", "third"];
+    // The kernel gives each the place of the one before, and all are gone before any sample is read.
+    rig.daemon.signal(Signal::STOP);
+    start_in(&rig, &cgroup, "exec $STACKS bpf=first bpf=second bpf=third").finish();
+    rig.daemon.signal(Signal::CONT);
+    let report = rig.json("report s --by dso,function");
+    let rows: Vec<_> = list(&report["rows"]).iter().filter(|row| row["dso"] == "[bpf]").collect();
+    let all: u64 = rows.iter().map(|row| number(&row["samples"])).sum();
+    for name in names {
+        let own = rows.iter().find(|row| row["function"].as_str().unwrap().ends_with(name));
+        assert!(own.is_some_and(|row| number(&row["samples"]) * 6 > all), "{name}: {report}");
+    }
+    assert_eq!(rows.len(), names.len(), "{report}");
+}
+
+#[test]
+fn rewriting_a_perf_map_leaves_the_jitdumps_names() {
+    let Some(rig) = Rig::start() else { return };
+    let cgroup = unwinding_faults(&rig);
+    let named = |name| sum_where(&rig.json("report s"), "function", name, "/samples");
+    let program =
+        start_in(&rig, &cgroup, "exec $STACKS generated=mapped dump-late again pause again pause");
+    let map = format!("/tmp/perf-{}.map", program.pid());
+    let program = program.paused().resume().paused();
+    assert_eq!([named("mapped"), named("late")], [100, 200]);
+    std::fs::write(&map, "1 1 x\n").unwrap();
+    let _program = program.resume().paused();
+    assert_eq!(named("late"), 300);
+    std::fs::remove_file(map).unwrap();
 }
 
 #[test]

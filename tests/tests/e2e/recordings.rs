@@ -215,5 +215,8 @@ fn branch_records_of_calls_become_the_stack() {
     );
     std::fs::write(rig.file("lbr.data"), file.unwrap()).unwrap();
     rig.run("import lbr.data --name s");
-    assert_eq!(rig.run("report s --format folded"), ":1;main;split;run_for;sixty 100\n");
+    assert_eq!(
+        rig.run("report s --format folded --weight-by samples"),
+        ":1;main;split;run_for;sixty 100\n"
+    );
 }

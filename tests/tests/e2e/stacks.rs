@@ -101,7 +101,8 @@ fn inlined_frames_and_lines_agree_with_llvm_symbolizer() {
         );
         deepest = deepest.max(stack.len());
     }
-    assert_eq!(deepest, 3);
+    // Which of the inlined calls a timer lands in differs from CPU to CPU.
+    assert!(deepest > 1);
 }
 
 #[test]

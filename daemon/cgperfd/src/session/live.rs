@@ -59,7 +59,8 @@ pub struct Live {
     reviewed: Instant,
     last_round: Instant,
     cpus_at_start: CpuList,
-    uncovered_cpus: CpuList,
+    /// Its cpuset has widened, so its events must be opened again.
+    pub misses_cpus: bool,
     has_exact_loss: bool,
     _data: Option<DataLease>,
 }
@@ -104,7 +105,7 @@ impl Live {
             sideband_lost_before: tracker.lost(),
             late_threads: 0,
             cpus_at_start: usable_cpus(&plan, &recipe.target),
-            uncovered_cpus: CpuList::default(),
+            misses_cpus: false,
             // Reading an inherited group gives a living clone's count of losses, which is always 0.
             has_exact_loss: exact_loss && plan.attach != Attach::Tasks,
             follower: None,
@@ -261,10 +262,8 @@ impl Live {
         if !self.recipe.target.reach.is_removed() {
             let usable = usable_cpus(&self.plan, &self.recipe.target);
             // Only a cpuset that widens matters here. A CPU that comes online has every session reopened.
-            let new = usable.iter().filter(|&cpu| {
-                self.plan.attach == Attach::Tasks && !self.cpus_at_start.contains(cpu)
-            });
-            self.uncovered_cpus = new.chain(self.uncovered_cpus.iter()).collect();
+            self.misses_cpus = self.plan.attach == Attach::Tasks
+                && usable.iter().any(|cpu| !self.cpus_at_start.contains(cpu));
         }
     }
 
@@ -302,10 +301,7 @@ impl Live {
         if digest.tally.undecided > 0 && !self.recipe.target.reach.hierarchy.is_whole() {
             session.notes.push("Samples of cgroups outside the daemon's cgroup namespace count as undecided. Run it in the host's to see those.".into());
         }
-        if !self.uncovered_cpus.is_empty() {
-            let cpus = &self.uncovered_cpus;
-            session.notes.push(format!("CPUs {cpus} came into use after the start, and what ran there is missing; start the session again."));
-        }
+
         let accounting = session.accounting.get_or_insert_default();
         let (samples_lost, readings_lost) = self.ring_losses(digest);
         let lost =

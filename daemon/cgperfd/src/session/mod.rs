@@ -45,6 +45,7 @@ pub struct Published {
     /// While it runs.
     pub footprint: Option<Footprint>,
     pub slowdown: u64,
+    pub misses_cpus: bool,
     pub aggregate_bytes: usize,
 }
 
@@ -164,6 +165,7 @@ impl Work {
             footprint: running
                 .map(|live| Footprint::of(&live.plan, Arc::as_ptr(&live.source).addr())),
             slowdown: running.map_or(1, |live| live.recipe.slowdown),
+            misses_cpus: running.is_some_and(|live| live.misses_cpus),
             aggregate_bytes: self.digest.profile().bytes(),
         })
     }

@@ -256,3 +256,43 @@ fn the_memory_preset_takes_what_the_host_has() {
     }
     assert!(plan_on(&host_with(HYBRID), "preset: memory").unwrap_err().contains("minor-faults"));
 }
+
+#[test]
+fn auto_unwinds_wherever_the_rings_and_one_cpu_allow() {
+    let copy_bytes = |cpus: &str, quota_cpus, rate: &str| {
+        let (host, config) =
+            (Host { cpus: cpus.parse().unwrap(), ..host_with(INTEL) }, Config::default());
+        let target = Target { quota_cpus, ..Target::whole_host() };
+        let world = Circumstances {
+            host: &host,
+            limits: &config.limits,
+            target,
+            load: Load::default(),
+            declared: false,
+            bpf_obstacle: None,
+        };
+        let plan = plan(&serde_yaml::from_str(rate).unwrap(), &world).unwrap();
+        let bytes = plan.layout.groups[0].members[0].attr.user_stack_bytes;
+        assert_eq!(bytes == 0, plan.notes.iter().any(|note| note.contains("frame pointer")));
+        bytes >> 10
+    };
+    assert_eq!(
+        ["frequency: 999", "frequency: 4000", "frequency: 4001", "period: 1"]
+            .map(|rate| copy_bytes("0-7", None, rate)),
+        [32, 16, 0, 0]
+    );
+    assert_eq!(copy_bytes("0-63", None, "frequency: 999"), 8);
+    assert_eq!([None, Some(4.0)].map(|quota| copy_bytes("0-63", quota, "frequency: 2000")), [0, 4]);
+}
+
+#[test]
+fn only_clocks_and_hardware_events_have_a_frequency_by_default() {
+    use cgperf_record::Rate::{Frequency, Period};
+    let rate = |event| {
+        plan_on(&host_with(INTEL), &format!("events: {event}")).unwrap().shape.writers[0].attr.rate
+    };
+    assert_eq!(
+        ["cycles", "task-clock", "page-faults", "context-switches"].map(rate),
+        [Frequency(99), Frequency(99), Period(1), Period(1)]
+    );
+}

@@ -103,6 +103,16 @@ impl Registry {
         true
     }
 
+    pub(super) fn cover_wider_cpusets(&self) {
+        for session in self.all().into_iter().filter(|session| session.published().misses_cpus) {
+            let (machinery, work) = (&mut *self.machinery.lock(), &mut *session.work.lock());
+            let _tracker = self.tracker.lock().upgrade();
+            if let Some(suspended) = work.suspend() {
+                self.resume(machinery, (&session, work), suspended, "its cpuset widened");
+            }
+        }
+    }
+
     /// Sessions share the tracker and sources, so all close before any opens.
     pub(super) fn cover_new_cpus(&self) {
         let machinery = &mut *self.machinery.lock();

@@ -56,6 +56,7 @@ impl Upkeep {
         if registry.all().iter().any(|session| session.published().is_running()) {
             registry.catalog.read_logs();
             registry.cover_new_cpus();
+            registry.cover_wider_cpusets();
             if registry.check_aggregate_memory().is_err() {
                 registry
                     .all()

@@ -1,0 +1,55 @@
+//! Names and callers for the files that perf records on this host.
+
+use cgperf_tests::{Rig, assert_mentions, tool};
+
+use crate::names::build;
+use crate::weight_with;
+
+const RECORD: &str = "perf record -q -N -e page-faults:u -c 1";
+
+#[test]
+fn perfs_files_are_named_however_they_were_written() {
+    let (Some(rig), Some(_)) = (Rig::start(), tool("perf")) else { return };
+    build(&rig, "plain", "");
+    build(&rig, "bare", "-Wl,--build-id=none");
+    for (name, line) in [
+        ("piped", "-o - ./plain faults > piped.data"),
+        ("packed", "-z -o packed.data ./plain faults"),
+        ("bare", "-o bare.data ./bare faults"),
+    ] {
+        rig.shell(&format!("{RECORD} {line}"));
+        rig.run(&format!("import {name}.data --name {name}"));
+        let function = if name == "bare" { "bare;bare" } else { "plain;plain" };
+        assert_eq!(
+            weight_with(&rig, name, &[function]),
+            100,
+            "{}",
+            rig.run(&format!("report {name}"))
+        );
+    }
+}
+
+#[test]
+fn a_file_that_has_changed_since_gives_no_names_and_the_report_says_why() {
+    let (Some(rig), Some(_)) = (Rig::start(), tool("perf")) else { return };
+    ["first", "other"].iter().for_each(|name| build(&rig, name, "-Wl,--build-id=none"));
+    rig.shell(&format!("{RECORD} -o perf.data ./first faults; sleep 0.05; cat other > first"));
+    rig.run("import perf.data --name s");
+    assert_eq!(
+        [";other", "first;first+0x"].map(|part| weight_with(&rig, "s", &[part]) >= 100),
+        [false, true]
+    );
+    assert_mentions(&rig.run("report s"), &["first has no names", "--build-id"]);
+}
+
+#[test]
+fn a_recording_is_unwound_through_a_library_that_has_no_samples() {
+    let (Some(rig), Some(_)) = (Rig::start(), tool("perf")) else { return };
+    build(&rig, "program", "");
+    // perf lists the build ids of only those files in which a sample fell, and it starts after libc has.
+    rig.shell("(sleep 1; echo) | perf record -q -N -D 500 -e page-faults:u -c 100 --call-graph dwarf,2048 -o perf.data ./program faults pause faults faults faults");
+    rig.run("import perf.data --name s");
+    let faults = weight_with(&rig, "s", &["fault_in;program"]);
+    assert!(faults > 0);
+    assert_eq!(weight_with(&rig, "s", &[";_start;", ";main;", "fault_in;program"]), faults);
+}
