@@ -29,6 +29,15 @@ OWN_FRAME static void fault_in(void (*touch)(char *))
 /* The fault is several calls deep in the C library. */
 OWN_FRAME static void format(char *page) { sink += snprintf(page, PAGE, "%ld", sink); }
 
+/* No page of the buffer is ever used, so the kernel's copy of the stack stops short of the caller. */
+OWN_FRAME static void under_buffer(void)
+{
+	char buffer[6 * PAGE];
+
+	fault_in(store);
+	sink += (uintptr_t)buffer;
+}
+
 OWN_FRAME static void descend(int depth)
 {
 	depth > 0 ? descend(depth - 1) : fault_in(store);
@@ -87,6 +96,7 @@ int main(int count, char **steps)
 #define IS(name) (strcmp(steps[index], name) == 0)
 		if (IS("format")) fault_in(format);
 		else if (IS("shallow")) descend(5);
+		else if (IS("buffer")) under_buffer();
 		else if (IS("deep")) descend(200);
 #ifdef __GLIBC__
 		else if (IS("fiber")) run_fiber();

@@ -13,6 +13,7 @@ pub enum Hint {
     GoStackGrowth = 7,
     NoUnwindRules = 8,
     NotUnwound = 9,
+    AbsentPage = 10,
     PythonMap = 16,
     JvmMap = 17,
     NodeMap = 18,
@@ -25,7 +26,7 @@ pub enum Hint {
 }
 
 /// `FILE` stands for the frame's file.
-const SENTENCES: [(Hint, &str); 18] = [
+const SENTENCES: [(Hint, &str); 19] = [
     (
         Hint::ShortCopy,
         "Some stacks are deeper than their copy. Copy more, with --call-graph dwarf,57344.",
@@ -61,6 +62,10 @@ const SENTENCES: [(Hint, &str); 18] = [
     (
         Hint::NotUnwound,
         "Some stacks came faster than they could be unwound. Lower the rate, or raise limits.session_memory.",
+    ),
+    (
+        Hint::AbsentPage,
+        "Some stacks end where the kernel stopped copying them, at a page that was swapped out or had never been used.",
     ),
     (
         Hint::PythonMap,

@@ -49,4 +49,4 @@ pub use recorded::{FromThisHost, KERNEL_PATH, RecordedFiles};
 pub use runtime::Runtime;
 pub use space::{AddressSpace, Layer, Region};
 pub use symbolizer::{CodeIdentity, CodeName, DebugServer, Settings, Symbolizer};
-pub use unwind::{Architecture, Step, Steps, check_chain, unwind};
+pub use unwind::{Architecture, Step, Steps, check_chain, uncopied_stack, unwind};

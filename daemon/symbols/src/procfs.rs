@@ -34,6 +34,16 @@ pub(crate) fn read_memory(pid: Pid, address: Address, size: usize) -> Option<Vec
     memory.read_exact_at(&mut bytes, address.0).ok().map(|()| bytes)
 }
 
+/// Reads a byte of each page. For one that was never used, the kernel maps its shared page of zeros,
+/// which takes no memory.
+pub fn bring_in(pid: Pid, addresses: std::ops::Range<u64>) {
+    for address in addresses.step_by(rustix::param::page_size()) {
+        if read_memory(pid, Address(address), 1).is_none() {
+            return;
+        }
+    }
+}
+
 /// `None` once the process is gone. This can block for as long as the process holds its own
 /// memory map locked.
 pub fn regions(pid: Pid, tid: Tid, layer: Layer) -> Option<Vec<Region>> {

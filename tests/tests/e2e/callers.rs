@@ -1,6 +1,6 @@
 //! A stack has all of its callers, or is marked and counted, with the remedy.
 
-use cgperf_tests::{Rig, Scratch, assert_mentions, number, tool};
+use cgperf_tests::{Rig, Scratch, assert_mentions, eventually, number, tool};
 
 use crate::{UNWIND_EVERY_FAULT, let_files_settle, list, start_in, weight_with};
 
@@ -103,6 +103,25 @@ fn time_in_musl_has_its_callers() {
             assert_mentions(&names.join(" < "), &[" < snprintf < format < fault_in < main"]);
         }
     }
+}
+
+#[test]
+fn an_unused_page_of_the_stack_cuts_only_the_first_copies_short() {
+    let Some(rig) = Rig::start() else { return };
+    let cgroup = Scratch::create();
+    rig.shell("cc -O2 -static -fno-stack-clash-protection $W/callers.c -o callers");
+    rig.run(&format!("start {cgroup} --name s -e page-faults --call-graph dwarf,32768"));
+    let_files_settle();
+    let mut program = Some(
+        start_in(&rig, &cgroup, &format!("exec ./callers {}", "buffer pause ".repeat(1000)))
+            .paused(),
+    );
+    assert!(weight_with(&rig, "s", &["[truncated];under_buffer;fault_in;store"]) > 0);
+    assert_mentions(&rig.run("report s"), &["had never been used"]);
+    eventually("a whole stack", || {
+        program = program.take().map(|program| program.resume().paused());
+        (weight_with(&rig, "s", &[";main;under_buffer;fault_in;store"]) > 0).then_some(())
+    });
 }
 
 #[test]

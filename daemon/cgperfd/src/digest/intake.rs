@@ -267,7 +267,7 @@ impl Intake {
         let mut sample = Sample::parse(raw, &writer.attr).ok()?;
         let mut unwound = None;
         if let Some(discarded) = writer.unwinding {
-            let chain = self.namer.unwind(image, &sample, point.time);
+            let chain = self.namer.unwind(image, &sample, writer.attr.user_stack_bytes, point.time);
             let leaf = sample
                 .ip
                 .filter(|_| chain.len() <= size_of::<u64>())

@@ -21,6 +21,7 @@ use crate::tracker::DataLease;
 /// A record is in its ring this long after it was stamped, unless its CPU was taken away.
 const PUBLICATION_DELAY: Duration = Duration::from_millis(2);
 const REVIEW_INTERVAL: Duration = Duration::from_secs(5);
+const FIRST_ROUND: Duration = Duration::from_millis(10);
 
 /// How up to date a round must leave the session.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -153,6 +154,9 @@ impl Live {
                 (true, false) => 250,
                 (true, true) => 1000,
             });
+        // A program often starts with its session, and what a round learns of it helps its later samples.
+        let interval = interval
+            .min(FIRST_ROUND.max(self.last_round.saturating_duration_since(self.started) / 2));
         let left = self.plan.duration.map(|duration| duration.saturating_sub(self.elapsed()));
         interval.saturating_sub(self.last_round.elapsed()).min(left.unwrap_or(interval))
     }

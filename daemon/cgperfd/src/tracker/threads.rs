@@ -1,6 +1,7 @@
 //! The tracker's two threads: one reads the side-band rings, and one does what may be slow.
 
 use std::io;
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, SyncSender};
@@ -10,8 +11,8 @@ use std::time::{Duration, Instant};
 
 use cgperf_kernel::cgroup::CgroupPath;
 use cgperf_kernel::{now, thread_exists};
-use cgperf_record::Timestamp;
-use cgperf_symbols::{Backing, Symbolizer};
+use cgperf_record::{Pid, Timestamp};
+use cgperf_symbols::{Backing, Symbolizer, procfs};
 use rustix::event::{EventfdFlags, epoll, eventfd};
 
 use super::Tracker;
@@ -27,6 +28,7 @@ pub enum Chore {
     Open(Arc<Backing>),
     /// Something may have been moved into this cgroup.
     Preload(CgroupPath),
+    BringIn(Pid, Range<u64>),
 }
 
 /// Dropping this ends the reader. The other thread ends with its channel.
@@ -91,6 +93,7 @@ fn do_chores(
                     .upgrade()
                     .iter()
                     .for_each(|it| it.preload(it.hierarchy.processes_in(&cgroup))),
+                Ok(Chore::BringIn(pid, addresses)) => procfs::bring_in(pid, addresses),
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => return,
             }
@@ -103,6 +106,11 @@ fn do_chores(
 }
 
 impl Tracker {
+    /// A large buffer on the stack often has a page that is never used, and would cut every copy short.
+    pub fn bring_in_stack(&self, pid: Pid, addresses: Range<u64>) {
+        let _ = self.chores.try_send(Chore::BringIn(pid, addresses));
+    }
+
     fn hear_news(&self) {
         self.catch_up();
         let stirred = self.arrivals.lock().as_ref().map(|arrivals| arrivals.watch.take_notices());

@@ -4,6 +4,7 @@ mod architecture;
 mod chain;
 mod walk;
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use cgperf_record::{Address, CallChain, CodeAddress, Hint, Sample};
@@ -66,11 +67,7 @@ fn step_after_return(steps: &mut impl Steps, address: u64) -> Option<Step> {
 /// The frames of a goroutine whose stack grows, as far as they are known: the function that grows,
 /// and its caller. `runtime.newstack` keeps that caller's stack pointer, return address and
 /// goroutine in its own frame, followed by zeros, and the goroutine once more.
-fn growing_frames(
-    walk: &Walk<'_>,
-    frame: std::ops::Range<u64>,
-    steps: &mut impl Steps,
-) -> Option<[u64; 2]> {
+fn growing_frames(walk: &Walk<'_>, frame: Range<u64>, steps: &mut impl Steps) -> Option<[u64; 2]> {
     const MAX_WORDS: usize = 128;
     let words: Vec<_> = frame.step_by(8).take(MAX_WORDS).map_while(|at| walk.read(at)).collect();
     let caller = words.windows(5).find_map(|window| {
@@ -106,6 +103,17 @@ fn follow_kernels(
         }
     }
     Some(Hint::ShortCopy)
+}
+
+/// The part of the `wanted` bytes of stack that the kernel did not copy. It stops at the first page
+/// that is not in memory.
+pub fn uncopied_stack(cpu: &Architecture, sample: &Sample<'_>, wanted: u32) -> Option<Range<u64>> {
+    let is_stack_pointer =
+        |&(index, _): &(_, u64)| cpu.numbers.get(index as usize) == Some(&cpu.stack);
+    let (_, start) = sample.user_registers?.iter().find(is_stack_pointer)?;
+    let copied = sample.user_stack.unwrap_or_default().len() as u64;
+    Some(start.checked_add(copied)?..start.checked_add(wanted.into())?)
+        .filter(|rest| !rest.is_empty())
 }
 
 /// Appends the instruction and each return address to `out`, and returns why they are not the

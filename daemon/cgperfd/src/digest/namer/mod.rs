@@ -43,6 +43,8 @@ pub struct Image {
     code: HashMap<Address, Arc<Code>>,
     jit: ImageJit,
     has_data: bool,
+    /// Where copies of its stacks have stopped since the last sweep.
+    absent_pages: HashSet<u64>,
     in_use: bool,
 }
 
@@ -154,6 +156,7 @@ impl Namer {
                 code,
                 jit,
                 has_data: false,
+                absent_pages: HashSet::new(),
                 in_use: true,
             }
         });
@@ -202,6 +205,7 @@ impl Namer {
             self.in_kernel.clear();
         }
         self.images.retain(|_, image| std::mem::take(&mut image.in_use));
+        self.images.values_mut().for_each(|image| image.absent_pages.clear());
         self.tasks.retain(|_, task| std::mem::take(&mut task.in_use));
         if self.is_full() {
             (self.images, self.tasks, self.in_files, self.in_kernel) = Default::default();

@@ -1,5 +1,6 @@
 //! From call chains and stack copies to named stacks.
 
+use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use cgperf_profile::{Frame, Stack};
@@ -8,6 +9,9 @@ use cgperf_symbols::{Architecture, Step, Steps};
 
 use super::code::Code;
 use super::{ImageId, Namer};
+
+/// For one process between two sweeps.
+const MAX_ABSENT_PAGES: usize = 64;
 
 /// The code of one process at one time.
 struct ImageSteps<'a> {
@@ -137,13 +141,39 @@ impl Namer {
         words.into_iter().map(u64::to_le_bytes).collect::<Vec<_>>().into_flattened()
     }
 
+    /// So that later copies are whole.
+    fn ask_for_stack(&mut self, image: ImageId, addresses: Range<u64>) {
+        let image = &mut self.images[image.0];
+        if let Some(tracker) = &self.tracker
+            && image.absent_pages.len() < MAX_ABSENT_PAGES
+            && image.absent_pages.insert(addresses.start)
+        {
+            tracker.bring_in_stack(image.space.pid, addresses);
+        }
+    }
+
     /// The sample's call chain, with the user's part of it found by unwinding.
-    pub fn unwind(&mut self, image: ImageId, sample: &Sample<'_>, time: Timestamp) -> Vec<u8> {
+    pub fn unwind(
+        &mut self,
+        image: ImageId,
+        sample: &Sample<'_>,
+        copy_bytes: u32,
+        time: Timestamp,
+    ) -> Vec<u8> {
         self.with_user_part(
             sample.call_chain.unwrap_or_default(),
             image,
             time,
-            |cpu, kernels, steps, out| cgperf_symbols::unwind(cpu, sample, kernels, steps, out),
+            |cpu, kernels, steps, out| {
+                let ending = cgperf_symbols::unwind(cpu, sample, kernels, steps, out)?;
+                match cgperf_symbols::uncopied_stack(cpu, sample, copy_bytes) {
+                    Some(rest) if ending == Hint::ShortCopy => {
+                        steps.namer.ask_for_stack(image, rest);
+                        Some(Hint::AbsentPage)
+                    }
+                    _ => Some(ending),
+                }
+            },
         )
     }
 
