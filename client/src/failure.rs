@@ -24,6 +24,13 @@ pub enum Failure {
 }
 
 impl Failure {
+    pub fn old_daemon() -> Self {
+        Self::new(
+            Code::Unimplemented,
+            "the daemon is older than this perfctl, and cannot answer that; upgrade it",
+        )
+    }
+
     pub fn usage(message: impl ToString) -> Self {
         Self::Usage(message.to_string())
     }

@@ -29,13 +29,14 @@ OWN_FRAME static void fault_in(void (*touch)(char *))
 /* The fault is several calls deep in the C library. */
 OWN_FRAME static void format(char *page) { sink += snprintf(page, PAGE, "%ld", sink); }
 
-/* No page of the buffer is ever used, so the kernel's copy of the stack stops short of the caller. */
+/* Most of the buffer is never used, so the kernel's copy of the stack stops short of the caller. */
 OWN_FRAME static void under_buffer(void)
 {
-	char buffer[6 * PAGE];
+	volatile char buffer[6 * PAGE];
 
+	buffer[0] = 0;
 	fault_in(store);
-	sink += (uintptr_t)buffer;
+	sink += buffer[0];
 }
 
 OWN_FRAME static void descend(int depth)

@@ -22,7 +22,7 @@ const EXAMPLES: &str = "\
 Examples:
   sudo perfctl run -o cpu.svg -- ./app             a flame graph, with no set-up
   perfctl record /system.slice --duration 10s      the hottest functions of a cgroup
-  perfctl top -p 1234                              those of a process's cgroup, live
+  perfctl top -p 1234                              those of one process, live
   perfctl stat /system.slice -I 1s                 counts for each cgroup
   perfctl start /db --name db --preset ipc         a session that runs until it is stopped
   perfctl report db --by comm,function

@@ -173,11 +173,16 @@ impl Daemon {
         &self,
         request: api::QueryRequest,
     ) -> Result<(Table, api::Session), Failure> {
+        let is_of_task = request.process.or(request.thread).is_some();
         let (mut parts, mut table) =
             (self.rpc().query(request).await?.into_inner(), Table::default());
         while let Some(part) = parts.message().await? {
             wire::append(&mut table, part.table.unwrap_or_default());
             if let Some(session) = part.session {
+                // An older daemon passes over the field, and answers for everything.
+                if is_of_task && crate::render::session::task_of(&session).is_none() {
+                    return Err(Failure::old_daemon());
+                }
                 return Ok((table, session));
             }
         }

@@ -37,7 +37,10 @@ impl Source for Parts {
         let mut table = Table::default();
         while let Some(part) = self.parts.message().await? {
             wire::append(&mut table, part.table.unwrap_or_default());
-            let Some(mut session) = part.interval else { continue };
+            if part.session.is_none() {
+                continue;
+            }
+            let mut session = part.interval.ok_or_else(Failure::old_daemon)?;
             let end_ns = part.start_elapsed_ns.saturating_add(session.elapsed_ns);
             if std::mem::take(&mut self.follows_break) {
                 // It may go back to the session's start, and so have what was shown before.

@@ -120,13 +120,14 @@ fn a_units_session_outlasts_a_restart_and_a_container_ids_does_not() {
     Workload::run(&unit, "faults=10000");
     drop((unit, pod));
     assert_mentions(&await_end(&rig, "id"), &["its cgroup was removed"]);
-    let unit = top.child(&name);
-    let counted = || total(&rig.json("report unit"), "/values/page-faults");
-    let before = counted();
-    assert_within(2.0, before, 10_000);
-    eventually("the new cgroup to be counted", || {
+    let slice = top.child("other.slice");
+    let unit = slice.child(&name);
+    let counted =
+        || sum_where(&rig.json("report unit"), "cgroup", unit.path.as_str(), "/values/page-faults");
+    assert_within(2.0, total(&rig.json("report unit"), "/values/page-faults"), 10_000);
+    eventually("the new cgroup to be counted under its own name", || {
         Workload::run(&unit, "faults=1000");
-        (counted() >= before + 1000).then_some(())
+        (counted() >= 1000).then_some(())
     });
 }
 

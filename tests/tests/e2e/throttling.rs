@@ -71,3 +71,20 @@ fn a_containers_throttling_shows_in_its_pod_and_in_the_open_window_after_it_is_g
     }
     assert_eq!(rig.json(&format!("report {calm}"))["cpu"]["throttled_ns"], 0);
 }
+
+#[test]
+fn a_process_is_held_back_by_the_quota_of_the_cgroup_that_it_moves_to() {
+    let Some(rig) = Rig::start() else { return };
+    let (home, Some(limited)) = (Scratch::create(), Limited::new(Scratch::create())) else {
+        return;
+    };
+    let workload = Workload::start(&home, "pause faults=10 compute=100 pause").paused();
+    rig.run(&format!("start -p {} --name own", workload.pid()));
+    rig.run(&format!("start {} --name all -e page-faults", limited.cgroup));
+    [&limited.cgroup, limited.controlled()].iter().for_each(|cgroup| cgroup.admit(workload.pid()));
+    let workload = workload.resume().paused();
+    for subject in ["own".to_owned(), format!("all -p {}", workload.pid())] {
+        let cpu = rig.json(&format!("report {subject}"))["cpu"].take();
+        assert!(number(&cpu["throttled_ns"]) > 200_000_000, "{subject}: {cpu}");
+    }
+}

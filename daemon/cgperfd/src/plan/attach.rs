@@ -7,6 +7,7 @@ use cgperf_kernel::event::Software;
 use cgperf_proto::Attach;
 use cgperf_record::{AttrFlags, Rate};
 
+use super::stacks::CHEAP_RATE;
 use super::{Group, Member, Planner, TargetKind};
 use crate::refusal::{Cause, Refusal};
 
@@ -20,11 +21,6 @@ const COUNTER_TIMER: Duration = Duration::from_millis(10);
 /// Making and freeing one inherited event.
 pub(super) const CLONE_TIME: Duration = Duration::from_micros(2);
 
-/// A host-wide event of another kind would run for every occurrence in every cgroup.
-fn is_timed(member: &Member) -> bool {
-    member.pmu.is_some() || Software::is_clock(&member.attr)
-}
-
 impl Planner<'_> {
     pub(super) fn attach(&mut self, filtered: bool) -> Result<Attach, Refusal> {
         if self.spec.counting {
@@ -37,7 +33,7 @@ impl Planner<'_> {
             Attach::Unspecified if is_task => match self.tasks_obstacle(reads) {
                 Some(why) => {
                     self.note(format!("Its samples are picked from those of wider events, which stand in for `tasks` mode: {why}."));
-                    if !filtered && !reads && self.samplers().all(is_timed) {
+                    if !filtered && !reads && self.is_cheap_host_wide() {
                         Attach::Shared
                     } else {
                         Attach::Cgroup
@@ -77,15 +73,29 @@ impl Planner<'_> {
         Ok(attach)
     }
 
+    /// Shared events interrupt every cgroup, and copy the stacks of all.
+    fn is_cheap_host_wide(&self) -> bool {
+        let target = &self.world.target;
+        let is_whole_host = target.path.parent().is_none() && target.kind == TargetKind::Cgroup;
+        let is_cheap = |member: &Member| {
+            let highest = if member.unwinding.is_some() && !is_whole_host {
+                CHEAP_RATE
+            } else {
+                LOW_FREQUENCY
+            };
+            // A software event would run for every occurrence in every cgroup.
+            let is_timed = member.pmu.is_some() || Software::is_clock(&member.attr);
+            is_timed && matches!(member.attr.rate, Rate::Frequency(hertz) if hertz <= highest)
+        };
+        self.samplers().all(is_cheap)
+    }
+
     fn is_better_shared(&self) -> bool {
-        let slow = |rate| matches!(rate, Rate::Frequency(hertz) if hertz <= LOW_FREQUENCY);
         let many = self.world.load.cgroup_sessions >= FEW_CGROUP_SESSIONS;
         let whole_host = self.world.target.path.parent().is_none();
         let lasting = self.spec.duration_ns.is_none() && (many || self.world.declared);
-        let is_cheap =
-            (lasting || whole_host) && self.samplers().all(|member| slow(member.attr.rate));
-        (is_cheap || self.world.target.kind == TargetKind::Replicas)
-            && self.samplers().all(is_timed)
+        (lasting || whole_host || self.world.target.kind == TargetKind::Replicas)
+            && self.is_cheap_host_wide()
     }
 
     /// A group's counters are per CPU, or per thread and CPU. Reading them at each context switch

@@ -10,7 +10,7 @@ use cgperf_symbols::Architecture;
 use super::{Member, Planner, TargetKind};
 
 /// Samples a second on a CPU, up to which copying stacks costs it about a thousandth of its time.
-const CHEAP_RATE: u64 = 250;
+pub(super) const CHEAP_RATE: u64 = 250;
 /// perf's default.
 const HIGHEST_RATE: u64 = 4000;
 /// What the daemon takes to unwind one stack.
@@ -54,7 +54,7 @@ impl Planner<'_> {
 
     /// The largest copy that can be unwound at this rate, or why none can.
     fn affordable_copy(&self, rate: Option<u64>) -> Result<u32, &'static str> {
-        let rate = rate.ok_or("the rate of such an event is not known beforehand")?;
+        let rate = rate.ok_or("such an event can come too fast to unwind; for code without frame pointers, use --call-graph dwarf with a period such as -c 101")?;
         if rate <= CHEAP_RATE {
             return Ok(COPY_BYTES);
         }

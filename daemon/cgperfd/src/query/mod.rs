@@ -178,6 +178,10 @@ pub fn answer(
         span: request.since_unix_ns.or(request.until_unix_ns).map(|_| span),
     };
     let (table, mut session) = question.ask(registry, caller)?;
+    if request.process.or(request.thread).is_some() {
+        let spec = session.spec.get_or_insert_default();
+        (spec.process, spec.thread) = (request.process, request.thread);
+    }
     if let (Some(id), true) = (request.process.or(request.thread), table.rows.is_empty()) {
         session.notes.push(format!(
             "The session has no samples of {id}; `--by pid,tid,comm` lists those that it has."

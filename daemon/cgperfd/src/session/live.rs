@@ -205,16 +205,14 @@ impl Live {
             || is_review
             || counts_itself
         {
-            let totals = self.source.totals().rebased(&self.baseline, &self.carried.totals);
-            let before = std::mem::replace(&mut self.totals, totals);
-            if counts_itself {
-                let rises = self
-                    .totals
-                    .events
-                    .iter()
-                    .zip(before.events)
-                    .map(|(now, before)| now.count - before.count);
-                digest.add_counts(&self.recipe.target.home, rises);
+            self.totals = self.source.totals().rebased(&self.baseline, &self.carried.totals);
+            for (cgroup, counts) in self.source.take_counts() {
+                // A thread's counts go to the cgroup that it is in now.
+                let current = || Some(self.recipe.target.cgroups().first()?.path.clone());
+                let cgroup =
+                    cgroup.or_else(current).unwrap_or_else(|| self.recipe.target.home.clone());
+                digest.add_counts(&cgroup, counts);
+                self.carried.starvation.note_busy(&cgroup);
             }
             if !self.has_exact_loss || shape.counting {
                 self.source.flush_loss_notices();
@@ -243,7 +241,7 @@ impl Live {
         }
         match freshness {
             Freshness::Routine if is_review => self.carried.starvation.review(),
-            Freshness::Routine => {}
+            Freshness::Routine => self.carried.starvation.read_active(),
             Freshness::Now | Freshness::Final => self.carried.starvation.read_all(),
         }
         self.intake.absorb(batches, horizon, digest, outlets);

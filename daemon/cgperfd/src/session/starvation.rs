@@ -1,7 +1,7 @@
 //! Reads how long a session's cgroups, and those above them, are kept from a CPU.
 //!
-//! A cgroup takes its totals with it, so one that is being throttled is read often. The others are
-//! read seldom, since a host has hundreds.
+//! A cgroup takes its totals with it. So one with a quota is read in each round in which it ran, and
+//! more often while it is throttled. The others are read seldom, since a host has hundreds.
 
 use std::time::{Duration, Instant};
 
@@ -13,7 +13,7 @@ use hashbrown::{HashMap, HashSet};
 
 use crate::source::{Part, Target};
 
-/// How long a cgroup with a quota is read often, once it is new or has been throttled.
+/// How long a cgroup is read often once it has been throttled.
 const ALERT_TIME: Duration = Duration::from_secs(5);
 const SHORTEST_POLL: Duration = Duration::from_millis(100);
 /// With many such cgroups, the time between polls grows by this for each.
@@ -40,7 +40,10 @@ pub struct StarvationMeter {
     totals: HashMap<CgroupPath, Totals>,
     /// In which something has run since all were last read, with their ancestors.
     busy: HashSet<CgroupPath>,
-    were_busy: HashSet<CgroupPath>,
+    /// Those of them in which something ran in this round.
+    active: HashSet<CgroupPath>,
+    /// For a process or a thread: where it has been since all were last read.
+    visited: HashSet<CgroupPath>,
     /// Until when each is read often.
     alert: HashMap<CgroupPath, Instant>,
     crowd: usize,
@@ -81,12 +84,13 @@ impl Totals {
 
 impl StarvationMeter {
     pub fn new(target: &Target) -> Self {
-        let (totals, busy, were_busy, alert, rises) = Default::default();
+        let (totals, busy, active, visited, alert, rises) = Default::default();
         let mut meter = Self {
             target: target.clone(),
             totals,
             busy,
-            were_busy,
+            active,
+            visited,
             alert,
             crowd: FEW_CGROUPS,
             rises,
@@ -104,23 +108,18 @@ impl StarvationMeter {
 
     /// Only a cgroup in which something runs can be throttled.
     pub fn note_busy(&mut self, path: &CgroupPath) {
-        if self.busy.contains(path) {
-            return;
+        if self.target.task().is_some() {
+            self.visited.insert(path.clone());
         }
-        for path in path.ancestry() {
-            // One that has just begun to run may be gone before the next review.
-            if !self.were_busy.contains(&path) && !self.busy.contains(&path) {
-                self.alert.insert(path.clone(), Instant::now() + ALERT_TIME);
-            }
-            if !self.busy.insert(path) {
-                break;
-            }
+        if !self.active.contains(path) {
+            self.active.extend(path.ancestry());
         }
     }
 
     fn is_profiled(&self, path: &CgroupPath) -> bool {
         match self.target.membership() {
             Some(membership) => membership.includes(path) == Some(true),
+            None if self.target.task().is_some() => self.visited.contains(path),
             None => self.target.home.contains(path),
         }
     }
@@ -175,7 +174,7 @@ impl StarvationMeter {
         paths.iter().for_each(|path| self.read(path, with_pressure));
     }
 
-    /// Those that are being throttled, or are new.
+    /// Those that are being throttled.
     pub fn poll(&mut self) {
         let now = Instant::now();
         self.read_each(self.alert.keys().cloned().collect(), false);
@@ -190,18 +189,27 @@ impl StarvationMeter {
             .then(|| SHORTEST_POLL.max(POLL_TIME_EACH * self.alert.len() as u32))
     }
 
-    /// The busy ones that have a quota.
-    pub fn review(&mut self) {
+    /// Those that ran in this round and may have a quota.
+    pub fn read_active(&mut self) {
         let limited =
-            self.busy.iter().filter(|path| self.totals.get(*path).is_none_or(|it| it.has_quota));
+            self.active.iter().filter(|path| self.totals.get(*path).is_none_or(|it| it.has_quota));
         self.read_each(limited.cloned().collect(), false);
+        self.busy.extend(self.active.drain());
+    }
+
+    /// Any of the busy ones may have been given a quota.
+    pub fn review(&mut self) {
+        self.busy.extend(self.active.drain());
+        self.busy.retain(|path| self.target.reach.hierarchy.id_of(path).is_some());
+        self.read_each(self.busy.iter().cloned().collect(), false);
     }
 
     pub fn read_all(&mut self) {
         let hierarchy = self.target.reach.hierarchy.clone();
         let mut paths = std::mem::take(&mut self.busy);
-        self.were_busy.clone_from(&paths);
+        paths.extend(self.active.drain());
         for cgroup in self.target.cgroups() {
+            self.visited.insert(cgroup.path.clone());
             paths.extend(cgroup.path.ancestry());
             if cgroup.path.parent().is_none() {
                 continue;
@@ -219,6 +227,7 @@ impl StarvationMeter {
             }
         }
         self.read_each(paths.into_iter().collect(), true);
+        self.visited.clear();
         if self.totals.len() > self.crowd {
             self.totals.retain(|path, it| it.id.is_none() || hierarchy.id_of(path).is_some());
             self.crowd = FEW_CGROUPS.max(2 * self.totals.len());

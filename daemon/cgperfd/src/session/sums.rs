@@ -6,6 +6,7 @@ use cgperf_history::{Selection, Span, Starvations, Store, Window};
 use cgperf_kernel::cgroup::CgroupPath;
 use cgperf_profile::{Key, Labels, Query, Ratio, Snapshot, Table, Value};
 use cgperf_proto as api;
+use hashbrown::HashSet;
 use parking_lot::Mutex;
 
 use super::live::Freshness;
@@ -71,10 +72,16 @@ pub fn ratios(config: &Config, events: &[(&str, &str)]) -> Vec<Ratio> {
 }
 
 /// That of the cgroups which the query selects.
-fn starvation_for(query: &Query, all: &Starvations) -> Option<api::Starvation> {
+fn starvation_for(query: &Query, all: &Starvations, digest: &Digest) -> Option<api::Starvation> {
     let Some(selects) = &query.selects else { return describe_starvation(all) };
+    // A process or a thread is held back where it ran.
+    let ran =
+        digest.query(&Query { selects: query.selects.clone(), ..Query::by(&[Key::CGROUP]) }, None);
+    let ran: HashSet<_> = ran.rows.iter().map(|row| row.cells[0].to_string()).collect();
     let is_selected = |cgroup: &str| {
-        selects(&[(Key::CGROUP, cgroup.into())].into_iter().collect::<Labels>()) == Some(true)
+        ran.contains(cgroup)
+            || selects(&[(Key::CGROUP, cgroup.into())].into_iter().collect::<Labels>())
+                == Some(true)
     };
     describe_starvation(&all.narrowed(is_selected))
 }
@@ -145,7 +152,10 @@ impl Session {
             None => work.digest.query(query, since.as_mut()),
         };
         let (table, status) = self.dress(table, work);
-        Some((table, api::Session { cpu: starvation_for(query, &work.starvation), ..status }))
+        Some((
+            table,
+            api::Session { cpu: starvation_for(query, &work.starvation, &work.digest), ..status },
+        ))
     }
 
     pub fn has_rolled(&self) -> bool {
@@ -178,7 +188,7 @@ impl Session {
         within.elapsed_ns = within.elapsed_ns.saturating_sub(before.elapsed_ns);
         within.gaps.retain(|gap| !before.gaps.contains(gap));
         within.accounting.get_or_insert_default().subtract(&before.accounting.unwrap_or_default());
-        within.cpu = starvation_for(&tap.query, &std::mem::take(&mut tap.starvation));
+        within.cpu = starvation_for(&tap.query, &std::mem::take(&mut tap.starvation), &work.digest);
         Interval { table, within, so_far: work.status.clone() }
     }
 

@@ -1,9 +1,7 @@
 //! Keeps events on each cgroup of a target.
 
-use std::os::fd::AsFd;
 use std::sync::Arc;
 
-use cgperf_kernel::Scope;
 use cgperf_record::CgroupId;
 use hashbrown::HashMap;
 
@@ -42,7 +40,7 @@ impl Coverage for CgroupCoverage {
             if self.covered.contains_key(&cgroup.id) {
                 continue;
             }
-            match self.source.attach(Scope::Cgroup(cgroup.as_fd())) {
+            match self.source.attach_to_cgroup(&cgroup) {
                 Ok(owner) => drop(self.covered.insert(cgroup.id, owner)),
                 Err(_) if cgroup.is_removed() => {}
                 Err(error) => return Err(error.refusal),

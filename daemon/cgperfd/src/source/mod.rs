@@ -9,9 +9,10 @@ mod target;
 mod threads;
 
 use std::io;
+use std::os::fd::AsFd;
 use std::sync::Arc;
 
-use cgperf_kernel::cgroup::Cgroup;
+use cgperf_kernel::cgroup::{Cgroup, CgroupPath};
 use cgperf_kernel::event::Software;
 use cgperf_kernel::{AuxRing, CLOCK, PerfEvent, Ring, Scope};
 use cgperf_record::{Attr, AttrFlags, CpuId, Rate, Tid};
@@ -62,12 +63,7 @@ fn placeholder(watermark: usize) -> Attr {
 
 /// Host-wide events would open anyway, and then credit the cgroup's samples to the root.
 pub fn check_takes_events(cgroup: &Cgroup, cpu: CpuId) -> Result<(), Refusal> {
-    let opened = PerfEvent::open(
-        &placeholder(0),
-        Scope::Cgroup(std::os::fd::AsFd::as_fd(cgroup)),
-        cpu,
-        None,
-    );
+    let opened = PerfEvent::open(&placeholder(0), Scope::Cgroup(cgroup.as_fd()), cpu, None);
     opened.map(drop).map_err(|error| errors::of_cgroup(cgroup, error))
 }
 
@@ -167,7 +163,17 @@ impl Source {
 
     /// Opens every group for `scope`, and then starts them.
     pub fn attach(&self, scope: Scope<'_>) -> Result<OwnerId, OpenError> {
-        let mut owner = Owner::new(matches!(scope, Scope::Thread(_)));
+        self.attach_owner(scope, Owner::new(matches!(scope, Scope::Thread(_)), None))
+    }
+
+    pub fn attach_to_cgroup(&self, cgroup: &Cgroup) -> Result<OwnerId, OpenError> {
+        self.attach_owner(
+            Scope::Cgroup(cgroup.as_fd()),
+            Owner::new(false, Some(cgroup.path.clone())),
+        )
+    }
+
+    fn attach_owner(&self, scope: Scope<'_>, mut owner: Owner) -> Result<OwnerId, OpenError> {
         if let Err(error) = self.open_groups(scope, &mut owner) {
             self.close(owner);
             return Err(error);
@@ -244,6 +250,11 @@ impl Source {
             totals.filtered = rejected;
         }
         totals.clone()
+    }
+
+    /// What a counting session's own events have counted since the last call, as far as they were read.
+    pub fn take_counts(&self) -> HashMap<Option<CgroupPath>, Vec<u64>> {
+        std::mem::take(&mut self.owners.lock().totals.untaken)
     }
 
     /// The kernel tells of a loss only with a ring's next record, so this causes one: a thread

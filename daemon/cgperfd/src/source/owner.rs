@@ -1,8 +1,9 @@
 //! Open groups, and the running totals of what they have counted.
 
 use cgperf_kernel::PerfEvent;
+use cgperf_kernel::cgroup::CgroupPath;
 use cgperf_record::{CpuId, EventId};
-use hashbrown::HashSet;
+use hashbrown::{HashMap, HashSet};
 
 use crate::plan::{Layout, Role};
 
@@ -18,7 +19,7 @@ pub struct EventTotal {
     pub evicted: bool,
 }
 
-/// None of these ever goes down.
+/// None of its numbers ever goes down.
 #[derive(Clone, Debug, Default)]
 pub struct Totals {
     pub events: Vec<EventTotal>,
@@ -27,6 +28,8 @@ pub struct Totals {
     /// What the events that only read a group have counted.
     pub readings_taken: u64,
     pub filtered: u64,
+    /// For counting: what each cgroup's own events, or else threads', have counted and nobody has taken.
+    pub untaken: HashMap<Option<CgroupPath>, Vec<u64>>,
 }
 
 impl Totals {
@@ -46,6 +49,7 @@ impl Totals {
             readings_taken: rebase(|it| it.readings_taken),
             filtered: rebase(|it| it.filtered),
             events: self.events,
+            untaken: HashMap::new(),
         }
     }
 }
@@ -74,6 +78,7 @@ pub struct Owner {
     pub groups: Vec<OpenGroup>,
     pub writers: HashSet<EventId>,
     is_thread: bool,
+    cgroup: Option<CgroupPath>,
 }
 
 fn rise(last: &mut u64, now: Option<u64>) -> u64 {
@@ -93,8 +98,8 @@ fn scaled(count: u64, enabled: u64, running: u64) -> u64 {
 }
 
 impl Owner {
-    pub fn new(is_thread: bool) -> Self {
-        Self { groups: Vec::new(), writers: HashSet::new(), is_thread }
+    pub fn new(is_thread: bool, cgroup: Option<CgroupPath>) -> Self {
+        Self { groups: Vec::new(), writers: HashSet::new(), is_thread, cgroup }
     }
 
     pub fn disable(&self) {
@@ -151,12 +156,21 @@ impl Owner {
                 }
             }
         }
-        for (total, rise) in totals.events.iter_mut().zip(rises) {
-            total.count += if scale && self.is_thread {
+        let has_own_counts = scale && (self.is_thread || self.cgroup.is_some());
+        for (event, rise) in rises.iter().enumerate() {
+            let count = if scale && self.is_thread {
                 scaled(rise.count, rise.enabled_ns, rise.running_ns)
             } else {
                 rise.count
             };
+            if has_own_counts && count > 0 {
+                totals
+                    .untaken
+                    .entry(self.cgroup.clone())
+                    .or_insert_with(|| vec![0; rises.len()])[event] += count;
+            }
+            let total = &mut totals.events[event];
+            total.count += count;
             total.enabled_ns += rise.enabled_ns;
             total.running_ns += rise.running_ns;
         }

@@ -106,8 +106,16 @@ impl Target {
         match &self.part {
             Part::Whole | Part::Selected(_) => vec![self.reach.clone()],
             Part::Named(matches) => matches.tops.lock().clone(),
-            Part::Process(..) | Part::Thread(_) => {
-                hierarchy.open(&self.home).map(Arc::new).into_iter().collect()
+            Part::Process(task, _) | Part::Thread(task) => {
+                let current = hierarchy
+                    .path_of(Pid(task.tid.0))
+                    .ok()
+                    .filter(|path| self.reach.path.contains(path));
+                hierarchy
+                    .open(current.as_ref().unwrap_or(&self.home))
+                    .map(Arc::new)
+                    .into_iter()
+                    .collect()
             }
         }
     }

@@ -178,7 +178,11 @@ impl ThreadCoverage {
             return Ok(false);
         }
         if self.families.len() >= self.max_families {
-            let message = "the target's threads need more than limits.tasks_descriptors; raise it, or use --attach cgroup";
+            let instead =
+                if self.source.shape.counting { "--cgroup-of" } else { "--attach cgroup" };
+            let message = format!(
+                "the target's threads need more than limits.tasks_descriptors; raise it, or use {instead}"
+            );
             return Err(Cause::Limit.at("spec.attach", message));
         }
         let id = match self.source.attach(Scope::Thread(tid)) {

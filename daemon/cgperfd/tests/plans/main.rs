@@ -296,3 +296,28 @@ fn only_clocks_and_hardware_events_have_a_frequency_by_default() {
         [Frequency(99), Frequency(99), Period(1), Period(1)]
     );
 }
+
+#[test]
+fn a_process_with_many_threads_is_sampled_host_wide_only_at_a_low_rate() {
+    let (host, config) = (host_with(INTEL), Config::default());
+    let attach = |spec: &str| {
+        let target = Target {
+            threads: 5000,
+            kind: cgperfd::plan::TargetKind::Process,
+            ..Target::whole_host()
+        };
+        let world = Circumstances {
+            host: &host,
+            limits: &config.limits,
+            target,
+            load: Load::default(),
+            declared: false,
+            bpf_obstacle: None,
+        };
+        plan(&serde_yaml::from_str(spec).unwrap(), &world).unwrap().attach
+    };
+    assert_eq!(
+        ["frequency: 99", "frequency: 999", "events: page-faults"].map(attach),
+        [Attach::Shared, Attach::Cgroup, Attach::Cgroup]
+    );
+}

@@ -1,7 +1,7 @@
 //! From a plan to live events, and what running sessions share.
 
 use std::collections::BTreeSet;
-use std::os::fd::AsFd;
+
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Weak};
 use std::time::Instant;
@@ -25,7 +25,7 @@ use crate::session::Session;
 use crate::session::live::{Carryover, Live};
 use crate::session::outlets::Outlets;
 use crate::source::{
-    self, CgroupCoverage, Follower, KernelFilter, Part, Source, Target, ThreadCoverage,
+    self, CgroupCoverage, Follower, KernelFilter, OpenError, Part, Source, Target, ThreadCoverage,
 };
 use crate::tracker::Tracker;
 
@@ -204,11 +204,13 @@ impl Registry {
         attach: Attach,
         target: &Target,
     ) -> Result<Option<Follower>, Refusal> {
-        let attach_to =
-            |scope: Scope<'_>| source.attach(scope).map(|_| None).map_err(|error| error.refusal);
+        let without_follower =
+            |outcome: Result<_, OpenError>| outcome.map(|_| None).map_err(|error| error.refusal);
         match (attach, &target.part) {
             (Attach::Shared | Attach::Unspecified, _) => Ok(None),
-            (Attach::Tasks, Part::Thread(task)) => attach_to(Scope::Thread(task.tid)),
+            (Attach::Tasks, Part::Thread(task)) => {
+                without_follower(source.attach(Scope::Thread(task.tid)))
+            }
             (Attach::Tasks, _) => {
                 let coverage =
                     ThreadCoverage::new(source, target, self.config().limits.tasks_descriptors);
@@ -221,7 +223,7 @@ impl Registry {
             (Attach::Cgroup, _) => target
                 .cgroups()
                 .first()
-                .map_or(Ok(None), |cgroup| attach_to(Scope::Cgroup(cgroup.as_fd()))),
+                .map_or(Ok(None), |cgroup| without_follower(source.attach_to_cgroup(cgroup))),
         }
     }
 
