@@ -47,7 +47,8 @@ fn a_sibling_gives_no_sample_and_a_new_child_does() {
         assert!(sum_where(&report, "comm", "child", "/samples") > 50, "{report}");
         assert_eq!(
             sum_where(&report, "cgroup", child.path.as_str(), "/samples"),
-            total(&report, "/samples")
+            total(&report, "/samples"),
+            "{attach}: {report}"
         );
     }
 }
