@@ -8,6 +8,9 @@ pub enum DecodeError {
     Oversized(usize),
     #[error("a record claims a size of {0} bytes, less than its own header")]
     ImpossibleSize(u16),
+    /// [`crate::RawRecord::write_realigned`] mends it.
+    #[error("a sample has a stray word after its empty stack copy, {rest} bytes from its end")]
+    StrayWord { rest: usize },
 }
 
 #[derive(Clone, Copy)]

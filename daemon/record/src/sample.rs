@@ -169,8 +169,10 @@ impl<'a> Sample<'a> {
         let mut sample = Sample::default();
         match sample.fill(record, attr, true) {
             Ok(()) => Ok(sample),
-            Err(_) if attr.branch_filter.contains(BranchFilter::HW_INDEX) => {
+            Err(error) if attr.branch_filter.contains(BranchFilter::HW_INDEX) => {
+                let can_be_mended = matches!(error, DecodeError::StrayWord { .. });
                 Self::parse_without_branch_index(record, attr)
+                    .map_err(|other| if can_be_mended { error } else { other })
             }
             Err(error) => Err(error),
         }
@@ -250,6 +252,10 @@ impl<'a> Sample<'a> {
             self.user_registers = Some(Registers::take(cursor, attr.user_registers)?);
         }
         if let Some(size) = cursor.u64_if(has(F::STACK_USER))? {
+            let has_registers = self.user_registers.is_some_and(|registers| registers.abi != 0);
+            if size == 0 && has_registers && has(F::SPARE_WORD) && cursor.0.starts_with(&[0; 8]) {
+                return Err(DecodeError::StrayWord { rest: cursor.0.len() });
+            }
             let mut copy = Cursor(cursor.bytes(size)?);
             let valid = cursor.u64_if(size > 0)?.unwrap_or(0);
             self.user_stack = Some(copy.bytes(valid)?);

@@ -5,8 +5,8 @@ use std::io::Cursor;
 use cgperf_record::perf_data::{FileEvent, Header, Reader};
 use cgperf_record::tracepoint::{FieldValue, Format};
 use cgperf_record::{
-    Attr, AttrFlags, BranchFilter, CounterValue, EventId, RawRecord, ReadFormat, Record, Sample,
-    SampleFields as F, Weight,
+    Attr, AttrFlags, BranchFilter, CounterValue, DecodeError, EventId, RawRecord, ReadFormat,
+    Record, Sample, SampleFields as F, Weight,
 };
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -109,7 +109,7 @@ prop_compose! {
     }
 }
 
-fn parse<'a>(bytes: &'a [u8], attr: &Attr) -> Result<Sample<'a>, cgperf_record::DecodeError> {
+fn parse<'a>(bytes: &'a [u8], attr: &Attr) -> Result<Sample<'a>, DecodeError> {
     Sample::parse(RawRecord::split(bytes)?.0, attr)
 }
 
@@ -126,6 +126,8 @@ proptest! {
 
     #[test]
     fn any_combination_of_fields_round_trips(attr in attr(), seed: u64, list in vec(any::<u64>(), 0..4)) {
+        // The kernel writes these with a stray word, which the next test has.
+        prop_assume!(!list.is_empty() || !attr.fields.contains(F::REGS_USER | F::STACK_USER | F::AUX));
         let bytes = record(9, &sample_words(&attr, seed, &list));
         let (sample, has) = (parse(&bytes, &attr).unwrap(), |field| attr.fields.intersects(field));
         let single_words = [
@@ -152,6 +154,20 @@ proptest! {
         prop_assert_eq!(sample.aux.map(<[u8]>::len), has(F::AUX).then_some(8 * list.len()));
         let weight = if has(F::WEIGHT_STRUCT) { Weight::Parts(1, 2, 3) } else { Weight::Whole(1 | 2 << 32 | 3 << 48) };
         prop_assert_eq!(sample.weight, has(F::WEIGHT | F::WEIGHT_STRUCT).then_some(weight));
+    }
+
+    #[test]
+    fn an_exiting_threads_sample_keeps_its_fields_despite_a_stray_word(attr in attr(), seed: u64) {
+        let attr = Attr { fields: attr.fields | F::REGS_USER | F::STACK_USER | F::AUX, ..attr };
+        let whole = sample_words(&attr, seed, &[]);
+        let registers = whole.windows(4).rposition(|words| words == [2, 10, 11, 0]).unwrap();
+        let (before, after) = (&whole[..registers], &whole[registers + 4..]);
+        // `perf_output_sample_ustack` adds a valid size of 0 that the header has not counted.
+        let shifted = record(9, &[before, &[2, 10, 11, 0, 0], &after[..after.len() - 1]].concat());
+        let Err(DecodeError::StrayWord { rest }) = parse(&shifted, &attr) else { panic!("it went unseen") };
+        let mut realigned = Vec::new();
+        RawRecord::split(&shifted).unwrap().0.write_realigned(&attr, rest, &mut realigned).unwrap();
+        prop_assert_eq!(realigned, record(9, &[before, &[0, 0], after].concat()));
     }
 
     #[test]

@@ -54,6 +54,27 @@ fn a_sibling_gives_no_sample_and_a_new_child_does() {
 }
 
 #[test]
+fn a_stack_copy_of_an_exiting_thread_keeps_its_cgroup() {
+    let Some(rig) = Rig::start() else { return };
+    let cgroup = Scratch::create();
+    // A thread has no memory left when it leaves the CPU for the last time.
+    rig.run(&format!("start {cgroup} --name s -e context-switches -c 1 --call-graph dwarf"));
+    for _ in 0..5 {
+        Workload::run(&cgroup, "faults=1");
+    }
+    let accounting = &rig.json("stop s")["accounting"];
+    let report = rig.json("report s --by cgroup");
+    let samples = sum_where(&report, "cgroup", cgroup.path.as_str(), "/samples");
+    assert!(samples >= 5, "{report}");
+    assert_eq!(samples, number(&accounting["samples"]), "{report}");
+    assert_eq!(
+        number(&accounting["undecided"]) + number(&accounting["malformed"]),
+        0,
+        "{accounting}"
+    );
+}
+
+#[test]
 fn processes_that_were_there_first_or_are_moved_in_get_their_names() {
     let Some(rig) = Rig::start() else { return };
     let cgroup = Scratch::create();

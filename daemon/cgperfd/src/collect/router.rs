@@ -7,7 +7,7 @@ use std::sync::Arc;
 use cgperf_kernel::cgroup::CgroupPath;
 use cgperf_record::tracepoint::FieldValue;
 use cgperf_record::{
-    AttrFlags, CgroupId, Pid, RawRecord, Record, RecordKind, Sample, Tid, Timestamp,
+    AttrFlags, CgroupId, DecodeError, Pid, RawRecord, Record, RecordKind, Sample, Tid, Timestamp,
 };
 use hashbrown::HashMap;
 use parking_lot::Mutex;
@@ -155,10 +155,24 @@ impl Router {
         Some(())
     }
 
+    #[cold]
+    #[inline(never)]
+    fn realigned_sample(&mut self, record: &[u8], writer: u32, ring: &RingHistory) -> Option<()> {
+        self.sample(RawRecord::split(record).ok()?.0, writer, ring)
+    }
+
     #[inline]
     fn sample(&mut self, raw: RawRecord<'_>, writer_index: u32, ring: &RingHistory) -> Option<()> {
         let writer = self.shape.writers.get(writer_index as usize)?;
-        let sample = Sample::parse(raw, &writer.attr).ok()?;
+        let sample = match Sample::parse(raw, &writer.attr) {
+            Ok(sample) => sample,
+            Err(DecodeError::StrayWord { rest }) => {
+                let mut realigned = Vec::new();
+                raw.write_realigned(&writer.attr, rest, &mut realigned)?;
+                return self.realigned_sample(&realigned, writer_index, ring);
+            }
+            Err(_) => return None,
+        };
         let time = sample.time.unwrap_or_default();
         if let Some(AbsenceRole::Wakes(field)) = &writer.absences {
             let FieldValue::Signed(tid) = field.read(sample.raw?)? else { return None };

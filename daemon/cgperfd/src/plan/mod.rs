@@ -328,6 +328,7 @@ impl Planner<'_> {
     ) -> Result<(Attach, FilterPlace), Refusal> {
         self.add_fields(filter)?;
         self.add_unwinding();
+        self.add_spare_word();
         let absences = if self.is_off_cpu() { self.add_absences()? } else { Vec::new() };
         let attach = self.attach(filter.is_some())?;
         let filter_in = self.place_filter(filter, attach)?;

@@ -133,4 +133,24 @@ impl Planner<'_> {
             "stacks are unwound from a copy, which is then discarded",
         );
     }
+
+    /// See [`F::SPARE_WORD`]. It is kept or discarded with the stack copy.
+    pub(super) fn add_spare_word(&mut self) {
+        let mut added = F::empty();
+        for member in self.groups.iter_mut().flat_map(|group| &mut group.members) {
+            if !member.attr.fields.contains(F::STACK_USER) {
+                continue;
+            }
+            added = F::SPARE_WORD;
+            member.attr.fields |= added;
+            if let Some(discarded) = &mut member.unwinding
+                && discarded.contains(F::STACK_USER)
+            {
+                *discarded |= added;
+            }
+        }
+        let reason =
+            "some kernels drop the last word of a sample with a stack copy, and this one is empty";
+        self.imply(&mut F::empty(), added, reason);
+    }
 }

@@ -74,6 +74,7 @@ fn the_plan_yields_the_attr_that_each_recent_capture_holds() {
         // perf's DWARF mode leaves the user's frames out of the call chain. A plain stack copy does not.
         // That recording also left out the kernel's.
         expected.flags -= A::EXCLUDE_CALLCHAIN_USER | A::EXCLUDE_CALLCHAIN_KERNEL;
+        expected.fields.set(F::SPARE_WORD, expected.fields.contains(F::STACK_USER));
         assert_eq!(comparable(&plan.layout.groups[0].members[0].attr), expected, "{name}");
     }
 }
