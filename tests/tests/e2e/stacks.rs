@@ -12,7 +12,12 @@ fn stacks_of_common_runtimes_are_whole_and_named() {
     let failures = RUNTIMES.iter().filter_map(|runtime| {
         let rig = Rig::start()?;
         runtime.build(&rig)?;
-        let stacks = runtime.profile(&rig);
+        let mut stacks = runtime.profile(&rig);
+        // These are cut and marked, and how many there are is up to Go's scheduler.
+        stacks.retain(|(stack, _)| {
+            let has = |name: &str| stack.iter().any(|frame| frame == name);
+            !(has("runtime.morestack") && has("[truncated]"))
+        });
         let (quality, shows) = (
             Quality::of(&stacks),
             stacks.iter().flat_map(|(stack, _)| stack).any(|name| name.contains(runtime.shows)),
