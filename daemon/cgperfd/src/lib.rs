@@ -8,28 +8,26 @@
 //! `discovery` its containers. Requests come through `serve` and `access`, to `api`, `grafana`,
 //! `web` or `metrics`.
 
-mod access;
-mod api;
+pub mod app;
+mod auth;
 mod collect;
 pub mod config;
 mod digest;
 mod discovery;
+mod disk;
+pub mod error;
 mod foreign;
-mod grafana;
-mod journal;
-mod metrics;
+mod grpc;
+mod http;
 pub mod plan;
 mod push;
 mod query;
-mod recording;
-pub mod refusal;
 #[doc(hidden)]
 pub mod rehearsal;
-pub mod serve;
+pub mod schema;
 mod session;
-pub mod shape;
+mod sessions;
+mod sinks;
 mod source;
-mod state;
-mod stream;
+mod tls;
 mod tracker;
-mod web;

@@ -69,7 +69,7 @@ fn run(arguments: Arguments) -> Result<(), Box<dyn Error>> {
         .with_target(false)
         .log_internal_errors(false)
         .init();
-    cgperfd::serve::run(config, host, Box::new(move || Ok(arguments.load()?.0)))
+    cgperfd::app::run(config, host, Box::new(move || Ok(arguments.load()?.0)))
 }
 
 fn main() -> ExitCode {

@@ -11,10 +11,10 @@ use cgperf_kernel::{Host, PerfEvent, Ring, Scope, now};
 use cgperf_proto::SessionSpec;
 use cgperf_record::{Attr, AttrFlags, CpuId, Tid, Timestamp};
 
-use crate::collect::{Claim, Collectors, CpuRing, Inlet};
+use crate::collect::{Claim, Collectors, CpuRing, SessionInput};
 use crate::config::Config;
-use crate::digest::{Digest, Intake, NamedSample, Namer, Outlet};
-use crate::plan::{Circumstances, Load, Target, plan};
+use crate::digest::{Aggregator, Intake, NamedSample, Resolver, Sink};
+use crate::plan::{Load, PlanContext, Target, plan};
 use crate::tracker::Tracker;
 
 const RING_BYTES: usize = 1 << 20;
@@ -22,12 +22,12 @@ const RING_BYTES: usize = 1 << 20;
 /// Stands for a stream.
 struct Reader(bool);
 
-impl Outlet for Reader {
+impl Sink for Reader {
     fn is_open(&self) -> bool {
         self.0
     }
 
-    fn sample(&mut self, _: &NamedSample<'_>, _: &mut Namer) {}
+    fn sample(&mut self, _: &NamedSample<'_>, _: &mut Resolver) {}
 
     fn missed(&mut self, _: u64) {}
 }
@@ -47,7 +47,7 @@ pub fn sample_faults(
     };
     let plan = plan(
         &spec,
-        &Circumstances {
+        &PlanContext {
             host: &host,
             limits: &config.limits,
             target,
@@ -56,7 +56,7 @@ pub fn sample_faults(
             bpf_obstacle: None,
         },
     )?;
-    let (shape, attr) = (Arc::new(plan.shape), &plan.layout.groups[0].members[0].attr);
+    let (schema, attr) = (Arc::new(plan.schema), &plan.event_set.groups[0].members[0].attr);
     let attr = Attr {
         flags: (attr.flags | AttrFlags::WATERMARK) - AttrFlags::DISABLED,
         wakeup_watermark: RING_BYTES as u32 / 4,
@@ -71,12 +71,12 @@ pub fn sample_faults(
             Ring::map(PerfEvent::open(&attr, Scope::Thread(tid), cpu, None)?, RING_BYTES)?,
         ))
     };
-    let lanes = collectors.drain(
+    let readers = collectors.drain(
         threads.iter().zip(0..).map(ring).collect::<std::io::Result<_>>()?,
-        &shape,
+        &schema,
         &tracker,
     )?;
-    let inlet = Arc::new(Inlet {
+    let input = Arc::new(SessionInput {
         claim: Claim::All,
         membership: None,
         task: None,
@@ -86,23 +86,23 @@ pub fn sample_faults(
         room: 256 << 20,
         wake: Box::new(|| ()),
     });
-    lanes.iter().for_each(|lane| lane.lock().router.join(inlet.clone()));
+    readers.iter().for_each(|reader| reader.lock().router.join(input.clone()));
 
-    let mut intake = Intake::new(Namer::new(
+    let mut intake = Intake::new(Resolver::new(
         tracker.symbolizer.clone(),
         Some(tracker.clone()),
         tracker.world.clone(),
-        &shape,
+        &schema,
     ));
-    let mut digest = Digest::new(&shape, None, &config.limits);
+    let mut aggregator = Aggregator::new(&schema, None, &config.limits);
     let mut round = |horizon| {
-        let take = |lane: &Arc<parking_lot::Mutex<crate::collect::Lane>>| {
-            let lane = &mut *lane.lock();
-            lane.drain();
-            lane.router.take(&inlet, intake.spare.pop().unwrap_or_default())
+        let take = |reader: &Arc<parking_lot::Mutex<crate::collect::RingReader>>| {
+            let reader = &mut *reader.lock();
+            reader.drain();
+            reader.router.take(&input, intake.spare.pop().unwrap_or_default())
         };
-        let batches = lanes.iter().map(take).collect();
-        intake.absorb(batches, horizon, &mut digest, &mut Reader(in_order));
+        let batches = readers.iter().map(take).collect();
+        intake.absorb(batches, horizon, &mut aggregator, &mut Reader(in_order));
     };
     std::thread::scope(|scope| {
         let work = scope.spawn(work);
@@ -112,5 +112,5 @@ pub fn sample_faults(
         }
     });
     round(Timestamp::MAX);
-    Ok(digest.samples())
+    Ok(aggregator.samples())
 }

@@ -3,17 +3,17 @@
 //! The evaluator and the compiled program give the same verdict on every sample. Nothing here
 //! makes a system call: callers supply the kernel's BTF, and load the program.
 
-mod btf;
 mod compile;
 mod evaluate;
+mod layout;
 mod parse;
 mod term;
 
 use std::ops::Range;
 
-pub use btf::KernelLayout;
 pub use compile::{Ancestor, Target};
 pub use evaluate::{Context, Credentials};
+pub use layout::KernelLayout;
 pub use term::{Quantity, TERMS, Term};
 
 pub const MAX_TEXT_BYTES: usize = 4096;

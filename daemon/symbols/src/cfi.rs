@@ -1,8 +1,8 @@
 //! A file's `.eh_frame` and `.debug_frame`: for each address, where its caller's registers are.
 
 use gimli::{
-    BaseAddresses, CfaRule, CieOrFde, DebugFrame, EhFrame, EndianSlice, LittleEndian, RegisterRule,
-    UnwindContext, UnwindSection,
+    BaseAddresses, CieOrFde, DebugFrame, EhFrame, EndianSlice, LittleEndian, UnwindContext,
+    UnwindSection,
 };
 
 use crate::binary::Binary;
@@ -12,24 +12,24 @@ type Slice<'a> = EndianSlice<'a, LittleEndian>;
 
 /// A value, in terms of the frame's registers and its canonical frame address.
 #[derive(Debug, PartialEq, Eq)]
-pub enum Formula {
+pub enum CfaRule {
     Register(u16, i64),
     FromFrame(i64),
     Expression(Box<[u8]>),
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum Recovery {
-    StoredAt(Formula),
-    Is(Formula),
+pub enum RegisterRule {
+    StoredAt(CfaRule),
+    Is(CfaRule),
     Lost,
 }
 
 /// Registers that are not listed are the same in the caller.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Rules {
-    pub frame: Formula,
-    pub registers: Vec<(u16, Recovery)>,
+    pub frame: CfaRule,
+    pub registers: Vec<(u16, RegisterRule)>,
     pub return_address: u16,
     pub is_signal_frame: bool,
     /// The C library calls `main`, or a thread's function, from here.
@@ -80,8 +80,8 @@ fn rules_in<'a, S: UnwindSection<Slice<'a>>>(
         UnwindContext::new(),
     );
     let row = entry.unwind_info_for_address(&section, bases, &mut context, address).ok()?;
-    let formula = |expression: &gimli::UnwindExpression<usize>| {
-        Some(Formula::Expression(
+    let cfa_rule = |expression: &gimli::UnwindExpression<usize>| {
+        Some(CfaRule::Expression(
             expression
                 .get(&section)
                 .ok()?
@@ -92,28 +92,34 @@ fn rules_in<'a, S: UnwindSection<Slice<'a>>>(
                 .into(),
         ))
     };
-    let recovery = |rule: &RegisterRule<usize>| {
+    let register_rule = |rule: &gimli::RegisterRule<usize>| {
         Some(match rule {
-            RegisterRule::Offset(offset) => Recovery::StoredAt(Formula::FromFrame(*offset)),
-            RegisterRule::ValOffset(offset) => Recovery::Is(Formula::FromFrame(*offset)),
-            RegisterRule::Register(other) => Recovery::Is(Formula::Register(other.0, 0)),
-            RegisterRule::Expression(expression) => Recovery::StoredAt(formula(expression)?),
-            RegisterRule::ValExpression(expression) => Recovery::Is(formula(expression)?),
-            _ => Recovery::Lost,
+            gimli::RegisterRule::Offset(offset) => {
+                RegisterRule::StoredAt(CfaRule::FromFrame(*offset))
+            }
+            gimli::RegisterRule::ValOffset(offset) => RegisterRule::Is(CfaRule::FromFrame(*offset)),
+            gimli::RegisterRule::Register(other) => RegisterRule::Is(CfaRule::Register(other.0, 0)),
+            gimli::RegisterRule::Expression(expression) => {
+                RegisterRule::StoredAt(cfa_rule(expression)?)
+            }
+            gimli::RegisterRule::ValExpression(expression) => {
+                RegisterRule::Is(cfa_rule(expression)?)
+            }
+            _ => RegisterRule::Lost,
         })
     };
     let changed = row.registers().filter(|(register, rule)| {
-        register.0 <= LAST_GENERAL_REGISTER && *rule != RegisterRule::SameValue
+        register.0 <= LAST_GENERAL_REGISTER && *rule != gimli::RegisterRule::SameValue
     });
     Some(Rules {
         frame: match row.cfa() {
-            CfaRule::RegisterAndOffset { register, offset } => {
-                Formula::Register(register.0, *offset)
+            gimli::CfaRule::RegisterAndOffset { register, offset } => {
+                CfaRule::Register(register.0, *offset)
             }
-            CfaRule::Expression(expression) => formula(expression)?,
+            gimli::CfaRule::Expression(expression) => cfa_rule(expression)?,
         },
         registers: changed
-            .map(|(register, rule)| Some((register.0, recovery(rule)?)))
+            .map(|(register, rule)| Some((register.0, register_rule(rule)?)))
             .collect::<Option<_>>()?,
         return_address: entry.cie().return_address_register().0,
         is_signal_frame: entry.is_signal_trampoline(),

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use hashbrown::HashSet;
 
-use crate::cfi::{Formula, Recovery, Rules};
+use crate::cfi::{CfaRule, RegisterRule, Rules};
 use crate::instructions::{Effect, Flow, Instruction, Machine, Register};
 
 const MAX_INSTRUCTIONS: usize = 4096;
@@ -113,23 +113,23 @@ impl Way {
             .map(|&register| (register, self.registers[usize::from(register)]));
         let mut registers = Vec::new();
         for (register, value) in saved.chain([(return_address, returns_to)]) {
-            let recovery = match value {
+            let rule = match value {
                 Value::Address(Place { base, offset: 0 }) if base == register => continue,
                 Value::Address(Place { base, offset }) => {
-                    Recovery::Is(Formula::Register(base, offset))
+                    RegisterRule::Is(CfaRule::Register(base, offset))
                 }
                 Value::Contents(Place { base, offset }) if base == frame.base => {
-                    Recovery::StoredAt(Formula::FromFrame(offset.wrapping_sub(frame.offset)))
+                    RegisterRule::StoredAt(CfaRule::FromFrame(offset.wrapping_sub(frame.offset)))
                 }
                 Value::Contents(Place { base, offset }) => {
-                    Recovery::StoredAt(Formula::Register(base, offset))
+                    RegisterRule::StoredAt(CfaRule::Register(base, offset))
                 }
-                Value::Constant(_) | Value::Unknown => Recovery::Lost,
+                Value::Constant(_) | Value::Unknown => RegisterRule::Lost,
             };
-            registers.push((register, recovery));
+            registers.push((register, rule));
         }
         Some(Rules {
-            frame: Formula::Register(frame.base, frame.offset),
+            frame: CfaRule::Register(frame.base, frame.offset),
             registers,
             return_address,
             is_signal_frame: false,

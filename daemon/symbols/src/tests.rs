@@ -3,7 +3,7 @@
 use std::fs::File;
 
 use crate::binary::{Binary, Source};
-use crate::cfi::{Formula, UnwindTables};
+use crate::cfi::{CfaRule, UnwindTables};
 use crate::demangle::demangle;
 use crate::epilogue::infer_rules;
 use crate::instructions::Flow;
@@ -38,7 +38,7 @@ fn compare(binary: Binary) -> (u32, u32) {
                 infer_rules(machine, address, |at| text.instruction_at(at), starts_function);
             if let (Some(inferred), Some(written), false) =
                 (inferred, tables.rules_at(address), is_padding)
-                && let (Formula::Register(ours, offset), Formula::Register(theirs, expected)) =
+                && let (CfaRule::Register(ours, offset), CfaRule::Register(theirs, expected)) =
                     (inferred.frame, written.frame)
                 && ours == theirs
             {

@@ -63,7 +63,7 @@ pub struct BatchTask {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct RowKey {
-    pub writer: u32,
+    pub layout: u32,
     /// An index into the batch's tasks.
     pub task: u32,
     pub cpu: Option<CpuId>,
@@ -107,7 +107,7 @@ pub enum Turn {
 #[derive(Clone, Debug)]
 pub struct Point {
     pub kind: PointKind,
-    pub writer: u32,
+    pub layout: u32,
     pub task: u32,
     pub time: Timestamp,
     /// The record, in the batch's bytes.
@@ -159,7 +159,7 @@ impl Batch {
         room: usize,
     ) -> Option<u32> {
         let hash = self.hasher.hash_one((
-            key.writer,
+            key.layout,
             key.task,
             key.cpu,
             key.leaf.map(|leaf| leaf.1),

@@ -5,7 +5,7 @@ use cgperf_symbols::Processes;
 use hashbrown::HashMap;
 
 use super::RingHistory;
-use crate::shape::Writer;
+use crate::schema::EventLayout;
 
 /// A group's counters on one CPU, which for an inherited group are one thread's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -42,13 +42,13 @@ impl Deltas {
     pub fn read(
         &mut self,
         (sample, read): (&Sample<'_>, CounterRead<'_>),
-        writer: &Writer,
+        layout: &EventLayout,
         ring: &RingHistory,
         thread: impl FnOnce() -> (Tid, Timestamp),
     ) -> bool {
         let leader = read.values().next().and_then(|value| value.id).or(sample.id);
         let leader = leader.unwrap_or(EventId(sample.cpu.map_or(0, |cpu| cpu.0.into())));
-        let thread = writer.attr.flags.contains(AttrFlags::INHERIT).then(thread);
+        let thread = layout.attr.flags.contains(AttrFlags::INHERIT).then(thread);
         let stream = thread.and(sample.stream_id);
         let mut instance = Instance { leader, thread };
         if let Some(stream) = stream {
@@ -60,9 +60,9 @@ impl Deltas {
             Totals { losses: if unborn { ring.losses } else { 0 }, ..Totals::default() }
         };
         let totals = self.totals.entry(instance).or_insert_with(fresh);
-        let reader = match writer.event {
+        let reader = match layout.event {
             Some(_) => 0,
-            None if writer.attr.pmu == PmuType::TRACEPOINT => 2,
+            None if layout.attr.pmu == PmuType::TRACEPOINT => 2,
             None => 1,
         };
         // Where no stream id tells, a reused tid shows as a leader that has started over.

@@ -3,7 +3,7 @@
 
 pub mod batch;
 mod deltas;
-mod lane;
+mod ring_reader;
 mod route;
 mod router;
 mod trace;
@@ -19,20 +19,20 @@ use hashbrown::HashMap;
 use parking_lot::Mutex;
 use rustix::event::epoll;
 
-pub use lane::{CpuRing, Lane};
-pub use route::{BoundFilter, Claim, Inlet, TaskClaim};
+pub use ring_reader::{CpuRing, RingReader};
+pub use route::{BoundFilter, Claim, SessionInput, TaskClaim};
 pub use router::{RingHistory, Router};
 pub use trace::{Runner, Trace};
 pub use traced_cpu::{TURN_FIELDS, TracedCpu};
 
-use crate::shape::Shape;
+use crate::schema::Schema;
 use crate::tracker::Tracker;
 
 const CPUS_PER_COLLECTOR: usize = 16;
 
 struct Collector {
     wakeups: OwnedFd,
-    lanes: Mutex<HashMap<u64, Weak<Mutex<Lane>>>>,
+    readers: Mutex<HashMap<u64, Weak<Mutex<RingReader>>>>,
 }
 
 pub struct Collectors {
@@ -44,7 +44,7 @@ impl Collectors {
     pub fn start(cpus: usize) -> io::Result<Self> {
         let start = |_| {
             let wakeups = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-            let collector = Arc::new(Collector { wakeups, lanes: Mutex::default() });
+            let collector = Arc::new(Collector { wakeups, readers: Mutex::default() });
             let own = collector.clone();
             std::thread::Builder::new().name("cgperf-collect".into()).spawn(move || own.run())?;
             Ok(collector)
@@ -58,9 +58,9 @@ impl Collectors {
     pub fn drain(
         &self,
         rings: Vec<CpuRing>,
-        shape: &Arc<Shape>,
+        schema: &Arc<Schema>,
         tracker: &Arc<Tracker>,
-    ) -> io::Result<Vec<Arc<Mutex<Lane>>>> {
+    ) -> io::Result<Vec<Arc<Mutex<RingReader>>>> {
         let mut shares: Vec<Vec<_>> = self.threads.iter().map(|_| Vec::new()).collect();
         for ring in rings {
             shares[ring.cpu().0 as usize / CPUS_PER_COLLECTOR % self.threads.len()].push(ring);
@@ -75,11 +75,11 @@ impl Collectors {
                     epoll::EventFlags::IN,
                 )?;
             }
-            let lane = Arc::new(Mutex::new(Lane::new(rings, shape, tracker)));
-            let mut lanes = collector.lanes.lock();
-            lanes.retain(|_, lane| lane.strong_count() > 0);
-            lanes.insert(token, Arc::downgrade(&lane));
-            Ok(lane)
+            let reader = Arc::new(Mutex::new(RingReader::new(rings, schema, tracker)));
+            let mut readers = collector.readers.lock();
+            readers.retain(|_, reader| reader.strong_count() > 0);
+            readers.insert(token, Arc::downgrade(&reader));
+            Ok(reader)
         };
         self.threads
             .iter()
@@ -92,11 +92,11 @@ impl Collectors {
     /// Reads every sample before `horizon`, so that what ended before it can be forgotten.
     pub fn tidy(&self, horizon: Timestamp) {
         for collector in &self.threads {
-            let lanes: Vec<_> = collector.lanes.lock().values().cloned().collect();
-            for lane in lanes.iter().filter_map(Weak::upgrade) {
-                let mut lane = lane.lock();
-                lane.drain();
-                lane.router.forget_exited(horizon);
+            let readers: Vec<_> = collector.readers.lock().values().cloned().collect();
+            for reader in readers.iter().filter_map(Weak::upgrade) {
+                let mut reader = reader.lock();
+                reader.drain();
+                reader.router.forget_exited(horizon);
             }
         }
     }
@@ -109,8 +109,8 @@ impl Collector {
             ready.clear();
             let _ = epoll::wait(&self.wakeups, rustix::buffer::spare_capacity(&mut ready), None);
             for event in &ready {
-                let lane = self.lanes.lock().get(&event.data.u64()).and_then(Weak::upgrade);
-                lane.inspect(|lane| lane.lock().drain());
+                let reader = self.readers.lock().get(&event.data.u64()).and_then(Weak::upgrade);
+                reader.inspect(|reader| reader.lock().drain());
             }
         }
     }

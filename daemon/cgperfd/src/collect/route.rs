@@ -11,8 +11,8 @@ use parking_lot::Mutex;
 
 use super::batch::{Batch, BatchTask, Point, PointKind, RowKey, Turn};
 use crate::discovery::Membership;
-use crate::shape::Writer;
-use crate::tracker::{Family, World};
+use crate::schema::EventLayout;
+use crate::tracker::{Family, ProcessTable};
 
 /// A filter, with the cgroups that it names.
 #[derive(Clone, Debug)]
@@ -47,7 +47,7 @@ pub enum TaskClaim {
 }
 
 /// What a session tells the collectors.
-pub struct Inlet {
+pub struct SessionInput {
     pub claim: Claim,
     /// Narrows the claim.
     pub membership: Option<Membership>,
@@ -67,8 +67,8 @@ pub struct Inlet {
 pub struct Arrival<'a> {
     pub raw: RawRecord<'a>,
     pub sample: &'a Sample<'a>,
-    pub writer: &'a Writer,
-    pub writer_index: u32,
+    pub layout: &'a EventLayout,
+    pub layout_index: u32,
     pub task: (Pid, Tid),
     pub time: Timestamp,
     pub cgroup: (CgroupId, Option<&'a CgroupPath>),
@@ -80,7 +80,7 @@ pub struct Arrival<'a> {
 }
 
 pub struct Route {
-    pub inlet: Arc<Inlet>,
+    pub input: Arc<SessionInput>,
     pub batch: Batch,
     /// Counts drains. The world may have changed between two, but not during one.
     drain: u64,
@@ -92,11 +92,11 @@ pub struct Route {
 }
 
 impl Route {
-    pub fn new(inlet: Arc<Inlet>) -> Self {
+    pub fn new(input: Arc<SessionInput>) -> Self {
         let needs_credentials =
-            inlet.filter.as_ref().is_some_and(|it| it.filter.needs_credentials());
+            input.filter.as_ref().is_some_and(|it| it.filter.needs_credentials());
         Self {
-            inlet,
+            input,
             batch: Batch::default(),
             drain: 0,
             wants_points: false,
@@ -109,12 +109,12 @@ impl Route {
     pub fn begin_drain(&mut self) {
         self.drain += 1;
         self.relatives.clear();
-        self.wants_points = self.inlet.wants_points.load(Ordering::Relaxed);
+        self.wants_points = self.input.wants_points.load(Ordering::Relaxed);
     }
 
     pub fn end_drain(&mut self) {
-        if self.batch.size() > self.inlet.room / 16 && !std::mem::replace(&mut self.woke, true) {
-            (self.inlet.wake)();
+        if self.batch.size() > self.input.room / 16 && !std::mem::replace(&mut self.woke, true) {
+            (self.input.wake)();
         }
     }
 
@@ -125,7 +125,7 @@ impl Route {
 
     #[inline]
     pub fn claims_task(&mut self, (pid, tid): (Pid, Tid)) -> bool {
-        match &self.inlet.task {
+        match &self.input.task {
             None => true,
             Some(TaskClaim::Thread(own)) => tid == *own,
             Some(TaskClaim::Process(family)) => {
@@ -136,7 +136,7 @@ impl Route {
 
     /// The arrival's task among the batch's, or `None` if the batch has no room for it.
     #[inline]
-    fn task(&mut self, arrival: &Arrival<'_>, world: &Mutex<World>) -> Option<u32> {
+    fn task(&mut self, arrival: &Arrival<'_>, world: &Mutex<ProcessTable>) -> Option<u32> {
         let key = (arrival.task.0, arrival.task.1, arrival.cgroup.0);
         let known = self.batch.task_slots.get(&key).copied();
         match known {
@@ -155,11 +155,11 @@ impl Route {
         &mut self,
         arrival: &Arrival<'_>,
         known: Option<u32>,
-        world: &Mutex<World>,
+        world: &Mutex<ProcessTable>,
     ) -> Option<u32> {
         let ((pid, tid), mut world) = (arrival.task, world.lock());
         let task = world.processes.task(pid, tid, arrival.time);
-        let wanted = self.needs_credentials || self.inlet.wants_credentials.load(Ordering::Relaxed);
+        let wanted = self.needs_credentials || self.input.wants_credentials.load(Ordering::Relaxed);
         let credentials = wanted.then(|| world.credentials(&task)).flatten();
         drop(world);
         let is_same = |&index: &u32| {
@@ -175,7 +175,7 @@ impl Route {
                 self.batch.tasks[index as usize] = entry;
                 index
             }
-            None if self.batch.size() >= self.inlet.room => return None,
+            None if self.batch.size() >= self.input.room => return None,
             None => {
                 self.batch.tasks.push(entry);
                 self.batch.tasks.len() as u32 - 1
@@ -188,17 +188,17 @@ impl Route {
     /// `None` where the filter asks about a user that could not be learnt.
     #[inline]
     fn passes(&self, arrival: &Arrival<'_>, task: Option<u32>, within: u64) -> Option<bool> {
-        let Some(BoundFilter { filter, .. }) = &self.inlet.filter else { return Some(true) };
+        let Some(BoundFilter { filter, .. }) = &self.input.filter else { return Some(true) };
         let credentials = task.and_then(|task| self.batch.tasks[task as usize].credentials);
         let accepted = filter.accepts(arrival.sample, Context { credentials, within });
         (accepted || credentials.is_some() || !self.needs_credentials).then_some(accepted)
     }
 
     #[inline]
-    pub fn add(&mut self, arrival: &Arrival<'_>, within: u64, world: &Mutex<World>) {
-        let (sample, writer, room) = (arrival.sample, arrival.writer, self.inlet.room);
+    pub fn add(&mut self, arrival: &Arrival<'_>, within: u64, world: &Mutex<ProcessTable>) {
+        let (sample, layout, room) = (arrival.sample, arrival.layout, self.input.room);
         let task = self.task(arrival, world);
-        if writer.event.is_none() {
+        if layout.event.is_none() {
             self.batch.tally.readings += 1;
             self.add_point(PointKind::Reading, task, arrival);
             return;
@@ -207,7 +207,7 @@ impl Route {
         if verdict != Some(true) {
             let tally = &mut self.batch.tally;
             *(if verdict.is_some() { &mut tally.filtered } else { &mut tally.undecided }) += 1;
-            if writer.reads_group() {
+            if layout.reads_group() {
                 self.add_point(PointKind::Rejected, task, arrival);
             }
             return;
@@ -216,11 +216,11 @@ impl Route {
         let has_frames = arrival.chain.len() > size_of::<u64>();
         let leaf = sample.ip.filter(|_| !has_frames).map(|ip| (sample.privilege, ip));
         let row = task.and_then(|task| {
-            let key = RowKey { writer: arrival.writer_index, task, cpu: sample.cpu, leaf };
+            let key = RowKey { layout: arrival.layout_index, task, cpu: sample.cpu, leaf };
             self.batch.row(key, arrival.chain, arrival.time, room)
         });
-        let singly = writer.is_summed_singly();
-        if singly || self.wants_points || writer.records_branches() {
+        let singly = layout.is_summed_singly();
+        if singly || self.wants_points || layout.records_branches() {
             let pointed =
                 row.is_some_and(|row| self.add_point(PointKind::Sample { row }, task, arrival));
             self.batch.tally.without_point += u64::from(!pointed);
@@ -229,14 +229,14 @@ impl Route {
             }
         }
         // A group's counts are in its deltas. Without them they stay unattributed.
-        let period = if writer.has_other_values() { 0 } else { sample.period.unwrap_or(1) };
+        let period = if layout.has_other_values() { 0 } else { sample.period.unwrap_or(1) };
         let (samples, sum) = match row {
             Some(row) => {
                 let row = &mut self.batch.rows[row as usize];
                 (&mut row.samples, &mut row.period)
             }
             None => {
-                let (samples, sum) = self.batch.overflow.entry(arrival.writer_index).or_default();
+                let (samples, sum) = self.batch.overflow.entry(arrival.layout_index).or_default();
                 (samples, sum)
             }
         };
@@ -247,20 +247,20 @@ impl Route {
     /// Points stop short of the batch's room, so that rows can still be added.
     #[inline]
     fn add_point(&mut self, kind: PointKind, task: Option<u32>, arrival: &Arrival<'_>) -> bool {
-        let Some(task) = task.filter(|_| self.batch.size() < self.inlet.room / 4 * 3) else {
+        let Some(task) = task.filter(|_| self.batch.size() < self.input.room / 4 * 3) else {
             return false;
         };
         let record = |out: &mut Vec<u8>| match kind {
-            PointKind::Sample { .. } if arrival.writer.unwinding.is_some() => {
+            PointKind::Sample { .. } if arrival.layout.unwinding.is_some() => {
                 arrival.sample.write_trimmed(arrival.raw, out)
             }
             PointKind::Sample { .. } => out.extend_from_slice(arrival.raw.bytes()),
             _ => {}
         };
-        let (writer, time, after_loss) = (arrival.writer_index, arrival.time, arrival.after_loss);
-        let point = Point { kind, writer, task, time, after_loss, record: 0..0, deltas: 0..0 };
+        let (layout, time, after_loss) = (arrival.layout_index, arrival.time, arrival.after_loss);
+        let point = Point { kind, layout, task, time, after_loss, record: 0..0, deltas: 0..0 };
         // Mixed counts are still the session's own, unless others share its events.
-        let deltas = if matches!(self.inlet.claim, Claim::All) && self.inlet.task.is_none() {
+        let deltas = if matches!(self.input.claim, Claim::All) && self.input.task.is_none() {
             arrival.rises
         } else {
             arrival.deltas
@@ -270,12 +270,12 @@ impl Route {
     }
 
     pub fn add_turn(&mut self, tid: Tid, turn: Turn, time: Timestamp) {
-        if self.batch.size() >= self.inlet.room {
+        if self.batch.size() >= self.input.room {
             return self.batch.tally.turns_dropped += 1;
         }
         self.batch.points.push(Point {
             kind: PointKind::Absence(tid, turn),
-            writer: 0,
+            layout: 0,
             task: 0,
             time,
             record: 0..0,
@@ -291,14 +291,14 @@ impl Route {
 
     pub fn add_foreign(&mut self, arrival: &Arrival<'_>) {
         let tally = &mut self.batch.tally;
-        *(if arrival.writer.event.is_some() { &mut tally.foreign } else { &mut tally.readings }) +=
+        *(if arrival.layout.event.is_some() { &mut tally.foreign } else { &mut tally.readings }) +=
             1;
         sum_by_event(&mut self.batch.foreign_counts, arrival);
     }
 }
 
 fn sum_by_event(sums: &mut Vec<u64>, arrival: &Arrival<'_>) {
-    for (event, delta) in arrival.writer.reads.iter().zip(arrival.deltas) {
+    for (event, delta) in arrival.layout.reads.iter().zip(arrival.deltas) {
         if let Some(event) = *event {
             sums.resize(sums.len().max(event + 1), 0);
             sums[event] += delta;

@@ -14,9 +14,9 @@ use parking_lot::Mutex;
 
 use super::batch::{Batch, Tally, Turn};
 use super::deltas::Deltas;
-use super::route::{Arrival, Claim, Inlet, Route, chain_from_branches};
-use crate::shape::{AbsenceRole, Shape};
-use crate::tracker::World;
+use super::route::{Arrival, Claim, Route, SessionInput, chain_from_branches};
+use crate::schema::{OffCpuRole, Schema};
+use crate::tracker::ProcessTable;
 
 const MAX_CACHED_CGROUPS: usize = 4096;
 pub(super) const UNKNOWN_TASK: (Pid, Tid) = (Pid(u32::MAX), Tid::RELEASED);
@@ -46,8 +46,8 @@ struct Destination {
 }
 
 pub struct Router {
-    shape: Arc<Shape>,
-    world: Arc<Mutex<World>>,
+    schema: Arc<Schema>,
+    world: Arc<Mutex<ProcessTable>>,
     routes: Vec<Route>,
     destinations: HashMap<CgroupId, Destination>,
     has_unknown_cgroups: bool,
@@ -57,10 +57,10 @@ pub struct Router {
 }
 
 impl Router {
-    pub fn new(shape: Arc<Shape>, world: Arc<Mutex<World>>) -> Self {
+    pub fn new(schema: Arc<Schema>, world: Arc<Mutex<ProcessTable>>) -> Self {
         let (routes, destinations, deltas, chain) = Default::default();
         Self {
-            shape,
+            schema,
             world,
             routes,
             destinations,
@@ -71,25 +71,25 @@ impl Router {
         }
     }
 
-    pub fn join(&mut self, inlet: Arc<Inlet>) {
-        self.routes.push(Route::new(inlet));
+    pub fn join(&mut self, input: Arc<SessionInput>) {
+        self.routes.push(Route::new(input));
         self.destinations.clear();
     }
 
-    pub fn leave(&mut self, inlet: &Arc<Inlet>) {
-        self.routes.retain(|route| !Arc::ptr_eq(&route.inlet, inlet));
+    pub fn leave(&mut self, input: &Arc<SessionInput>) {
+        self.routes.retain(|route| !Arc::ptr_eq(&route.input, input));
         self.destinations.clear();
     }
 
-    pub fn take(&mut self, inlet: &Arc<Inlet>, empty: Batch) -> Batch {
-        let route = self.routes.iter_mut().find(|route| Arc::ptr_eq(&route.inlet, inlet));
+    pub fn take(&mut self, input: &Arc<SessionInput>, empty: Batch) -> Batch {
+        let route = self.routes.iter_mut().find(|route| Arc::ptr_eq(&route.input, input));
         route.map(|route| route.take(empty)).unwrap_or_default()
     }
 
     /// The world must be up to date for every record until [`Self::end_drain`].
     pub fn begin_drain(&mut self) {
         let version =
-            self.routes.iter().find_map(|route| Some(route.inlet.membership.as_ref()?.version()));
+            self.routes.iter().find_map(|route| Some(route.input.membership.as_ref()?.version()));
         if std::mem::take(&mut self.has_unknown_cgroups)
             | (std::mem::replace(&mut self.membership_version, version) != version)
             || self.destinations.len() > MAX_CACHED_CGROUPS
@@ -114,10 +114,10 @@ impl Router {
 
     /// `writer` is an index into the shape's writers, or `None` if the record's id is not known.
     #[inline]
-    pub fn record(&mut self, raw: RawRecord<'_>, writer: Option<u32>, ring: &mut RingHistory) {
-        let understood = match (raw.kind, writer) {
-            (RecordKind::SAMPLE, Some(writer)) => self.sample(raw, writer, ring),
-            (_, Some(writer)) => self.notice(raw, writer, ring),
+    pub fn record(&mut self, raw: RawRecord<'_>, layout: Option<u32>, ring: &mut RingHistory) {
+        let understood = match (raw.kind, layout) {
+            (RecordKind::SAMPLE, Some(layout)) => self.sample(raw, layout, ring),
+            (_, Some(layout)) => self.notice(raw, layout, ring),
             (_, None) => None,
         };
         if understood.is_none() {
@@ -130,9 +130,9 @@ impl Router {
     }
 
     #[cold]
-    fn notice(&mut self, raw: RawRecord<'_>, writer: u32, ring: &mut RingHistory) -> Option<()> {
+    fn notice(&mut self, raw: RawRecord<'_>, layout: u32, ring: &mut RingHistory) -> Option<()> {
         let (record, trailer) =
-            Record::parse(raw, &self.shape.writers.get(writer as usize)?.attr).ok()?;
+            Record::parse(raw, &self.schema.layouts.get(layout as usize)?.attr).ok()?;
         let none = Tally::default();
         match record {
             Record::Lost { count } => {
@@ -157,24 +157,24 @@ impl Router {
 
     #[cold]
     #[inline(never)]
-    fn realigned_sample(&mut self, record: &[u8], writer: u32, ring: &RingHistory) -> Option<()> {
-        self.sample(RawRecord::split(record).ok()?.0, writer, ring)
+    fn realigned_sample(&mut self, record: &[u8], layout: u32, ring: &RingHistory) -> Option<()> {
+        self.sample(RawRecord::split(record).ok()?.0, layout, ring)
     }
 
     #[inline]
-    fn sample(&mut self, raw: RawRecord<'_>, writer_index: u32, ring: &RingHistory) -> Option<()> {
-        let writer = self.shape.writers.get(writer_index as usize)?;
-        let sample = match Sample::parse(raw, &writer.attr) {
+    fn sample(&mut self, raw: RawRecord<'_>, layout_index: u32, ring: &RingHistory) -> Option<()> {
+        let layout = self.schema.layouts.get(layout_index as usize)?;
+        let sample = match Sample::parse(raw, &layout.attr) {
             Ok(sample) => sample,
             Err(DecodeError::StrayWord { rest }) => {
                 let mut realigned = Vec::new();
-                raw.write_realigned(&writer.attr, rest, &mut realigned)?;
-                return self.realigned_sample(&realigned, writer_index, ring);
+                raw.write_realigned(&layout.attr, rest, &mut realigned)?;
+                return self.realigned_sample(&realigned, layout_index, ring);
             }
             Err(_) => return None,
         };
         let time = sample.time.unwrap_or_default();
-        if let Some(AbsenceRole::Wakes(field)) = &writer.absences {
+        if let Some(OffCpuRole::Wakes(field)) = &layout.off_cpu {
             let FieldValue::Signed(tid) = field.read(sample.raw?)? else { return None };
             self.turn(Tid(tid as u32), Turn::Woken, time);
             return Some(());
@@ -187,18 +187,18 @@ impl Router {
         let (mut deltas, mut rises, mut after_loss) = (&[][..], &[][..], false);
         if let Some(read) = sample.read {
             let thread = || (task.1, self.world.lock().processes.born(task.0, task.1, time));
-            after_loss = self.deltas.read((&sample, read), writer, ring, thread);
+            after_loss = self.deltas.read((&sample, read), layout, ring, thread);
             rises = &self.deltas.rises;
             // Counters that belong to a CPU have mixed several threads' counts by now.
-            if !after_loss || writer.attr.flags.contains(AttrFlags::INHERIT) {
+            if !after_loss || layout.attr.flags.contains(AttrFlags::INHERIT) {
                 deltas = rises;
             }
         }
         let mut chain = sample.call_chain.unwrap_or_default().0.as_bytes();
-        if writer.stacks_from_branches() {
+        if layout.stacks_from_branches() {
             chain_from_branches(&sample, &mut self.chain);
             chain = &self.chain;
-        } else if writer.unwinding.is_some() {
+        } else if layout.unwinding.is_some() {
             // Its callers are for the worker to find.
             chain = &chain
                 [..chain.len().min(8 * (sample.call_chain.unwrap_or_default().user_start() + 1))];
@@ -213,8 +213,8 @@ impl Router {
         let arrival = Arrival {
             raw,
             sample: &sample,
-            writer,
-            writer_index,
+            layout,
+            layout_index,
             task,
             time,
             cgroup,
@@ -229,7 +229,7 @@ impl Router {
                 continue;
             }
             match (verdict, cgroup.1) {
-                (Verdict::Claimed(_), Some(path)) if self.shape.counting => {
+                (Verdict::Claimed(_), Some(path)) if self.schema.counting => {
                     route.add_counts(&arrival, path)
                 }
                 (Verdict::Claimed(within), _) => route.add(&arrival, within, &self.world),
@@ -243,7 +243,7 @@ impl Router {
 
 impl Destination {
     fn of(id: CgroupId, path: Option<CgroupPath>, routes: &[Route]) -> Self {
-        let verdict = |Inlet { claim, membership, filter, .. }: &Inlet| {
+        let verdict = |SessionInput { claim, membership, filter, .. }: &SessionInput| {
             let is_inside = match (claim, &path) {
                 (Claim::All, _) => Some(true),
                 // Another cgroup may have taken the path of one that was removed.
@@ -267,7 +267,7 @@ impl Destination {
         let routes = routes
             .iter()
             .enumerate()
-            .filter_map(|(index, route)| Some((index, verdict(&route.inlet)?)));
+            .filter_map(|(index, route)| Some((index, verdict(&route.input)?)));
         Self { routes: routes.collect(), path }
     }
 }

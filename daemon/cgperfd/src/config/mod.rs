@@ -1,6 +1,5 @@
 //! The operator's YAML file.
 
-mod check;
 mod diagnose;
 mod limits;
 mod network;

@@ -4,8 +4,8 @@ use cgperf_profile::{Event, Key, Labels, Profile, Ratio, RowId, RowKey, Stack, T
 use cgperf_record::{Address, Branch, CpuId};
 use hashbrown::HashMap;
 
-use super::{ImageId, NamedSample, NamedTask, Namer};
-use crate::shape::{Shape, Writer};
+use super::{ImageId, NamedSample, NamedTask, Resolver};
+use crate::schema::{EventLayout, Schema};
 
 /// These columns follow one for each event, and are followed by each event's saturated readings.
 const COLUMNS: [&str; 5] =
@@ -36,10 +36,10 @@ pub struct KnownRows {
 }
 
 impl BranchSums {
-    pub fn new(shape: &Shape, budget: usize) -> Self {
-        let slots = shape.writers.iter().flat_map(|writer| &writer.branch_counters);
+    pub fn new(schema: &Schema, budget: usize) -> Self {
+        let slots = schema.layouts.iter().flat_map(|layout| &layout.branch_counters);
         let counted: Vec<_> = slots.flat_map(|(_, events)| events.clone()).collect();
-        let saturated = shape
+        let saturated = schema
             .events
             .iter()
             .filter(|_| !counted.is_empty())
@@ -48,16 +48,16 @@ impl BranchSums {
             is_secondary: name.starts_with("with_") || name.ends_with(":saturated"),
             ..Event::counting(&name)
         });
-        let columns: Vec<_> = shape.columns().into_iter().chain(extra).collect();
+        let columns: Vec<_> = schema.columns().into_iter().chain(extra).collect();
         Self {
             branches: Profile::new(columns.clone(), budget),
             blocks: Profile::new(columns, budget),
             counted,
-            events: shape.events.len(),
+            events: schema.events.len(),
         }
     }
 
-    pub fn add(&mut self, named: &NamedSample<'_>, namer: &mut Namer, known: &mut KnownRows) {
+    pub fn add(&mut self, named: &NamedSample<'_>, resolver: &mut Resolver, known: &mut KnownRows) {
         let (cpu, time, event) = (named.sample.cpu, named.time, named.event);
         let next = known.origins.len() as u32;
         let origin = *known
@@ -65,7 +65,7 @@ impl BranchSums {
             .entry((std::sync::Arc::as_ptr(named.task), named.image, cpu, event))
             .or_insert(next);
         let mut ends = |first, second| {
-            [first, second].map(|address| namer.branch_end(named.image, address, time))
+            [first, second].map(|address| resolver.branch_end(named.image, address, time))
         };
         let key = |stack| RowKey {
             event,
@@ -74,7 +74,7 @@ impl BranchSums {
             task: named.task.labels.clone(),
             detail: Labels::default(),
         };
-        let (has_blocks, mut newer) = (named.writer.records_every_branch(), None::<Branch>);
+        let (has_blocks, mut newer) = (named.layout.records_every_branch(), None::<Branch>);
         for branch in named.sample.branches.unwrap_or_default().iter() {
             if branch.is_blank() {
                 newer = None;
@@ -84,7 +84,7 @@ impl BranchSums {
             let row = *row.or_insert_with(|| {
                 self.branches.row(&key(Stack::new(&ends(branch.from, branch.to))))
             });
-            tally(&mut self.branches, row, branch, named.writer, self.events);
+            tally(&mut self.branches, row, branch, named.layout, self.events);
             // The block ran from this branch's target to the next branch, which measured it.
             let Some(exit) =
                 newer.replace(branch).filter(|exit| has_blocks && branch.to <= exit.from)
@@ -96,7 +96,7 @@ impl BranchSums {
                 (ends[0].dso == ends[1].dso).then(|| self.blocks.row(&key(Stack::new(&ends))))
             });
             if let Some(row) = *row {
-                tally(&mut self.blocks, row, exit, named.writer, self.events);
+                tally(&mut self.blocks, row, exit, named.layout, self.events);
             }
         }
     }
@@ -139,7 +139,7 @@ impl BranchSums {
 }
 
 #[inline]
-fn tally(profile: &mut Profile, row: RowId, branch: Branch, writer: &Writer, events: usize) {
+fn tally(profile: &mut Profile, row: RowId, branch: Branch, layout: &EventLayout, events: usize) {
     profile.add_samples(row, 1);
     let mut add = |column, value| profile.add_value(row, column, value);
     if let Some(missed) = branch.mispredicted() {
@@ -150,7 +150,7 @@ fn tally(profile: &mut Profile, row: RowId, branch: Branch, writer: &Writer, eve
         add(events + CYCLES, cycles.into());
         add(events + WITH_CYCLES, 1);
     }
-    if let (Some(word), Some((packing, slots))) = (branch.counters, &writer.branch_counters) {
+    if let (Some(word), Some((packing, slots))) = (branch.counters, &layout.branch_counters) {
         add(events + WITH_COUNTERS, 1);
         for (&event, (count, saturated)) in slots.iter().zip(packing.unpack(word)) {
             add(event, count);

@@ -4,7 +4,7 @@ use cgperf_profile::{Key, Labels, Value};
 use cgperf_record::tracepoint::FieldValue;
 use cgperf_record::{Registers, Sample, SampleFields as F};
 
-use crate::shape::{Shape, Writer};
+use crate::schema::{EventLayout, Schema};
 
 const CODE_PAGE_SIZE: Key = Key::fixed("code_page_size");
 const TRANSACTION: Key = Key::fixed("txn");
@@ -73,8 +73,8 @@ pub fn words_of(sample: &Sample<'_>) -> DetailWords {
 }
 
 impl DetailKeys {
-    pub fn new(shape: &Shape, writer: &Writer) -> Self {
-        let attr = &writer.kept_attr();
+    pub fn new(schema: &Schema, layout: &EventLayout) -> Self {
+        let attr = &layout.kept_attr();
         let [weight, second, third] = Key::WEIGHTS;
         let has = |fields| attr.fields.intersects(fields);
         let of_accesses = [
@@ -82,8 +82,8 @@ impl DetailKeys {
             (has(F::ADDR), Key::DATA_DSO),
             (has(F::ADDR), Key::DATA_SYMBOL),
             (has(F::PHYS_ADDR), Key::PHYSICAL_ADDRESS),
-            (has(F::PHYS_ADDR) && !shape.nodes.is_empty(), Key::NUMA_NODE),
-            (writer.has_weights(), weight),
+            (has(F::PHYS_ADDR) && !schema.nodes.is_empty(), Key::NUMA_NODE),
+            (layout.has_weights(), weight),
             (has(F::WEIGHT_STRUCT), second),
             (has(F::WEIGHT_STRUCT), third),
         ];
@@ -94,8 +94,8 @@ impl DetailKeys {
             (has(F::CODE_PAGE_SIZE), CODE_PAGE_SIZE),
             (has(F::DATA_SRC), Key::DATA_SOURCE),
             (has(F::TRANSACTION), TRANSACTION),
-            (writer.is_spe(), Key::SPE_OPERATION_BITS),
-            (writer.is_spe(), Key::SPE_EVENT_BITS),
+            (layout.is_spe(), Key::SPE_OPERATION_BITS),
+            (layout.is_spe(), Key::SPE_EVENT_BITS),
         ];
         let fixed: Vec<_> = fixed
             .into_iter()
@@ -103,7 +103,7 @@ impl DetailKeys {
             .filter_map(|((sampled, key), word)| sampled.then_some((key, word)))
             .collect();
         let registers = |field, mask, prefix| {
-            let named = shape.registers().named(mask).filter(|_| attr.fields.contains(field));
+            let named = schema.registers().named(mask).filter(|_| attr.fields.contains(field));
             named.map(|(name, _)| Key::new(format!("{prefix}_{name}"))).collect()
         };
         let is_taken = |name: &str| {
@@ -114,10 +114,10 @@ impl DetailKeys {
                 .flat_map(|key| [vec![key.clone()], key.derived()].concat());
             is_reserved(name) || sampled.any(|key| key.as_ref() == name)
         };
-        let format = writer
+        let format = layout
             .event
-            .and_then(|event| shape.events[event].tracepoint.as_ref())
-            .filter(|_| writer.is_tracepoint);
+            .and_then(|event| schema.events[event].tracepoint.as_ref())
+            .filter(|_| layout.is_tracepoint);
         let fields = format.iter().flat_map(|format| &format.fields).map(|field| {
             match is_taken(&field.name) {
                 true => Key::new(format!("field_{}", field.name)),

@@ -7,9 +7,9 @@ use cgperf_record::Timestamp;
 
 use super::detail::DetailWords;
 use super::ledger::Account;
-use super::{ImageId, NamedTask, Namer};
+use super::{ImageId, NamedTask, Resolver};
 use crate::collect::batch::Batch;
-use crate::shape::Writer;
+use crate::schema::EventLayout;
 
 /// A recording's clock can jump ahead, and must not pin a batch for good.
 const MAX_ROUNDS_HELD: u32 = 8;
@@ -63,30 +63,31 @@ impl Held {
         });
     }
 
-    pub fn name_task(&mut self, task: u32, time: Timestamp, namer: &mut Namer) -> ImageId {
+    pub fn name_task(&mut self, task: u32, time: Timestamp, resolver: &mut Resolver) -> ImageId {
         let raw = &self.batch.tasks[task as usize];
         self.tasks[task as usize]
-            .get_or_insert_with(|| (namer.task(raw), namer.image_of(&raw.task, time)))
+            .get_or_insert_with(|| (resolver.task(raw), resolver.image_of(&raw.task, time)))
             .1
     }
 
-    pub fn name_sampled_tasks(&mut self, namer: &mut Namer) {
+    pub fn name_sampled_tasks(&mut self, resolver: &mut Resolver) {
         for index in 0..self.batch.rows.len() {
             let row = &self.batch.rows[index];
-            self.name_task(row.key.task, row.time, namer);
+            self.name_task(row.key.task, row.time, resolver);
         }
     }
 
-    pub fn name_row(&mut self, index: u32, writer: &Writer, namer: &mut Namer) {
+    pub fn name_row(&mut self, index: u32, layout: &EventLayout, resolver: &mut Resolver) {
         if self.stacks[index as usize].is_none() {
             let row = self.batch.rows[index as usize].clone();
-            let image = self.name_task(row.key.task, row.time, namer);
+            let image = self.name_task(row.key.task, row.time, resolver);
             let chain = &self.batch.bytes[row.chain];
-            let checked = writer
+            let checked = layout
                 .frame_pointer_limit
-                .map(|limit| namer.check_chain(image, chain, limit.into(), row.time));
+                .map(|limit| resolver.check_chain(image, chain, limit.into(), row.time));
             let chain = checked.as_deref().unwrap_or(chain);
-            self.stacks[index as usize] = Some(namer.stack(image, row.key.leaf, chain, row.time));
+            self.stacks[index as usize] =
+                Some(resolver.stack(image, row.key.leaf, chain, row.time));
         }
     }
 

@@ -9,7 +9,7 @@ use indexmap::IndexMap;
 
 use super::NamedTask;
 use super::memory::{self, Latencies};
-use crate::shape::{Shape, Writer};
+use crate::schema::{EventLayout, Schema};
 
 /// In cycles: 4, 8 and so on, and a last one without a bound.
 pub const LATENCY_BUCKETS: usize = 12;
@@ -49,20 +49,20 @@ pub struct Ledger {
 }
 
 impl Ledger {
-    pub fn new(shape: &Shape, budget: usize, max_cgroups: usize) -> Self {
-        let total = Counts { samples: 0, values: vec![0; shape.events.len()] };
+    pub fn new(schema: &Schema, budget: usize, max_cgroups: usize) -> Self {
+        let total = Counts { samples: 0, values: vec![0; schema.events.len()] };
         let other = CgroupSums { counts: total.clone(), ..CgroupSums::default() };
-        let latencies = shape
+        let latencies = schema
             .samplers()
-            .any(Writer::has_weights)
-            .then(|| Latencies::new(shape.columns(), budget / 8));
+            .any(EventLayout::has_weights)
+            .then(|| Latencies::new(schema.columns(), budget / 8));
         let of_latency =
             latencies.iter().flat_map(|_| ["latency", "with_latency"].map(Event::secondary));
         let mut profile =
-            Profile::new(shape.columns().into_iter().chain(of_latency).collect(), budget);
-        profile.tallies = memory::tallies(shape);
+            Profile::new(schema.columns().into_iter().chain(of_latency).collect(), budget);
+        profile.tallies = memory::tallies(schema);
         Self {
-            profile: if shape.samplers().any(Writer::has_accesses) {
+            profile: if schema.samplers().any(EventLayout::has_accesses) {
                 profile.with_accesses()
             } else {
                 profile

@@ -11,7 +11,7 @@ use cgperf_record::data_source::{EXTENDED_SNOOP, SNOOP};
 use cgperf_record::{SampleFields as F, spe};
 use hashbrown::HashMap;
 
-use crate::shape::{Shape, Writer};
+use crate::schema::{EventLayout, Schema};
 
 pub const CONTENDED: &str = "contended";
 const STORE: u64 = 4;
@@ -20,15 +20,15 @@ const FROM_ANOTHER_CORE: u64 = 16 << SNOOP.shift | 2 << EXTENDED_SNOOP.shift;
 const PERCENTILES: [(&str, u64); 4] = [("p50", 50), ("p90", 90), ("p99", 99), ("max", 100)];
 const CODE_SHOWN: usize = 4;
 
-pub fn tallies(shape: &Shape) -> Vec<Tally> {
+pub fn tallies(schema: &Schema) -> Vec<Tally> {
     let tally = |name: &str, key: &Key, mask| Tally { name: name.into(), key: key.clone(), mask };
-    let has_sources = shape.samplers().any(|writer| {
-        writer.attr.fields.contains(F::DATA_SRC)
-            && writer.attr.pmu != cgperf_record::PmuType::SOFTWARE
+    let has_sources = schema.samplers().any(|layout| {
+        layout.attr.fields.contains(F::DATA_SRC)
+            && layout.attr.pmu != cgperf_record::PmuType::SOFTWARE
     });
     let of_sources = [(CONTENDED, FROM_ANOTHER_CORE), ("stores", STORE)]
         .map(|(name, mask)| tally(name, &Key::DATA_SOURCE, mask));
-    let of_spe = spe::EVENTS.iter().filter(|_| shape.samplers().any(Writer::is_spe));
+    let of_spe = spe::EVENTS.iter().filter(|_| schema.samplers().any(EventLayout::is_spe));
     of_sources
         .into_iter()
         .filter(|_| has_sources)

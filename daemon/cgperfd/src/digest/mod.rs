@@ -1,7 +1,6 @@
 //! The slow half of the pipeline: names what collectors gathered, sums it, and passes each sample
 //! on to whoever wants to see it.
 
-mod absences;
 mod branches;
 mod carries;
 mod detail;
@@ -9,7 +8,8 @@ mod held;
 mod intake;
 mod ledger;
 mod memory;
-mod namer;
+mod off_cpu;
+mod resolver;
 
 use std::sync::Arc;
 
@@ -25,11 +25,11 @@ pub use detail::{field_value, flag_for, is_reserved};
 pub use intake::Intake;
 use ledger::Ledger;
 pub use ledger::{CgroupSums, CgroupTotals, LATENCY_BUCKETS};
-pub use namer::{DataPlace, ImageId, NamedTask, Namer};
+pub use resolver::{DataPlace, ImageId, NamedTask, Resolver};
 
 use crate::collect::batch::Tally;
 use crate::config::Limits;
-use crate::shape::{Shape, Writer};
+use crate::schema::{EventLayout, Schema};
 
 const MAX_CACHED_DETAILS: usize = 1 << 14;
 
@@ -38,7 +38,7 @@ pub struct NamedSample<'a> {
     pub raw: RawRecord<'a>,
     pub sample: &'a Sample<'a>,
     pub time: Timestamp,
-    pub writer: &'a Writer,
+    pub layout: &'a EventLayout,
     pub event: usize,
     pub task: &'a Arc<NamedTask>,
     pub credentials: Option<Credentials>,
@@ -50,16 +50,16 @@ pub struct NamedSample<'a> {
 }
 
 /// Sees samples in time order.
-pub trait Outlet {
+pub trait Sink {
     fn is_open(&self) -> bool;
-    fn sample(&mut self, named: &NamedSample<'_>, namer: &mut Namer);
+    fn sample(&mut self, named: &NamedSample<'_>, resolver: &mut Resolver);
     /// Samples were kept that it will never be shown.
     fn missed(&mut self, samples: u64);
 }
 
 /// What a session has summed. It outlives the [`Intake`] that fills it.
-pub struct Digest {
-    shape: Arc<Shape>,
+pub struct Aggregator {
+    schema: Arc<Schema>,
     /// The session's own, for counts that belong to no one thread.
     cgroup: Option<CgroupPath>,
     ledger: Ledger,
@@ -76,29 +76,29 @@ pub struct Digest {
     budget: usize,
 }
 
-impl Digest {
-    pub fn new(shape: &Arc<Shape>, cgroup: Option<CgroupPath>, limits: &Limits) -> Self {
-        let has_branches = shape.samplers().any(Writer::records_branches);
+impl Aggregator {
+    pub fn new(schema: &Arc<Schema>, cgroup: Option<CgroupPath>, limits: &Limits) -> Self {
+        let has_branches = schema.samplers().any(EventLayout::records_branches);
         let budget = limits.session_memory.0 as usize / if has_branches { 3 } else { 1 };
         // One session may have two fifths of the host's series.
         let slots =
-            limits.metric_cgroups.min(limits.metric_series * 2 / 5 / (1 + shape.events.len()));
-        let mut ledger = Ledger::new(shape, budget, slots);
+            limits.metric_cgroups.min(limits.metric_series * 2 / 5 / (1 + schema.events.len()));
+        let mut ledger = Ledger::new(schema, budget, slots);
         // So that its series exist before anything happens.
         if let Some(path) = &cgroup {
             ledger.cgroup_slot(path);
         }
         Self {
             ledger,
-            branches: has_branches.then(|| BranchSums::new(shape, budget)),
-            carries: Carries::new(shape.events.len()),
-            details: shape.writers.iter().map(|writer| DetailKeys::new(shape, writer)).collect(),
+            branches: has_branches.then(|| BranchSums::new(schema, budget)),
+            carries: Carries::new(schema.events.len()),
+            details: schema.layouts.iter().map(|layout| DetailKeys::new(schema, layout)).collect(),
             tally: Tally::default(),
             remarks: Remarks::default(),
-            foreign_counts: vec![0; shape.events.len()],
+            foreign_counts: vec![0; schema.events.len()],
             unseen: 0,
             budget,
-            shape: shape.clone(),
+            schema: schema.clone(),
             cgroup,
         }
     }
@@ -106,9 +106,9 @@ impl Digest {
     /// Forgets every row, and keeps the totals. Snapshots mean nothing afterwards.
     pub fn forget_rows(&mut self) {
         self.unseen += self.ledger.profile.folded_samples();
-        let empty = Ledger::new(&self.shape, self.budget, 0);
+        let empty = Ledger::new(&self.schema, self.budget, 0);
         (self.ledger.profile, self.ledger.latencies) = (empty.profile, empty.latencies);
-        self.branches = self.branches.take().map(|_| BranchSums::new(&self.shape, self.budget));
+        self.branches = self.branches.take().map(|_| BranchSums::new(&self.schema, self.budget));
     }
 
     pub fn profile(&mut self) -> &mut cgperf_profile::Profile {
@@ -116,8 +116,8 @@ impl Digest {
     }
 
     /// For the same events at another rate, or on other CPUs.
-    pub fn reshape(&mut self, shape: &Shape) {
-        self.shape = Arc::new(shape.clone());
+    pub fn set_schema(&mut self, schema: &Schema) {
+        self.schema = Arc::new(schema.clone());
     }
 
     pub fn samples(&self) -> u64 {
@@ -169,7 +169,7 @@ impl Digest {
     fn remainder(&self, counted: &[Option<u64>]) -> Carry {
         let of = |(event, counted): (usize, &Option<u64>)| {
             counted
-                .filter(|_| self.shape.is_read(event))
+                .filter(|_| self.schema.is_read(event))
                 .map_or(0, |counted| counted.saturating_sub(self.known(event)))
         };
         let task = Arc::new(NamedTask::placeholder(UNATTRIBUTED, self.cgroup.clone()));
@@ -183,7 +183,7 @@ impl Digest {
     }
 
     pub fn keys(&self) -> Vec<Key> {
-        if self.shape.counting {
+        if self.schema.counting {
             return vec![Key::CGROUP, Key::EVENT];
         }
         let mut keys = vec![
@@ -200,10 +200,12 @@ impl Digest {
             Key::EVENT,
         ];
         keys.extend(self.branches.as_ref().map(|_| Key::BRANCH));
-        keys.extend(self.shape.samplers().any(Writer::records_every_branch).then_some(Key::BLOCK));
+        keys.extend(
+            self.schema.samplers().any(EventLayout::records_every_branch).then_some(Key::BLOCK),
+        );
         let of_spe = [Key::SPE_OPERATION, Key::SPE_EVENT]
             .into_iter()
-            .filter(|_| self.shape.samplers().any(Writer::is_spe));
+            .filter(|_| self.schema.samplers().any(EventLayout::is_spe));
         let all = of_spe.chain(keys).chain(self.details.iter().flat_map(DetailKeys::all));
         all.collect::<indexmap::IndexSet<_>>().into_iter().collect()
     }
@@ -225,7 +227,7 @@ impl Digest {
             ..query.clone()
         };
         let mut table = profile.query(&asked, &before);
-        table.remarks.is_exact = self.shape.is_exact(query.has_code());
+        table.remarks.is_exact = self.schema.is_exact(query.has_code());
         table.ratios.extend(self.ledger.average_latency());
         match (branches, &self.ledger.latencies) {
             (Some((sums, _)), _) => sums.finish(&mut table),
@@ -252,8 +254,8 @@ impl Digest {
         table
     }
 
-    fn other_detail(&self, writer: u32) -> Labels {
-        self.details[writer as usize].unseen.clone()
+    fn other_detail(&self, layout: u32) -> Labels {
+        self.details[layout as usize].unseen.clone()
     }
 
     fn other_task() -> (NamedTask, Stack) {

@@ -9,7 +9,7 @@ use cgperf_record::{AttrFlags, Rate};
 
 use super::stacks::CHEAP_RATE;
 use super::{Group, Member, Planner, TargetKind};
-use crate::refusal::{Cause, Refusal};
+use crate::error::{Cause, Error};
 
 /// Beyond this many sessions with cgroup events of their own, new ones share where they can.
 const FEW_CGROUP_SESSIONS: usize = 4;
@@ -22,12 +22,12 @@ const COUNTER_TIMER: Duration = Duration::from_millis(10);
 pub(super) const CLONE_TIME: Duration = Duration::from_micros(2);
 
 impl Planner<'_> {
-    pub(super) fn attach(&mut self, filtered: bool) -> Result<Attach, Refusal> {
+    pub(super) fn attach(&mut self, filtered: bool) -> Result<Attach, Error> {
         if self.spec.counting {
             return self.attach_counters();
         }
         let reads = self.groups.iter().any(Group::is_read);
-        let is_task = self.world.target.kind.is_task();
+        let is_task = self.context.target.kind.is_task();
         let attach = match self.spec.attach() {
             Attach::Unspecified if is_task && self.is_off_cpu() => Attach::Cgroup,
             Attach::Unspecified if is_task => match self.tasks_obstacle(reads) {
@@ -75,7 +75,7 @@ impl Planner<'_> {
 
     /// Shared events interrupt every cgroup, and copy the stacks of all.
     fn is_cheap_host_wide(&self) -> bool {
-        let target = &self.world.target;
+        let target = &self.context.target;
         let is_whole_host = target.path.parent().is_none() && target.kind == TargetKind::Cgroup;
         let is_cheap = |member: &Member| {
             let highest = if member.unwinding.is_some() && !is_whole_host {
@@ -91,10 +91,10 @@ impl Planner<'_> {
     }
 
     fn is_better_shared(&self) -> bool {
-        let many = self.world.load.cgroup_sessions >= FEW_CGROUP_SESSIONS;
-        let whole_host = self.world.target.path.parent().is_none();
-        let lasting = self.spec.duration_ns.is_none() && (many || self.world.declared);
-        (lasting || whole_host || self.world.target.kind == TargetKind::Replicas)
+        let many = self.context.load.cgroup_sessions >= FEW_CGROUP_SESSIONS;
+        let whole_host = self.context.target.path.parent().is_none();
+        let lasting = self.spec.duration_ns.is_none() && (many || self.context.declared);
+        (lasting || whole_host || self.context.target.kind == TargetKind::Replicas)
             && self.is_cheap_host_wide()
     }
 
@@ -103,11 +103,12 @@ impl Planner<'_> {
     /// a CPU that it leaves.
     fn groups_for(&self, attach: Attach) -> Vec<Group> {
         let mut groups = self.groups.clone();
-        if let (Attach::Tasks, Some(cpuset)) = (attach, &self.world.target.cpuset) {
+        if let (Attach::Tasks, Some(cpuset)) = (attach, &self.context.target.cpuset) {
             groups.iter_mut().for_each(|group| group.cpus = group.cpus.intersection(cpuset));
             groups.retain(|group| !group.cpus.is_empty());
         }
-        let is_inherited = attach == Attach::Tasks && self.world.target.kind != TargetKind::Thread;
+        let is_inherited =
+            attach == Attach::Tasks && self.context.target.kind != TargetKind::Thread;
         for group in &mut groups {
             if group.is_read() {
                 let mut reader = self.reader(Software::ContextSwitches, 1);
@@ -125,7 +126,7 @@ impl Planner<'_> {
 
     /// A thread's events are gone by its last context switch, so they are read as it exits.
     fn exit_reader(&self) -> Option<Member> {
-        let format = self.world.host.tracefs.as_ref()?.format("sched", "sched_process_exit")?;
+        let format = self.context.host.tracefs.as_ref()?.format("sched", "sched_process_exit")?;
         Some(self.tracepoint_reader(format.id, "sched:sched_process_exit"))
     }
 
@@ -136,10 +137,10 @@ impl Planner<'_> {
     }
 
     fn tasks_obstacle(&self, reads: bool) -> Option<String> {
-        let (limits, threads) = (self.world.limits, self.world.target.threads);
+        let (limits, threads) = (self.context.limits, self.context.target.threads);
         let events = events_per_owner(&self.groups_for(Attach::Tasks));
         let (descriptors, fork_time) = (threads.max(1) * events, CLONE_TIME * events as u32);
-        let (host, kind) = (self.world.host, self.world.target.kind);
+        let (host, kind) = (self.context.host, self.context.target.kind);
         if host.has_own_pid_namespace && !kind.is_task() {
             Some("the daemon cannot see threads outside its pid namespace".into())
         } else if reads && !host.features.inherited_reads && kind != TargetKind::Thread {
@@ -165,11 +166,11 @@ impl Planner<'_> {
     }
 
     /// Counters need no rings, so one set follows a thread to every CPU.
-    fn attach_task_counters(&mut self) -> Result<Attach, Refusal> {
+    fn attach_task_counters(&mut self) -> Result<Attach, Error> {
         if !matches!(self.spec.attach(), Attach::Unspecified | Attach::Tasks) {
             return Err(Cause::Precondition.at("spec.attach", "only a process's own events can count it alone; leave out --attach, or use --cgroup-of"));
         }
-        let is_inherited = self.world.target.kind == TargetKind::Process;
+        let is_inherited = self.context.target.kind == TargetKind::Process;
         for group in &mut self.groups {
             group.cpus = CpuList::any();
             group
@@ -180,18 +181,18 @@ impl Planner<'_> {
         Ok(Attach::Tasks)
     }
 
-    fn attach_counters(&mut self) -> Result<Attach, Refusal> {
-        if self.world.target.kind.is_task() {
+    fn attach_counters(&mut self) -> Result<Attach, Error> {
+        if self.context.target.kind.is_task() {
             return self.attach_task_counters();
         }
-        let (target, features) = (&self.world.target, self.world.host.features);
+        let (target, features) = (&self.context.target, self.context.host.features);
         let merged = self.merged_for_sharing();
         let on_pmu =
             |group: &Group| group.members.iter().filter(|member| member.pmu.is_some()).count();
         let fits = merged.iter().all(|group| on_pmu(group) <= SURE_HARDWARE_COUNTERS);
         let wanted = target.has_children
             || target.kind == TargetKind::Replicas
-            || self.world.load.cgroup_sessions >= FEW_CGROUP_SESSIONS;
+            || self.context.load.cgroup_sessions >= FEW_CGROUP_SESSIONS;
         let refuse = |message| Err(Cause::Precondition.at("spec.attach", message));
         let attach = match self.spec.attach() {
             Attach::Tasks => {
@@ -218,7 +219,7 @@ impl Planner<'_> {
 
     /// One group for each core type, read whenever its CPU changes cgroup and on a timer.
     fn merged_for_sharing(&self) -> Vec<Group> {
-        let host = self.world.host;
+        let host = self.context.host;
         let mut cpu_sets = vec![host.cpus.clone()];
         if host.core_pmus().count() > 1 && self.groups.iter().any(Group::has_hardware) {
             let of_core_type = host.core_pmus().filter_map(|pmu| pmu.cpus.as_ref());

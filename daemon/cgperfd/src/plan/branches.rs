@@ -6,7 +6,7 @@ use cgperf_proto::CallGraph;
 use cgperf_record::{AttrFlags, BranchFilter as B, PmuType, Rate, SampleFields as F};
 
 use super::{Group, Member, Planner};
-use crate::refusal::{Cause, Refusal};
+use crate::error::{Cause, Error};
 
 /// A prime, so that sampling does not fall into step with a loop.
 pub(super) const TAKEN_BRANCHES_PERIOD: u64 = 400_009;
@@ -17,12 +17,12 @@ const AMD_TAKEN_BRANCHES: u64 = 0xc4;
 
 impl<'a> Planner<'a> {
     fn records_branches(&self) -> bool {
-        self.world.host.core_pmus().any(Pmu::records_branches)
+        self.context.host.core_pmus().any(Pmu::records_branches)
     }
 
     /// Optimisers want samples spread evenly over taken branches, rather than over time.
     pub(super) fn taken_branches_event(&self) -> Option<String> {
-        let raw = match self.world.host.branch_unit {
+        let raw = match self.context.host.branch_unit {
             BranchUnit::Lbr => "r20c4",
             BranchUnit::AmdLbr | BranchUnit::AmdBrs => "rc4",
             BranchUnit::ArmBrbe => "r21",
@@ -32,7 +32,7 @@ impl<'a> Planner<'a> {
     }
 
     /// What `-j` and `--call-graph lbr` ask of every event.
-    fn session_branches(&mut self) -> Result<B, Refusal> {
+    fn session_branches(&mut self) -> Result<B, Error> {
         let lbr_stacks = self.spec.call_graph() == CallGraph::Lbr;
         if self.spec.branch_filter.is_empty() {
             return Ok(if lbr_stacks { CALL_STACKS } else { B::empty() });
@@ -54,7 +54,7 @@ impl<'a> Planner<'a> {
         &mut self,
         group: &mut Group,
         events: &[Event],
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), Error> {
         let for_all = self.session_branches()?;
         let mut pmu = None;
         for (member, event) in group.members.iter_mut().zip(events) {
@@ -79,8 +79,8 @@ impl<'a> Planner<'a> {
         Ok(())
     }
 
-    fn branch_pmu(&self, member: &Member) -> Result<&'a Pmu, Refusal> {
-        let (host, name, filter) = (self.world.host, &member.name, member.attr.branch_filter);
+    fn branch_pmu(&self, member: &Member) -> Result<&'a Pmu, Error> {
+        let (host, name, filter) = (self.context.host, &member.name, member.attr.branch_filter);
         let refuse = |message: String| Cause::Precondition.at(FIELD, message);
         let pmu = host.core_pmus().find(|pmu| Some(&pmu.name) == member.pmu.as_ref());
         let pmu = pmu.filter(|pmu| pmu.records_branches()).ok_or_else(|| {

@@ -7,7 +7,7 @@ use super::{Member, Plan, Role};
 
 impl Plan {
     pub fn describe(&self) -> api::Plan {
-        let groups = self.layout.groups.iter().map(|group| api::PlannedGroup {
+        let groups = self.event_set.groups.iter().map(|group| api::PlannedGroup {
             cpus: group.cpus.to_string(),
             members: group.members.iter().map(|member| self.describe_member(member)).collect(),
         });
@@ -29,7 +29,7 @@ impl Plan {
         api::PlannedEvent {
             name: role
                 .event()
-                .map_or(name.clone(), |event| self.shape.events[event].name.to_string()),
+                .map_or(name.clone(), |event| self.schema.events[event].name.to_string()),
             role: match role {
                 Role::Samples(_) => "samples",
                 Role::Counts(_) => "counts",

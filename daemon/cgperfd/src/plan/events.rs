@@ -6,7 +6,7 @@ use cgperf_proto::CallGraph;
 use cgperf_record::{Attr, AttrFlags, PmuType, Rate, ReadFormat, SampleFields as F};
 
 use super::{Group, Member, Planner, Role};
-use crate::refusal::{Cause, Refusal};
+use crate::error::{Cause, Error};
 
 const MAX_EVENTS: usize = 256;
 const DEFAULT_FREQUENCY: u64 = 99;
@@ -15,7 +15,7 @@ const SHORTEST_CLOCK_PERIOD: u64 = 10_000;
 const COUNTED_ANYWHERE: &str = "task-clock,context-switches,cpu-migrations,page-faults";
 
 impl Planner<'_> {
-    pub(super) fn add_events(&mut self) -> Result<(), Refusal> {
+    pub(super) fn add_events(&mut self) -> Result<(), Error> {
         let default = [self.default_events()];
         let lists = if self.spec.events.is_empty() { &default[..] } else { &self.spec.events };
         for list in lists {
@@ -24,8 +24,8 @@ impl Planner<'_> {
                 super::off_cpu::OFF_CPU => super::off_cpu::SWITCHES,
                 _ => list,
             };
-            for group in event::resolve(list, self.world.host)? {
-                if self.shape.events.len() + group.members.len() > MAX_EVENTS {
+            for group in event::resolve(list, self.context.host)? {
+                if self.schema.events.len() + group.members.len() > MAX_EVENTS {
                     let message = format!("a session may have {MAX_EVENTS} events; name fewer");
                     return Err(Cause::Invalid.at("spec.events", message));
                 }
@@ -36,7 +36,7 @@ impl Planner<'_> {
     }
 
     fn default_events(&mut self) -> String {
-        let has_pmu = self.world.host.core_pmus().next().is_some();
+        let has_pmu = self.context.host.core_pmus().next().is_some();
         match (self.spec.counting, has_pmu) {
             (true, true) => {
                 format!("{COUNTED_ANYWHERE},cycles,instructions,branches,branch-misses")
@@ -47,12 +47,12 @@ impl Planner<'_> {
         }
     }
 
-    fn add_group(&mut self, group: &event::Group) -> Result<(), Refusal> {
+    fn add_group(&mut self, group: &event::Group) -> Result<(), Error> {
         let mut indexes = Vec::new();
         for event in &group.members {
             let attr = event.placements.first().map(|at| at.attr.clone()).unwrap_or_default();
             let modifiers = event.modifiers.replace('S', "");
-            indexes.push(self.shape.add_event(
+            indexes.push(self.schema.add_event(
                 &event.name,
                 &modifiers,
                 &attr,
@@ -72,7 +72,7 @@ impl Planner<'_> {
         };
         let before = self.groups.len();
         for placements in pmus.into_iter().filter_map(placed) {
-            let online = self.world.host.cpus.clone();
+            let online = self.context.host.cpus.clone();
             let cpus = placements.iter().fold(online, |cpus, at| cpus.intersection(&at.cpus));
             let mut members = Vec::new();
             for (position, (event, at)) in group.members.iter().zip(placements).enumerate() {
@@ -101,7 +101,7 @@ impl Planner<'_> {
         at: &Placement,
         role: Role,
         reads: bool,
-    ) -> Result<Member, Refusal> {
+    ) -> Result<Member, Error> {
         let mut attr = self.with_common_settings(at.attr.clone());
         if role.writes() {
             attr.rate = self.rate(event, &attr)?;
@@ -117,8 +117,8 @@ impl Planner<'_> {
         } else {
             attr.precision = 0;
         }
-        if u64::from(attr.max_stack) > self.world.host.max_stack {
-            let most = self.world.host.max_stack;
+        if u64::from(attr.max_stack) > self.context.host.max_stack {
+            let most = self.context.host.max_stack;
             let message =
                 format!("max-stack is above kernel.perf_event_max_stack; give at most {most}");
             return Err(Cause::Precondition.at("spec.events", message));
@@ -130,7 +130,7 @@ impl Planner<'_> {
         attr.flags |= AttrFlags::USE_CLOCKID | AttrFlags::SAMPLE_ID_ALL;
         attr.clock = CLOCK;
         attr.read_format = ReadFormat::all();
-        attr.read_format.set(ReadFormat::LOST, self.world.host.features.exact_loss);
+        attr.read_format.set(ReadFormat::LOST, self.context.host.features.exact_loss);
         attr
     }
 
@@ -158,13 +158,13 @@ impl Planner<'_> {
         }
     }
 
-    fn rate(&self, event: &Event, attr: &Attr) -> Result<Rate, Refusal> {
+    fn rate(&self, event: &Event, attr: &Attr) -> Result<Rate, Error> {
         let asked = self.spec.period.map(Rate::Period).or(self.spec.frequency.map(Rate::Frequency));
         let default = match attr.pmu {
             PmuType::TRACEPOINT => Rate::Period(1),
             // They come in bursts, and a period that adapts would give a burst to whatever follows it.
             PmuType::SOFTWARE if !Software::is_clock(attr) => Rate::Period(1),
-            kind if self.world.host.pmus.iter().any(|pmu| pmu.kind == kind && pmu.is_spe()) => {
+            kind if self.context.host.pmus.iter().any(|pmu| pmu.kind == kind && pmu.is_spe()) => {
                 Rate::Period(super::spe::DEFAULT_PERIOD)
             }
             _ if self.spec.events.is_empty() && self.taken_branches_event().is_some() => {
@@ -172,7 +172,7 @@ impl Planner<'_> {
             }
             _ => Rate::Frequency(DEFAULT_FREQUENCY),
         };
-        let most = self.world.host.max_sample_rate;
+        let most = self.context.host.max_sample_rate;
         let shortest = (1_000_000_000 / most.max(1)).max(SHORTEST_CLOCK_PERIOD);
         let (field, cause, remedy) = match event.settings.rate.or(asked).unwrap_or(default) {
             Rate::Frequency(hertz) if hertz > most => (
@@ -192,7 +192,7 @@ impl Planner<'_> {
     }
 
     /// Records that share a ring must say which event wrote them.
-    pub(super) fn identify_writers(&mut self) {
+    pub(super) fn identify_layouts(&mut self) {
         let several = self.members().filter(|member| member.role.writes()).count() > 1;
         let members = self.groups.iter_mut().flat_map(|group| &mut group.members);
         for member in members.filter(|member| member.role.writes()) {

@@ -8,7 +8,7 @@ use cgperf_record::spelling::suggest;
 use cgperf_record::{PmuType, SampleFields as F};
 
 use super::{Member, Planner, Role};
-use crate::refusal::{Cause, Refusal};
+use crate::error::{Cause, Error};
 
 /// The kernel works out each needed field whether asked to or not, but reports it only if asked.
 const IMPLICATIONS: [(F, F, &str); 4] = [
@@ -45,10 +45,10 @@ impl Member {
 }
 
 impl Planner<'_> {
-    pub(super) fn add_fields(&mut self, filter: Option<&Filter>) -> Result<(), Refusal> {
-        let (spec, features) = (self.spec, self.world.host.features);
+    pub(super) fn add_fields(&mut self, filter: Option<&Filter>) -> Result<(), Error> {
+        let (spec, features) = (self.spec, self.context.host.features);
         let weight = if features.weight_parts { F::WEIGHT_STRUCT } else { F::WEIGHT };
-        let registers = self.shape.registers();
+        let registers = self.schema.registers();
         let mut user_registers = register_mask(registers, &spec.user_regs, "spec.user_regs")?;
         let interrupt_registers = register_mask(registers, &spec.intr_regs, "spec.intr_regs")?;
         let asked = [
@@ -87,7 +87,7 @@ impl Planner<'_> {
         let too_new = fields.intersects(F::DATA_PAGE_SIZE | F::CODE_PAGE_SIZE)
             && !features.page_sizes
             || fields.contains(F::WEIGHT_STRUCT) && !features.weight_parts;
-        if too_new && self.world.host.privileges.profile {
+        if too_new && self.context.host.privileges.profile {
             let message = "this kernel samples neither page sizes nor parts of a weight; use Linux 5.12 or later";
             return Err(Cause::Precondition.at("spec", message));
         }
@@ -122,7 +122,7 @@ impl Planner<'_> {
     }
 }
 
-fn register_mask(set: RegisterSet, lists: &[String], field: &'static str) -> Result<u64, Refusal> {
+fn register_mask(set: RegisterSet, lists: &[String], field: &'static str) -> Result<u64, Error> {
     let names =
         lists.iter().flat_map(|list| list.split(',')).map(|name| name.trim().to_lowercase());
     let bit = |typed: String| match set.named(set.mask).find(|(name, _)| *name == typed) {

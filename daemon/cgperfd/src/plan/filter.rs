@@ -5,32 +5,32 @@ use cgperf_proto::{Attach, FilterPlace};
 use cgperf_record::{PmuType, Rate, SampleFields as F};
 
 use super::{Group, Planner};
-use crate::refusal::{Cause, Refusal};
-use crate::shape::Shape;
+use crate::error::{Cause, Error};
+use crate::schema::Schema;
 
 /// `None` for blank text.
-pub fn parse(text: &str, field: &'static str) -> Result<Option<Filter>, Refusal> {
+pub fn parse(text: &str, field: &'static str) -> Result<Option<Filter>, Error> {
     let parsed = (!text.trim().is_empty()).then(|| Filter::parse(text));
     parsed.transpose().map_err(|error| Cause::Invalid.at(field, error))
 }
 
 /// For a filter over samples whose fields are already settled. `live` ones have a thread to ask
 /// for its user.
-pub fn check_recorded_fields(filter: &Filter, shape: &Shape, live: bool) -> Result<(), Refusal> {
+pub fn check_recorded_fields(filter: &Filter, schema: &Schema, live: bool) -> Result<(), Error> {
     for comparison in filter.comparisons() {
         let term = comparison.term;
-        let lacking = shape.samplers().find(|writer| {
-            let fields = writer.attr.fields;
+        let lacking = schema.samplers().find(|layout| {
+            let fields = layout.attr.fields;
             !match term.quantity {
                 Quantity::Uid | Quantity::Gid => live,
-                Quantity::SpeEvents | Quantity::SpeOperation => writer.is_spe(),
+                Quantity::SpeEvents | Quantity::SpeOperation => layout.is_spe(),
                 Quantity::Weight => fields.intersects(F::WEIGHT | F::WEIGHT_STRUCT),
                 Quantity::Id => fields.intersects(F::ID | F::IDENTIFIER),
-                Quantity::Period if matches!(writer.attr.rate, Rate::Period(_)) => true,
+                Quantity::Period if matches!(layout.attr.rate, Rate::Period(_)) => true,
                 _ => fields.contains(term.needs),
             }
         });
-        if let Some(event) = lacking.and_then(|writer| shape.events.get(writer.event?)) {
+        if let Some(event) = lacking.and_then(|layout| schema.events.get(layout.event?)) {
             let message = format!(
                 "the samples of `{}` do not have `{}`; sample that field, or leave the term out",
                 event.name, term.name
@@ -46,7 +46,7 @@ impl Planner<'_> {
         &mut self,
         filter: Option<&Filter>,
         attach: Attach,
-    ) -> Result<FilterPlace, Refusal> {
+    ) -> Result<FilterPlace, Error> {
         let Some(filter) = filter else { return Ok(FilterPlace::Unspecified) };
         for comparison in filter.comparisons() {
             let term = comparison.term;
@@ -98,10 +98,10 @@ impl Planner<'_> {
                 self.samplers().any(|member| member.attr.pmu == PmuType::TRACEPOINT),
                 "a tracepoint takes no sample filter",
             ),
-            (!filter.cgroups.is_empty() && !self.world.target.is_v2, "BPF sees only v2 cgroups"),
+            (!filter.cgroups.is_empty() && !self.context.target.is_v2, "BPF sees only v2 cgroups"),
         ];
         let own =
             obstacles.into_iter().find(|(applies, _)| *applies).map(|(_, why)| why.to_owned());
-        own.or_else(|| self.world.bpf_obstacle.clone())
+        own.or_else(|| self.context.bpf_obstacle.clone())
     }
 }

@@ -1,6 +1,6 @@
 //! From a spec to exactly what will be asked of the kernel, or to a refusal.
 //!
-//! Planning is a pure function of the spec and [`Circumstances`]: it opens nothing.
+//! Planning is a pure function of the spec and [`PlanContext`]: it opens nothing.
 
 mod attach;
 mod branches;
@@ -26,8 +26,8 @@ pub use spe::TURN_TIMER;
 pub use spec::{check_name, with_preset};
 
 use crate::config::Limits;
-use crate::refusal::{Cause, Refusal};
-use crate::shape::{Shape, Writer};
+use crate::error::{Cause, Error};
+use crate::schema::{EventLayout, Schema};
 
 /// What is to be profiled, as it was when the plan was asked for.
 #[derive(Clone, Debug)]
@@ -79,7 +79,7 @@ pub struct Load {
     pub locked_bytes: u64,
 }
 
-pub struct Circumstances<'a> {
+pub struct PlanContext<'a> {
     pub host: &'a Host,
     pub limits: &'a Limits,
     pub target: Target,
@@ -118,7 +118,7 @@ pub struct Member {
     pub name: String,
     /// Its hardware PMU.
     pub pmu: Option<String>,
-    /// As in [`Writer::unwinding`].
+    /// As in [`EventLayout::unwinding`].
     pub unwinding: Option<SampleFields>,
 }
 
@@ -131,7 +131,7 @@ pub struct Group {
 
 /// What is opened. Sessions with equal layouts can share a source.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Layout {
+pub struct EventSet {
     pub groups: Vec<Group>,
     /// 0 where nothing writes records.
     pub ring_bytes: usize,
@@ -141,8 +141,8 @@ pub struct Layout {
 pub struct Plan {
     pub cgroup: CgroupPath,
     pub attach: Attach,
-    pub layout: Layout,
-    pub shape: Shape,
+    pub event_set: EventSet,
+    pub schema: Schema,
     pub filter_in: FilterPlace,
     pub duration: Option<Duration>,
     pub implied: Vec<ImpliedField>,
@@ -153,26 +153,26 @@ pub struct Plan {
 /// A plan in the making.
 struct Planner<'a> {
     spec: &'a SessionSpec,
-    world: &'a Circumstances<'a>,
-    shape: Shape,
+    context: &'a PlanContext<'a>,
+    schema: Schema,
     groups: Vec<Group>,
     implied: Vec<ImpliedField>,
     notes: Vec<String>,
 }
 
 /// `spec` must have its preset filled in.
-pub fn plan(spec: &SessionSpec, world: &Circumstances<'_>) -> Result<Plan, Refusal> {
+pub fn plan(spec: &SessionSpec, context: &PlanContext<'_>) -> Result<Plan, Error> {
     spec::check(spec)?;
-    let architecture = world.host.architecture.clone();
-    let shape = Shape {
+    let architecture = context.host.architecture.clone();
+    let schema = Schema {
         counting: spec.counting,
         symbols_only: spec.symbols_only,
         architecture,
-        nodes: world.host.nodes.clone(),
-        ..Shape::default()
+        nodes: context.host.nodes.clone(),
+        ..Schema::default()
     };
     let (groups, implied, notes) = Default::default();
-    let mut planner = Planner { spec, world, shape, groups, implied, notes };
+    let mut planner = Planner { spec, context, schema, groups, implied, notes };
 
     let filter = filter::parse(&spec.filter, "spec.filter")?;
     planner.add_events()?;
@@ -185,17 +185,17 @@ pub fn plan(spec: &SessionSpec, world: &Circumstances<'_>) -> Result<Plan, Refus
         planner.note_unread_exits();
     }
     let cost = planner.cost(attach)?;
-    check_privileges(world.host)?;
+    check_privileges(context.host)?;
 
-    let Planner { shape, groups, implied, mut notes, .. } = planner;
+    let Planner { schema, groups, implied, mut notes, .. } = planner;
 
     notes.dedup();
     Ok(Plan {
-        cgroup: world.target.path.clone(),
-        layout: Layout { groups, ring_bytes: cost.ring_bytes as usize },
+        cgroup: context.target.path.clone(),
+        event_set: EventSet { groups, ring_bytes: cost.ring_bytes as usize },
         duration: spec.duration_ns.map(Duration::from_nanos),
         attach,
-        shape,
+        schema,
         filter_in,
         implied,
         cost,
@@ -205,7 +205,7 @@ pub fn plan(spec: &SessionSpec, world: &Circumstances<'_>) -> Result<Plan, Refus
 
 pub use filter::parse as parse_filter;
 
-fn check_privileges(host: &Host) -> Result<(), Refusal> {
+fn check_privileges(host: &Host) -> Result<(), Error> {
     let needed = if host.paranoid > 2 { "CAP_SYS_ADMIN" } else { "CAP_PERFMON" };
     host.privileges.profile.then_some(()).ok_or_else(|| {
         let level = host.paranoid;
@@ -229,30 +229,33 @@ impl Group {
     }
 
     /// One for each member that writes, in order.
-    fn writers(&self, shape: &Shape, max_stack: u16) -> Vec<Writer> {
+    fn layouts(&self, schema: &Schema, max_stack: u16) -> Vec<EventLayout> {
         let events = || self.members.iter().map(|member| member.role.event());
         let flagged = |member: &&Member| member.attr.branch_filter.contains(BranchFilter::COUNTERS);
         let slots: Vec<_> =
             self.members.iter().filter(flagged).filter_map(|member| member.role.event()).collect();
-        let writer = |member: &Member| {
+        let layout = |member: &Member| {
             let (mut attr, event) = (member.attr.clone(), member.role.event());
             let counters =
                 self.branch_counters.filter(|_| attr.fields.contains(SampleFields::BRANCH_STACK));
             attr.branch_filter.set(BranchFilter::COUNTERS, counters.is_some());
             let limit = if attr.max_stack == 0 { max_stack } else { attr.max_stack };
-            let writer = Writer {
+            let layout = EventLayout {
                 reads: events().filter(|_| attr.fields.contains(SampleFields::READ)).collect(),
                 branch_counters: counters.map(|packing| (packing, slots.clone())),
-                is_tracepoint: event.is_some_and(|event| shape.events[event].tracepoint.is_some()),
+                is_tracepoint: event.is_some_and(|event| schema.events[event].tracepoint.is_some()),
                 unwinding: member.unwinding,
                 frame_pointer_limit: None,
-                absences: None,
+                off_cpu: None,
                 attr,
                 event,
             };
-            Writer { frame_pointer_limit: writer.walks_frame_pointers().then_some(limit), ..writer }
+            EventLayout {
+                frame_pointer_limit: layout.walks_frame_pointers().then_some(limit),
+                ..layout
+            }
         };
-        self.members.iter().filter(|member| member.role.writes()).map(writer).collect()
+        self.members.iter().filter(|member| member.role.writes()).map(layout).collect()
     }
 }
 
@@ -264,33 +267,33 @@ impl Plan {
                 group.members.iter().filter(|member| matches!(member.role, Role::Samples(_)));
             samplers.filter_map(Member::frequency).sum::<u64>() * group.cpus.len() as u64
         };
-        self.layout.groups.iter().map(of_group).sum()
+        self.event_set.groups.iter().map(of_group).sum()
     }
 
     /// Fewer samples, each of which then stands for more. Where a sample's weight is not its
     /// period, or a recording's header has the period already, the sums would go wrong.
     pub fn can_slow_down(&self, keeps_samples: bool) -> bool {
-        let can = |writer: &Writer| {
-            let carries_period = matches!(writer.attr.rate, Rate::Frequency(_));
-            !writer.is_spe()
-                && writer.absences.is_none()
+        let can = |layout: &EventLayout| {
+            let carries_period = matches!(layout.attr.rate, Rate::Frequency(_));
+            !layout.is_spe()
+                && layout.off_cpu.is_none()
                 && (carries_period || !keeps_samples)
-                && writer.attr.rate != Rate::Frequency(1)
+                && layout.attr.rate != Rate::Frequency(1)
         };
-        !self.shape.counting && self.shape.samplers().all(can)
+        !self.schema.counting && self.schema.samplers().all(can)
     }
 
     pub fn slow_down(&mut self, factor: u64) {
-        let members = self.layout.groups.iter_mut().flat_map(|group| &mut group.members);
+        let members = self.event_set.groups.iter_mut().flat_map(|group| &mut group.members);
         let planned = members
             .filter(|member| matches!(member.role, Role::Samples(_)))
             .map(|member| &mut member.attr);
         let decoded = self
-            .shape
-            .writers
+            .schema
+            .layouts
             .iter_mut()
-            .filter(|writer| writer.event.is_some())
-            .map(|writer| &mut writer.attr);
+            .filter(|layout| layout.event.is_some())
+            .map(|layout| &mut layout.attr);
         for attr in planned.chain(decoded).filter(|_| factor > 1) {
             match &mut attr.rate {
                 Rate::Frequency(hertz) => *hertz = hertz.div_ceil(factor),
@@ -305,7 +308,7 @@ impl Plan {
     }
 }
 
-impl Layout {
+impl EventSet {
     pub fn tracer_on(&self, cpu: cgperf_record::CpuId) -> Option<&Member> {
         self.groups.iter().find(|group| group.is_spe() && group.cpus.contains(cpu))?.members.first()
     }
@@ -315,7 +318,7 @@ impl Layout {
     }
 
     /// The index, among a shape's writers, of the first that belongs to `group`.
-    pub fn first_writer(&self, group: usize) -> usize {
+    pub fn first_layout(&self, group: usize) -> usize {
         let earlier = self.groups[..group].iter().flat_map(|group| &group.members);
         earlier.filter(|member| member.role.writes()).count()
     }
@@ -325,22 +328,22 @@ impl Planner<'_> {
     fn add_samplers(
         &mut self,
         filter: Option<&cgperf_filter::Filter>,
-    ) -> Result<(Attach, FilterPlace), Refusal> {
+    ) -> Result<(Attach, FilterPlace), Error> {
         self.add_fields(filter)?;
         self.add_unwinding();
         self.add_spare_word();
-        let absences = if self.is_off_cpu() { self.add_absences()? } else { Vec::new() };
+        let off_cpu = if self.is_off_cpu() { self.add_off_cpu_events()? } else { Vec::new() };
         let attach = self.attach(filter.is_some())?;
         let filter_in = self.place_filter(filter, attach)?;
-        self.identify_writers();
-        let max_stack = u16::try_from(self.world.host.max_stack).unwrap_or(u16::MAX);
-        self.shape.writers =
-            self.groups.iter().flat_map(|group| group.writers(&self.shape, max_stack)).collect();
-        self.shape
-            .writers
+        self.identify_layouts();
+        let max_stack = u16::try_from(self.context.host.max_stack).unwrap_or(u16::MAX);
+        self.schema.layouts =
+            self.groups.iter().flat_map(|group| group.layouts(&self.schema, max_stack)).collect();
+        self.schema
+            .layouts
             .iter_mut()
-            .zip(absences)
-            .for_each(|(writer, role)| writer.absences = Some(role));
+            .zip(off_cpu)
+            .for_each(|(layout, role)| layout.off_cpu = Some(role));
         Ok((attach, filter_in))
     }
 

@@ -5,8 +5,8 @@ use cgperf_proto::Attach;
 use cgperf_record::{AttrFlags, SampleFields as F};
 
 use super::{Group, Member, Planner, Role};
-use crate::refusal::{Cause, Refusal};
-use crate::shape::AbsenceRole;
+use crate::error::{Cause, Error};
+use crate::schema::OffCpuRole;
 
 pub(super) const OFF_CPU: &str = "off-cpu";
 pub(super) const SWITCHES: &str = "context-switches/name=off-cpu,period=1/";
@@ -24,11 +24,11 @@ impl Planner<'_> {
     }
 
     /// Returns each writer's part.
-    pub(super) fn add_absences(&mut self) -> Result<Vec<AbsenceRole>, Refusal> {
+    pub(super) fn add_off_cpu_events(&mut self) -> Result<Vec<OffCpuRole>, Error> {
         let spec = self.spec;
         let mistakes = [
             (
-                self.shape.events.len() > 1 || spec.counting,
+                self.schema.events.len() > 1 || spec.counting,
                 "spec.events",
                 "`off-cpu` must be a sampling session's only event; start another session for the others",
             ),
@@ -54,20 +54,20 @@ impl Planner<'_> {
         self.groups[0].members[0].attr.flags |= AttrFlags::CONTEXT_SWITCH;
         ["sleeping", "waiting"]
             .iter()
-            .for_each(|name| _ = self.shape.add_event(name, "", &Software::Dummy.attr(), None));
-        self.shape
+            .for_each(|name| _ = self.schema.add_event(name, "", &Software::Dummy.attr(), None));
+        self.schema
             .events
             .iter_mut()
             .for_each(|event| (event.is_time, event.generic_name) = (true, String::new()));
         self.note("A thread is timed from its first switch in the session, so one that slept throughout is missing.");
 
-        if self.world.host.has_own_pid_namespace {
+        if self.context.host.has_own_pid_namespace {
             // The tracepoint tells who was woken by the host's numbers.
             self.note("Outside the host's pid namespace, the wait for a CPU after a wake-up counts as sleeping.");
-            return Ok(vec![AbsenceRole::Leaves]);
+            return Ok(vec![OffCpuRole::Leaves]);
         }
         let format = self
-            .world
+            .context
             .host
             .tracefs
             .as_ref()
@@ -76,13 +76,13 @@ impl Planner<'_> {
             Some((format.id, format.fields.into_iter().find(|field| field.name == "pid")?))
         }) else {
             self.note("Without tracefs, the wait for a CPU after a wake-up counts as sleeping; mount it at /sys/kernel/tracing and restart cgperfd.");
-            return Ok(vec![AbsenceRole::Leaves]);
+            return Ok(vec![OffCpuRole::Leaves]);
         };
         let mut reader = self.tracepoint_reader(id, "sched:sched_wakeup");
         reader.attr.fields = F::TID | F::TIME | F::CPU | F::RAW;
         let mut group = Group { members: vec![reader], ..self.groups[0].clone() };
         group.settle_leadership();
         self.groups.push(group);
-        Ok(vec![AbsenceRole::Leaves, AbsenceRole::Wakes(field)])
+        Ok(vec![OffCpuRole::Leaves, OffCpuRole::Wakes(field)])
     }
 }

@@ -8,7 +8,7 @@ use cgperf_record::{PmuType, Rate, SampleFields as F};
 
 use super::attach::{CLONE_TIME, events_per_owner};
 use super::{Member, Planner, Role};
-use crate::refusal::{Cause, Refusal};
+use crate::error::{Cause, Error};
 use crate::tracker::sideband_ring_bytes;
 
 const SMALLEST_RING: u64 = 64 << 10;
@@ -72,22 +72,22 @@ impl Planner<'_> {
     /// The most that each CPU's ring can have.
     pub(super) fn largest_ring(&self) -> u64 {
         let allowed = previous_power_of_two(
-            self.world.limits.ring_memory.0 / self.world.host.cpus.len().max(1) as u64,
+            self.context.limits.ring_memory.0 / self.context.host.cpus.len().max(1) as u64,
         );
         self.spec.ring_bytes.map_or(allowed.min(BURST_RING), u64::next_power_of_two)
     }
 
-    pub(super) fn cost(&mut self, attach: Attach) -> Result<Cost, Refusal> {
+    pub(super) fn cost(&mut self, attach: Attach) -> Result<Cost, Error> {
         let cpus: CpuList = self.groups.iter().flat_map(|group| group.cpus.iter()).collect();
         // SPE has a ring for its own bytes too, and holds both itself.
         let is_spe = self.groups.iter().any(super::Group::is_spe);
         let rings = cpus.len() as u64 * if is_spe { 2 } else { 1 };
         let ring_bytes = self.ring_bytes(rings)?;
         let rings = if ring_bytes == 0 { 0 } else { rings };
-        let threads = (attach == Attach::Tasks).then_some(self.world.target.threads as u64);
+        let threads = (attach == Attach::Tasks).then_some(self.context.target.threads as u64);
         let each = events_per_owner(&self.groups);
         let descriptors = each as u64 * threads.unwrap_or(1) + if is_spe { 0 } else { rings };
-        let most = self.world.host.max_descriptors;
+        let most = self.context.host.max_descriptors;
         if descriptors > most {
             let message = format!(
                 "the session needs {descriptors} descriptors and the daemon may have {most}; raise its LimitNOFILE, or name fewer events"
@@ -97,15 +97,15 @@ impl Planner<'_> {
         Ok(Cost {
             descriptors,
             ring_bytes,
-            locked_bytes: rings * (ring_bytes + self.world.host.page_size as u64),
+            locked_bytes: rings * (ring_bytes + self.context.host.page_size as u64),
             kernel_bytes: descriptors * EVENT_KERNEL_BYTES,
             fork_ns: threads.map(|_| CLONE_TIME.as_nanos() as u64 * each as u64),
             threads,
         })
     }
 
-    fn ring_bytes(&mut self, rings: u64) -> Result<u64, Refusal> {
-        let (host, rings) = (self.world.host, rings.max(1));
+    fn ring_bytes(&mut self, rings: u64) -> Result<u64, Error> {
+        let (host, rings) = (self.context.host, rings.max(1));
         let members = self
             .groups
             .iter()
@@ -127,7 +127,7 @@ impl Planner<'_> {
             None => {
                 let for_rate: u64 =
                     members.map(|(member, size)| member.ring_bytes(size, rings)).sum();
-                let allowed = previous_power_of_two(self.world.limits.ring_memory.0 / rings);
+                let allowed = previous_power_of_two(self.context.limits.ring_memory.0 / rings);
                 for_rate
                     .next_power_of_two()
                     .min(BURST_RING)
@@ -136,7 +136,7 @@ impl Planner<'_> {
                     .max(least)
             }
         };
-        let (total, limit) = (ByteSize(wanted * rings), self.world.limits.ring_memory);
+        let (total, limit) = (ByteSize(wanted * rings), self.context.limits.ring_memory);
         if self.spec.ring_bytes.is_some() && total > limit {
             let message = format!(
                 "{rings} rings of that size take {total} and limits.ring_memory is {limit}; ask for less, or raise the limit"
@@ -148,7 +148,7 @@ impl Planner<'_> {
             return Ok(wanted);
         };
         let sideband = host.cpus.len() as u64 * (sideband_ring_bytes(&host.cpus) as u64 + page);
-        let free = lockable.saturating_sub(self.world.load.locked_bytes + sideband);
+        let free = lockable.saturating_sub(self.context.load.locked_bytes + sideband);
         let fitting = previous_power_of_two((free / rings).saturating_sub(page));
         if fitting >= wanted {
             return Ok(wanted);

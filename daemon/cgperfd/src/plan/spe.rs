@@ -11,8 +11,8 @@ use cgperf_record::{Attr, AttrFlags, Rate};
 
 use super::{Group, Member, Planner, check_recorded_fields};
 use crate::collect::TURN_FIELDS;
-use crate::refusal::{Cause, Refusal};
-use crate::shape::Writer;
+use crate::error::{Cause, Error};
+use crate::schema::EventLayout;
 
 /// Stands for whatever this host samples memory accesses with.
 pub(super) const MEMORY_ACCESSES: &str = "memory-accesses";
@@ -35,8 +35,8 @@ impl Group {
 }
 
 impl Planner<'_> {
-    pub(super) fn memory_events(&mut self) -> Result<&'static str, Refusal> {
-        let pmus = &self.world.host.pmus;
+    pub(super) fn memory_events(&mut self) -> Result<&'static str, Error> {
+        let pmus = &self.context.host.pmus;
         let has_alias = |name: &str| pmus.iter().any(|pmu| pmu.aliases.contains_key(name));
         if pmus.iter().any(Pmu::is_spe) {
             Ok("arm_spe/load_filter=1,store_filter=1,jitter=1,name=memory-accesses/")
@@ -58,7 +58,7 @@ impl Planner<'_> {
         }
     }
 
-    fn refuse_what_spe_lacks(&self) -> Result<(), Refusal> {
+    fn refuse_what_spe_lacks(&self) -> Result<(), Error> {
         let spec = self.spec;
         let has_extras = spec.data_page_size
             || spec.code_page_size
@@ -67,7 +67,7 @@ impl Planner<'_> {
             || spec.user_regs.len() + spec.intr_regs.len() > 0;
         let mistakes = [
             (
-                self.shape.events.len() > 1,
+                self.schema.events.len() > 1,
                 "spec.events",
                 "SPE must be a session's only event; start another session for the others",
             ),
@@ -104,7 +104,7 @@ impl Planner<'_> {
     }
 
     /// The driver would change a period that it cannot use, and not say so.
-    fn spe_period(&mut self, pmus: &[&Pmu]) -> Result<u64, Refusal> {
+    fn spe_period(&mut self, pmus: &[&Pmu]) -> Result<u64, Error> {
         let least = pmus
             .iter()
             .filter_map(|pmu| pmu.caps.get("min_interval")?.parse().ok())
@@ -126,9 +126,9 @@ impl Planner<'_> {
     }
 
     /// Leaves a group for each SPE PMU, and two whose samples tell who had each CPU.
-    pub(super) fn add_spe(&mut self, filter: Option<&Filter>) -> Result<FilterPlace, Refusal> {
+    pub(super) fn add_spe(&mut self, filter: Option<&Filter>) -> Result<FilterPlace, Error> {
         self.refuse_what_spe_lacks()?;
-        let (host, spec) = (self.world.host, self.spec);
+        let (host, spec) = (self.context.host, self.spec);
         let pmus: Vec<_> = self
             .members()
             .filter_map(|member| {
@@ -180,11 +180,14 @@ impl Planner<'_> {
             group.settle_leadership();
             self.groups.push(group);
         }
-        self.shape.writers =
-            vec![Writer { attr: decoded_attr(period), event: Some(0), ..Writer::default() }];
+        self.schema.layouts = vec![EventLayout {
+            attr: decoded_attr(period),
+            event: Some(0),
+            ..EventLayout::default()
+        }];
         let Some(filter) = filter else { return Ok(FilterPlace::Unspecified) };
-        check_recorded_fields(filter, &self.shape, true)
-            .map_err(|refusal| Refusal { field: "spec.filter", ..refusal })?;
+        check_recorded_fields(filter, &self.schema, true)
+            .map_err(|error| Error { field: "spec.filter", ..error })?;
         Ok(FilterPlace::Daemon)
     }
 }

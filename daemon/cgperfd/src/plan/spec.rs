@@ -6,12 +6,12 @@ use cgperf_proto::{Attach, CallGraph, FilterPlace, SessionSpec};
 use cgperf_record::spelling::suggest;
 use prost::Message;
 
-use crate::refusal::{Cause, Refusal};
+use crate::error::{Cause, Error};
 
 const MAX_NAME_BYTES: usize = 64;
 const MAX_SPEC_BYTES: usize = 64 << 10;
 
-pub fn check_name(name: &str) -> Result<(), Refusal> {
+pub fn check_name(name: &str) -> Result<(), Error> {
     let allowed = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
     let starts_well = name.starts_with(|c: char| c.is_ascii_alphanumeric());
     (starts_well && name.len() <= MAX_NAME_BYTES && name.chars().all(allowed))
@@ -28,7 +28,7 @@ pub fn check_name(name: &str) -> Result<(), Refusal> {
 pub fn with_preset(
     spec: &SessionSpec,
     presets: &BTreeMap<String, SessionSpec>,
-) -> Result<SessionSpec, Refusal> {
+) -> Result<SessionSpec, Error> {
     if spec.encoded_len() > MAX_SPEC_BYTES {
         return Err(Cause::Invalid.at("spec", "the spec is over the limit of 64 KiB; shorten it"));
     }
@@ -59,7 +59,7 @@ pub fn with_preset(
     Ok(SessionSpec { preset: name.clone(), ..merged })
 }
 
-pub(super) fn check(spec: &SessionSpec) -> Result<(), Refusal> {
+pub(super) fn check(spec: &SessionSpec) -> Result<(), Error> {
     let in_range = |value: Option<u64>| value.is_none_or(|value| (1..1 << 63).contains(&value));
     let stack_fits = |bytes: u32| bytes.is_multiple_of(8) && (8..=56 << 10).contains(&bytes);
     let rules = [

@@ -43,8 +43,8 @@ impl Member {
 impl Planner<'_> {
     /// How many CPUs the target can keep busy.
     fn target_cpus(&self) -> f64 {
-        let target = &self.world.target;
-        let usable = target.cpuset.as_ref().unwrap_or(&self.world.host.cpus).len() as f64;
+        let target = &self.context.target;
+        let usable = target.cpuset.as_ref().unwrap_or(&self.context.host.cpus).len() as f64;
         if target.kind == TargetKind::Thread {
             1.0
         } else {
@@ -62,7 +62,7 @@ impl Planner<'_> {
             return Err("the rate is above 4,000 Hz");
         }
         // One thread unwinds all of a session's stacks.
-        let allowed_cpus = self.world.limits.cpu.map_or(1.0, |cpus| cpus.min(1.0));
+        let allowed_cpus = self.context.limits.cpu.map_or(1.0, |cpus| cpus.min(1.0));
         if UNWIND_TIME.as_secs_f64() * rate as f64 * self.target_cpus() > allowed_cpus {
             return Err(
                 "unwinding at this rate on all of the target's CPUs would take more than one CPU or limits.cpu",
@@ -75,7 +75,7 @@ impl Planner<'_> {
     }
 
     pub(super) fn add_unwinding(&mut self) {
-        let (spec, registers) = (self.spec, self.shape.registers().mask);
+        let (spec, registers) = (self.spec, self.schema.registers().mask);
         let busiest = |cpu| {
             let members = self
                 .groups
@@ -85,7 +85,7 @@ impl Planner<'_> {
             members.filter(|member| member.has_stack()).map(Member::frequency).sum::<Option<u64>>()
         };
         let rate = self
-            .world
+            .context
             .host
             .cpus
             .iter()
@@ -95,7 +95,7 @@ impl Planner<'_> {
             !member.attr.fields.contains(F::BRANCH_STACK)
                 && [0, registers].contains(&member.attr.user_registers)
         });
-        if Architecture::of(&self.shape.architecture).is_none()
+        if Architecture::of(&self.schema.architecture).is_none()
             || !self.members().any(Member::has_stack)
         {
             return;

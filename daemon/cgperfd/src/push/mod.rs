@@ -22,7 +22,7 @@ use pusher::Pusher;
 use receiver::Receiver;
 
 use crate::config::Push;
-use crate::session::Registry;
+use crate::sessions::Registry;
 
 /// Counted in windows, but for the failures.
 #[derive(Clone, Copy, Default)]
@@ -54,7 +54,7 @@ pub struct Pushers(Mutex<BTreeMap<String, Running>>);
 
 pub fn check(name: &str, push: &Push) -> Result<(), String> {
     crate::plan::check_name(name)
-        .map_err(|refusal| refusal.message.replace("a session", "a target"))?;
+        .map_err(|error| error.message.replace("a session", "a target"))?;
     Receiver::new(push).map(drop)
 }
 

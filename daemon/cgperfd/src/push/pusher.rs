@@ -13,8 +13,8 @@ use super::refused::{RefusedWindow, RefusedWindows};
 use super::series::{Origin, requests};
 use super::{Progress, otlp, pyroscope};
 use crate::config::{Protocol, Push};
-use crate::session::Registry;
-use crate::state;
+use crate::disk::state;
+use crate::sessions::Registry;
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 /// A refusal may mean that we send too fast. This keeps us under Pyroscope's 4 MB a second.

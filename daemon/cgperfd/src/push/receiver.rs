@@ -35,7 +35,7 @@ fn read(path: &Path) -> Result<Vec<u8>, String> {
 }
 
 fn certificates(path: &Path) -> Result<Vec<Certificate<'static>>, String> {
-    Ok(crate::serve::certificates(path)?
+    Ok(crate::tls::certificates(path)?
         .iter()
         .map(|der| Certificate::from_der(der).to_owned())
         .collect())
@@ -44,7 +44,7 @@ fn certificates(path: &Path) -> Result<Vec<Certificate<'static>>, String> {
 fn tls(push: &Push) -> Result<TlsConfig, String> {
     let identity = match (&push.certificate, &push.key) {
         (Some(certificate), Some(key)) => {
-            crate::serve::tls_config(&crate::config::Tls {
+            crate::tls::tls_config(&crate::config::Tls {
                 certificate: certificate.clone(),
                 key: key.clone(),
                 client_ca: None,
@@ -84,7 +84,7 @@ impl Receiver {
         })?;
         let authorization = match (
             &push.username,
-            push.token_file.as_deref().map(crate::state::read_secret).transpose()?,
+            push.token_file.as_deref().map(crate::disk::state::read_secret).transpose()?,
         ) {
             (Some(user), Some(password)) => Some(format!(
                 "Basic {}",

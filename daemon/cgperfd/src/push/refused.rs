@@ -8,7 +8,7 @@ use cgperf_history::{Span, UnixMs};
 use serde::{Deserialize, Serialize};
 
 use super::backoff::Backoff;
-use crate::state;
+use crate::disk::state;
 
 /// Its data stays in the history.
 #[derive(Serialize, Deserialize)]

@@ -4,12 +4,12 @@ use cgperf_profile::Key;
 use cgperf_record::spelling::suggest;
 
 use crate::digest::flag_for;
-use crate::refusal::{Cause, Refusal};
+use crate::error::{Cause, Error};
 
 const MAX_KEYS: usize = 16;
 
 /// Reads what a client asked to group by. The first of `known` is the default, or for SPE the first two.
-pub fn parse_keys(typed: &[String], known: &[String]) -> Result<Vec<Key>, Refusal> {
+pub fn parse_keys(typed: &[String], known: &[String]) -> Result<Vec<Key>, Error> {
     let refuse = |message: String| Cause::Invalid.at("by", message);
     let mut keys = Vec::new();
     for typed in

@@ -1,8 +1,8 @@
 //! Answers a query from a session's memory or from its history, narrowed to what was asked and may be seen.
 
+mod history;
 mod keys;
 mod narrowing;
-mod past;
 mod timeline;
 
 use std::sync::Arc;
@@ -13,14 +13,15 @@ use cgperf_profile::{Key, Query, SymbolsOnly, Table};
 use cgperf_proto as api;
 use cgperf_record::{Pid, Tid};
 
+pub use history::HistoryReader;
 pub use keys::parse_keys;
 pub use narrowing::{Narrowing, Selection};
-pub use past::Past;
 pub use timeline::Timeline;
 
-use crate::access::Caller;
-use crate::refusal::{Cause, Refusal, blocking};
-use crate::session::{Registry, Session};
+use crate::auth::Caller;
+use crate::error::{Cause, Error, blocking};
+use crate::session::Session;
+use crate::sessions::Registry;
 
 const ALWAYS_ON: &str = "always-on";
 /// What Pyroscope calls the profile of CPU time.
@@ -29,14 +30,14 @@ const DEFAULT_RANGE: Duration = Duration::from_hours(1);
 
 /// Where a range without an end ends. What a clock that was ahead stamped later is left out.
 pub fn present() -> UnixMs {
-    UnixMs::now().plus(crate::journal::WINDOW)
+    UnixMs::now().plus(crate::sinks::history::WINDOW)
 }
 
 /// Waits its turn, and then runs off the runtime's threads.
 pub async fn run<T: Send + 'static>(
     registry: &Arc<Registry>,
-    work: impl FnOnce(&Registry) -> Result<T, Refusal> + Send + 'static,
-) -> Result<T, Refusal> {
+    work: impl FnOnce(&Registry) -> Result<T, Error> + Send + 'static,
+) -> Result<T, Error> {
     let (turn, registry) = (registry.queries.clone().acquire_owned().await, registry.clone());
     blocking(move || (work(&registry), turn).0).await
 }
@@ -44,7 +45,7 @@ pub async fn run<T: Send + 'static>(
 /// A session with history that samples: the config's before others, and then the one of that name.
 pub fn always_on(registry: &Registry) -> Option<String> {
     let mut sessions = registry.all();
-    sessions.retain(|session| !session.shape.counting && session.published().services.is_some());
+    sessions.retain(|session| !session.schema.counting && session.published().services.is_some());
     let best = sessions.iter().min_by_key(|session| {
         (!session.owner.is_config(), session.name != ALWAYS_ON, !session.published().is_running())
     });
@@ -65,7 +66,7 @@ pub fn profile_name(
 }
 
 /// An empty name stands for the always-on session.
-pub fn name_of(registry: &Registry, typed: &str) -> Result<String, Refusal> {
+pub fn name_of(registry: &Registry, typed: &str) -> Result<String, Error> {
     let message = "the daemon has no always-on session; name a session, use `perfctl record`, or start cgperfd with the shipped config and see its log";
     Some(typed.trim().to_owned())
         .filter(|name| !name.is_empty())
@@ -78,7 +79,7 @@ pub fn session_of(
     registry: &Registry,
     caller: &Caller,
     typed: &str,
-) -> Result<Arc<Session>, Refusal> {
+) -> Result<Arc<Session>, Error> {
     let name = name_of(registry, typed)?;
     let session = registry.find(&name).ok_or_else(|| registry.no_such_session(caller, &name))?;
     caller.check_sums(&session.published().session).map(|()| session)
@@ -108,7 +109,7 @@ impl Question {
         registry: &Registry,
         caller: &Caller,
         session: &Session,
-    ) -> Result<Option<(Table, api::Session)>, Refusal> {
+    ) -> Result<Option<(Table, api::Session)>, Error> {
         let keys = parse_keys(&self.by, &session.published().session.keys)?;
         if self.span.is_some() || keys.contains(&Key::TIME) {
             return Ok(None);
@@ -124,7 +125,7 @@ impl Question {
         &self,
         registry: &Registry,
         caller: &Caller,
-    ) -> Result<(Table, api::Session), Refusal> {
+    ) -> Result<(Table, api::Session), Error> {
         let name = name_of(registry, &self.name)?;
         let session = registry.find(&name);
         if let Some(session) = session.as_ref().filter(|session| !session.has_rolled()) {
@@ -140,9 +141,9 @@ impl Question {
             Some(session) => Span { start: session.born, end: UnixMs::MAX },
             None => Span::ALL,
         };
-        let past = Past::of(registry, caller, &name)?;
+        let history = HistoryReader::of(registry, caller, &name)?;
         self.selection.check_has_no_task("the history has no pids")?;
-        past.answer(self, self.span.unwrap_or(whole))
+        history.answer(self, self.span.unwrap_or(whole))
     }
 }
 
@@ -150,7 +151,7 @@ pub fn answer(
     registry: &Registry,
     caller: &Caller,
     request: api::QueryRequest,
-) -> Result<(Table, api::Session), Refusal> {
+) -> Result<(Table, api::Session), Error> {
     let time = |ns: u64| UnixMs(ns / 1_000_000);
     let span = Span {
         start: request.since_unix_ns.map_or(UnixMs(0), time),

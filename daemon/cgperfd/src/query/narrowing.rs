@@ -7,10 +7,11 @@ use cgperf_profile::{Key, Labels, Query, Table, TaskTest, Value};
 use cgperf_proto as api;
 use cgperf_record::{Pid, Tid};
 
-use crate::access::Caller;
+use crate::auth::Caller;
 use crate::discovery::Catalog;
-use crate::refusal::{Cause, Refusal};
-use crate::session::{Registry, Session};
+use crate::error::{Cause, Error};
+use crate::session::Session;
+use crate::sessions::Registry;
 
 /// The samples that a query is about.
 #[derive(Clone, Default)]
@@ -27,12 +28,12 @@ impl Selection {
     }
 
     /// Refuses a process or a thread, for data that has no pids.
-    pub fn check_has_no_task(&self, why: &str) -> Result<(), Refusal> {
+    pub fn check_has_no_task(&self, why: &str) -> Result<(), Error> {
         let field = if self.process.is_some() { "process" } else { "thread" };
-        let refusal = || {
+        let error = || {
             Cause::Precondition.at(field, format!("{why}; use --cgroup-of for its whole cgroup, or `perfctl record -p` or `perfctl stat -p` for it alone"))
         };
-        (self.process.is_none() && self.thread.is_none()).then_some(()).ok_or_else(refusal)
+        (self.process.is_none() && self.thread.is_none()).then_some(()).ok_or_else(error)
     }
 
     /// `None` where it is everything.
@@ -82,12 +83,12 @@ impl Narrowing {
         session: &Session,
         wanted: Query,
         mut selection: Selection,
-    ) -> Result<Self, Refusal> {
+    ) -> Result<Self, Error> {
         let (own, status) = (session.own_keys(), &session.published().session);
         let mut keys: Vec<_> =
             wanted.keys.iter().filter(|key| own.contains(key)).cloned().collect();
-        caller.check_keys(&keys, &session.shape)?;
-        if session.shape.counting {
+        caller.check_keys(&keys, &session.schema)?;
+        if session.schema.counting {
             selection.check_has_no_task("a counting session has no pids")?;
         }
         // A confined caller's selector passes all of a session that is within its reach.

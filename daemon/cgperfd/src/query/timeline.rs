@@ -7,7 +7,7 @@ use cgperf_history::{Entry, Span, Window};
 use cgperf_profile::{Key, Labels};
 use hashbrown::HashMap;
 
-use crate::refusal::{Cause, Refusal};
+use crate::error::{Cause, Error};
 
 const MAX_POINTS: usize = 1 << 20;
 
@@ -65,7 +65,7 @@ impl Timeline {
         }
     }
 
-    pub fn largest_first(self) -> Result<Vec<(Labels, Steps)>, Refusal> {
+    pub fn largest_first(self) -> Result<Vec<(Labels, Steps)>, Error> {
         if self.points > MAX_POINTS {
             return Err(Cause::Limit.at("", format!("the answer would have over {MAX_POINTS} points; choose a longer step, or fewer series")));
         }

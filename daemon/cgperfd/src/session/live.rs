@@ -9,12 +9,12 @@ use cgperf_proto::{self as api, Attach, State};
 use cgperf_record::Timestamp;
 
 use super::Recipe;
-use super::outlets::Outlets;
 use super::starvation::StarvationMeter;
-use crate::collect::Inlet;
-use crate::digest::{Digest, Intake, Namer, Outlet};
+use crate::collect::SessionInput;
+use crate::digest::{Aggregator, Intake, Resolver, Sink};
 use crate::plan::{Plan, TURN_TIMER};
-use crate::shape::Writer;
+use crate::schema::EventLayout;
+use crate::sinks::Sinks;
 use crate::source::{Follower, Source, Target, Totals};
 use crate::tracker::DataLease;
 
@@ -49,7 +49,7 @@ pub struct Live {
     pub follower: Option<Follower>,
     pub started: Instant,
     pub source: Arc<Source>,
-    inlet: Arc<Inlet>,
+    input: Arc<SessionInput>,
     intake: Intake,
     /// A shared source has counted for others before.
     baseline: Totals,
@@ -68,7 +68,7 @@ pub struct Live {
 
 impl Drop for Live {
     fn drop(&mut self) {
-        self.source.leave(&self.inlet);
+        self.source.leave(&self.input);
     }
 }
 
@@ -77,7 +77,7 @@ impl Live {
     pub fn new(
         (plan, recipe): (Plan, Recipe),
         carried: Option<Carryover>,
-        (source, inlet): (Arc<Source>, Arc<Inlet>),
+        (source, input): (Arc<Source>, Arc<SessionInput>),
         data: Option<DataLease>,
         exact_loss: bool,
     ) -> Self {
@@ -85,21 +85,21 @@ impl Live {
         let carried = carried.unwrap_or_else(|| Carryover {
             elapsed: Duration::ZERO,
             totals: Totals {
-                events: vec![Default::default(); plan.shape.events.len()],
+                events: vec![Default::default(); plan.schema.events.len()],
                 ..Totals::default()
             },
             starvation: StarvationMeter::new(&recipe.target),
             sideband_lost: 0,
             late_threads: 0,
         });
-        source.join(&inlet);
+        source.join(&input);
         let baseline = source.totals();
         Self {
-            intake: Intake::new(Namer::new(
+            intake: Intake::new(Resolver::new(
                 tracker.symbolizer.clone(),
                 Some(tracker.clone()),
                 tracker.world.clone(),
-                &plan.shape,
+                &plan.schema,
             )),
             totals: carried.totals.clone(),
             close_calls: source.close_calls(),
@@ -118,7 +118,7 @@ impl Live {
             recipe,
             carried,
             source,
-            inlet,
+            input,
             baseline,
         }
     }
@@ -142,18 +142,17 @@ impl Live {
         self.carried.sideband_lost + self.source.tracker.lost() - self.sideband_lost_before
     }
 
-    pub fn serve(&self, outlets: &Outlets) {
-        outlets.inform(&self.inlet);
+    pub fn serve(&self, sinks: &Sinks) {
+        sinks.inform(&self.input);
     }
 
-    pub fn time_to_next_round(&self, outlets: &Outlets) -> Duration {
+    pub fn time_to_next_round(&self, sinks: &Sinks) -> Duration {
         let is_background = self.recipe.is_declared && self.recipe.spec.history;
-        let interval =
-            Duration::from_millis(match (outlets.subscribers.is_empty(), is_background) {
-                (false, _) => 100,
-                (true, false) => 250,
-                (true, true) => 1000,
-            });
+        let interval = Duration::from_millis(match (sinks.subscribers.is_empty(), is_background) {
+            (false, _) => 100,
+            (true, false) => 250,
+            (true, true) => 1000,
+        });
         // A program often starts with its session, and what a round learns of it helps its later samples.
         let interval = interval
             .min(FIRST_ROUND.max(self.last_round.saturating_duration_since(self.started) / 2));
@@ -182,7 +181,7 @@ impl Live {
         self.plan.attach == Attach::Shared
     }
 
-    pub fn round(&mut self, freshness: Freshness, digest: &mut Digest, outlets: &mut Outlets) {
+    pub fn round(&mut self, freshness: Freshness, aggregator: &mut Aggregator, sinks: &mut Sinks) {
         self.late_threads = self
             .follower
             .as_ref()
@@ -192,14 +191,14 @@ impl Live {
             self.source.detach_all();
         }
         self.last_round = Instant::now();
-        let (began, shape) = (now(), &self.plan.shape);
+        let (began, schema) = (now(), &self.plan.schema);
         let is_review = self.reviewed.elapsed() >= REVIEW_INTERVAL;
-        let is_spe = shape.samplers().any(Writer::is_spe);
+        let is_spe = schema.samplers().any(EventLayout::is_spe);
         let is_ordered =
-            outlets.is_open() || is_spe || shape.samplers().any(Writer::has_other_values);
+            sinks.is_open() || is_spe || schema.samplers().any(EventLayout::has_other_values);
         let delay = if is_spe { 2 * TURN_TIMER } else { PUBLICATION_DELAY };
         let (close_calls, counts_itself) =
-            (self.source.close_calls(), shape.counting && !self.is_shared());
+            (self.source.close_calls(), schema.counting && !self.is_shared());
         if std::mem::replace(&mut self.close_calls, close_calls) != close_calls
             || freshness != Freshness::Routine
             || is_review
@@ -211,10 +210,10 @@ impl Live {
                 let current = || Some(self.recipe.target.cgroups().first()?.path.clone());
                 let cgroup =
                     cgroup.or_else(current).unwrap_or_else(|| self.recipe.target.home.clone());
-                digest.add_counts(&cgroup, counts);
+                aggregator.add_counts(&cgroup, counts);
                 self.carried.starvation.note_busy(&cgroup);
             }
-            if !self.has_exact_loss || shape.counting {
+            if !self.has_exact_loss || schema.counting {
                 self.source.flush_loss_notices();
             }
         }
@@ -232,7 +231,7 @@ impl Live {
             }
             _ => Timestamp::MAX,
         };
-        let batches = self.source.take(&self.inlet, &mut self.intake.spare);
+        let batches = self.source.take(&self.input, &mut self.intake.spare);
         for batch in &batches {
             let sampled = batch.tasks.iter().filter_map(|task| task.cgroup.as_ref());
             sampled
@@ -244,23 +243,23 @@ impl Live {
             Freshness::Routine => self.carried.starvation.read_active(),
             Freshness::Now | Freshness::Final => self.carried.starvation.read_all(),
         }
-        self.intake.absorb(batches, horizon, digest, outlets);
+        self.intake.absorb(batches, horizon, aggregator, sinks);
         if is_review || freshness != Freshness::Routine {
             self.intake.catch_up(
                 (horizon.min(began), freshness == Freshness::Final),
                 || self.recipe.target.threads(),
-                digest,
-                outlets,
+                aggregator,
+                sinks,
             );
-            self.review(digest);
+            self.review(aggregator);
         }
     }
 
     /// Looks at what changes slowly and costs a few files to read.
-    fn review(&mut self, digest: &mut Digest) {
+    fn review(&mut self, aggregator: &mut Aggregator) {
         self.reviewed = Instant::now();
 
-        digest.forget_cgroups(|path| self.recipe.target.reach.hierarchy.id_of(path).is_some());
+        aggregator.forget_cgroups(|path| self.recipe.target.reach.hierarchy.id_of(path).is_some());
         if !self.recipe.target.reach.is_removed() {
             let usable = usable_cpus(&self.plan, &self.recipe.target);
             // Only a cpuset that widens matters here. A CPU that comes online has every session reopened.
@@ -270,52 +269,52 @@ impl Live {
     }
 
     /// The kernel's own total of each event for the cgroup, where there is one.
-    pub fn counted(&self, digest: &Digest) -> Vec<Option<u64>> {
-        let of = |event: usize| match (self.plan.shape.counting, self.is_shared()) {
-            (true, _) => Some(digest.sum(event)),
+    pub fn counted(&self, aggregator: &Aggregator) -> Vec<Option<u64>> {
+        let of = |event: usize| match (self.plan.schema.counting, self.is_shared()) {
+            (true, _) => Some(aggregator.sum(event)),
             (false, true) => None,
-            _ if self.inlet.task.is_some() => None,
-            _ if self.plan.shape.samplers().any(|writer| writer.absences.is_some()) => None,
-            (false, false) => {
-                Some(self.totals.events[event].count.saturating_sub(digest.foreign_counts[event]))
-            }
+            _ if self.input.task.is_some() => None,
+            _ if self.plan.schema.samplers().any(|layout| layout.off_cpu.is_some()) => None,
+            (false, false) => Some(
+                self.totals.events[event].count.saturating_sub(aggregator.foreign_counts[event]),
+            ),
         };
-        (0..self.plan.shape.events.len()).map(of).collect()
+        (0..self.plan.schema.events.len()).map(of).collect()
     }
 
     /// Returns the samples and the readings that did not fit in a ring.
-    fn ring_losses(&self, digest: &Digest) -> (u64, u64) {
-        let (totals, told) = (&self.totals, digest.tally.lost);
+    fn ring_losses(&self, aggregator: &Aggregator) -> (u64, u64) {
+        let (totals, told) = (&self.totals, aggregator.tally.lost);
         let read = (totals.samples_lost, totals.readings_lost);
-        if self.has_exact_loss || self.plan.shape.samplers().any(Writer::is_spe) {
+        if self.has_exact_loss || self.plan.schema.samplers().any(EventLayout::is_spe) {
             return read;
         }
         // LOST records do not say what they stand for, but each reading that is missing is one.
-        let missing_readings = totals.readings_taken.saturating_sub(digest.tally.readings);
-        let readings = if self.plan.shape.counting { told } else { missing_readings.min(told) };
+        let missing_readings = totals.readings_taken.saturating_sub(aggregator.tally.readings);
+        let readings = if self.plan.schema.counting { told } else { missing_readings.min(told) };
         (read.0.max(told - readings), read.1.max(readings))
     }
 
-    pub fn describe(&self, digest: &Digest, session: &mut api::Session) {
+    pub fn describe(&self, aggregator: &Aggregator, session: &mut api::Session) {
         session.elapsed_ns = self.elapsed().as_nanos() as u64;
         session.notes.clone_from(&self.plan.notes);
         session.notes.extend(self.recipe.slowdown_note());
-        if digest.tally.undecided > 0 && !self.recipe.target.reach.hierarchy.is_whole() {
+        if aggregator.tally.undecided > 0 && !self.recipe.target.reach.hierarchy.is_whole() {
             session.notes.push("Samples of cgroups outside the daemon's cgroup namespace count as undecided. Run it in the host's to see those.".into());
         }
 
         let accounting = session.accounting.get_or_insert_default();
-        let (samples_lost, readings_lost) = self.ring_losses(digest);
+        let (samples_lost, readings_lost) = self.ring_losses(aggregator);
         let lost =
             if self.is_shared() { &mut accounting.source_lost } else { &mut accounting.lost };
-        *lost = (samples_lost + digest.tally.pmu_dropped).max(*lost);
+        *lost = (samples_lost + aggregator.tally.pmu_dropped).max(*lost);
         accounting.readings_lost = readings_lost.max(accounting.readings_lost);
         accounting.filtered += self.totals.filtered;
         accounting.sideband_lost = self.sideband_lost();
         accounting.late_threads = self.carried.late_threads + self.late_threads;
         accounting.not_counted.clear();
-        let counted = self.counted(digest);
-        for (index, event) in self.plan.shape.events.iter().enumerate() {
+        let counted = self.counted(aggregator);
+        for (index, event) in self.plan.schema.events.iter().enumerate() {
             let (name, now) = (event.name.to_string(), self.totals.events[index]);
             let (enabled, running) = (now.enabled_ns, now.running_ns);
             if enabled > 0 || now.evicted {
@@ -330,10 +329,10 @@ impl Live {
                 accounting.not_counted.push(name);
                 continue;
             }
-            if self.plan.shape.is_read(index) {
+            if self.plan.schema.is_read(index) {
                 accounting
                     .unattributed
-                    .insert(name.clone(), digest.unattributed(index, counted[index]));
+                    .insert(name.clone(), aggregator.unattributed(index, counted[index]));
             }
             accounting.counted.extend(counted[index].map(|count| (name, count)));
         }

@@ -1,11 +1,9 @@
 //! One session, from its start to its removal. Its methods block, and take turns. `registry` has them all.
 
-mod live;
-mod outlets;
+pub mod live;
 mod recipe;
-mod registry;
 mod starvation;
-mod streams;
+pub mod streams;
 mod sums;
 
 use std::sync::atomic::AtomicBool;
@@ -18,21 +16,20 @@ use cgperf_proto::{self as api, State};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore, watch};
 
-use live::{Freshness, Live};
-use outlets::Outlets;
-use recipe::Recipe;
-use registry::Footprint;
-pub use registry::{Registry, StartRequest, Upkeep};
+use crate::sessions::Footprint;
+use crate::sinks::Sinks;
+pub use live::{Freshness, Live};
+pub use recipe::Recipe;
 pub use starvation::describe_starvation;
 pub use streams::SampleStream;
 pub use sums::{Interval, Tap, ratios};
 
-use crate::access::Caller;
+use crate::auth::Caller;
 use crate::config::Config;
-use crate::digest::{CgroupTotals, Digest};
-use crate::journal::{Journal, Services};
-use crate::refusal::INTERNAL_ERROR;
-use crate::shape::Shape;
+use crate::digest::{Aggregator, CgroupTotals};
+use crate::error::INTERNAL_ERROR;
+use crate::schema::Schema;
+use crate::sinks::history::{HistoryWriter, Services};
 
 /// The session as its last round left it, for readers that must not wait.
 pub struct Published {
@@ -55,39 +52,39 @@ impl Published {
     }
 }
 
-struct Work {
-    digest: Digest,
-    outlets: Outlets,
-    live: Option<Live>,
-    journal: Option<Journal>,
+pub struct Work {
+    pub aggregator: Aggregator,
+    pub sinks: Sinks,
+    pub live: Option<Live>,
+    pub journal: Option<HistoryWriter>,
     /// Its digest has only the open window, and the rest is in the history.
-    has_rolled: bool,
-    taps: Vec<Weak<Mutex<Tap>>>,
-    starvation: Starvations,
-    status: api::Session,
+    pub has_rolled: bool,
+    pub taps: Vec<Weak<Mutex<Tap>>>,
+    pub starvation: Starvations,
+    pub status: api::Session,
 }
 
 pub struct Session {
     pub name: String,
-    pub shape: Arc<Shape>,
+    pub schema: Arc<Schema>,
     pub owner: Caller,
     /// When it first started, which may be before this daemon did.
     pub born: UnixMs,
     /// It ends with some call, and so is not worth restoring.
-    is_tethered: AtomicBool,
+    pub is_tethered: AtomicBool,
     /// Bounds the streams that no subscriber stands for: aggregates, replays and exports.
     pub readers: Arc<Semaphore>,
-    config: Arc<Config>,
-    work: Mutex<Work>,
-    published: watch::Sender<Arc<Published>>,
-    wake: Arc<Notify>,
+    pub config: Arc<Config>,
+    pub work: Mutex<Work>,
+    pub published: watch::Sender<Arc<Published>>,
+    pub wake: Arc<Notify>,
 }
 
 impl Work {
-    fn new(digest: Digest, outlets: Outlets, status: api::Session) -> Self {
+    pub fn new(aggregator: Aggregator, sinks: Sinks, status: api::Session) -> Self {
         Self {
-            digest,
-            outlets,
+            aggregator,
+            sinks,
             live: None,
             journal: None,
             has_rolled: false,
@@ -98,7 +95,7 @@ impl Work {
     }
 
     /// Hands on what the meter has read to all who sum it.
-    fn take_starvation(&mut self) {
+    pub fn take_starvation(&mut self) {
         let Some(live) = &mut self.live else { return };
         let rises = live.starvation().take();
         if rises.iter().len() == 0 {
@@ -114,32 +111,33 @@ impl Work {
     }
 
     /// Each window says so for itself, since the rate changes.
-    fn note_slowdown(&mut self) {
+    pub fn note_slowdown(&mut self) {
         if let (Some(journal), Some(live)) = (&mut self.journal, &self.live) {
             journal.notes.extend(live.recipe.slowdown_note());
         }
     }
 
-    fn describe(&mut self) -> Arc<Published> {
-        let (digest, accounting) = (&self.digest, self.status.accounting.get_or_insert_default());
-        accounting.samples = digest.samples();
-        accounting.filtered = digest.tally.filtered;
-        accounting.pmu_throttled = digest.tally.throttles;
-        accounting.pmu_dropped = digest.tally.pmu_dropped;
-        accounting.folded = digest.folded();
-        accounting.truncated_stacks = digest.remarks.truncated;
-        accounting.foreign = digest.tally.foreign;
-        accounting.undecided = digest.tally.undecided;
-        accounting.malformed = digest.tally.malformed;
-        accounting.aux_truncated = digest.tally.aux_truncated;
-        accounting.aux_collisions = digest.tally.aux_collisions;
-        accounting.aux_partial = digest.tally.aux_partial;
-        accounting.aux_unknown_packets = digest.tally.aux_unknown_packets;
+    pub fn describe(&mut self) -> Arc<Published> {
+        let (aggregator, accounting) =
+            (&self.aggregator, self.status.accounting.get_or_insert_default());
+        accounting.samples = aggregator.samples();
+        accounting.filtered = aggregator.tally.filtered;
+        accounting.pmu_throttled = aggregator.tally.throttles;
+        accounting.pmu_dropped = aggregator.tally.pmu_dropped;
+        accounting.folded = aggregator.folded();
+        accounting.truncated_stacks = aggregator.remarks.truncated;
+        accounting.foreign = aggregator.tally.foreign;
+        accounting.undecided = aggregator.tally.undecided;
+        accounting.malformed = aggregator.tally.malformed;
+        accounting.aux_truncated = aggregator.tally.aux_truncated;
+        accounting.aux_collisions = aggregator.tally.aux_collisions;
+        accounting.aux_partial = aggregator.tally.aux_partial;
+        accounting.aux_unknown_packets = aggregator.tally.aux_unknown_packets;
         accounting.history_dropped = self.journal.as_ref().map_or(0, |journal| journal.dropped);
-        self.outlets.account(accounting);
-        self.live.iter().for_each(|live| live.describe(digest, &mut self.status));
-        self.status.notes.extend(digest.remarks.sentences());
-        let trouble = self.outlets.spool.as_ref().and_then(|spool| spool.trouble.as_ref());
+        self.sinks.account(accounting);
+        self.live.iter().for_each(|live| live.describe(aggregator, &mut self.status));
+        self.status.notes.extend(aggregator.remarks.sentences());
+        let trouble = self.sinks.spool.as_ref().and_then(|spool| spool.trouble.as_ref());
         self.status
             .notes
             .extend(trouble.map(|why| format!("Some samples were not kept, because {why}.")));
@@ -150,39 +148,39 @@ impl Work {
         self.publication()
     }
 
-    fn publication(&mut self) -> Arc<Published> {
+    pub fn publication(&mut self) -> Arc<Published> {
         let running = self.live.as_ref().filter(|_| self.status.state() == State::Running);
         Arc::new(Published {
             session: self.status.clone(),
             passing_notes: self
-                .digest
+                .aggregator
                 .remarks
                 .sentences()
                 .chain(running.and_then(|live| live.recipe.slowdown_note()))
                 .collect(),
-            cgroups: self.digest.cgroup_totals(),
+            cgroups: self.aggregator.cgroup_totals(),
             services: self.journal.as_ref().map(|journal| journal.services.clone()),
             footprint: running
                 .map(|live| Footprint::of(&live.plan, Arc::as_ptr(&live.source).addr())),
             slowdown: running.map_or(1, |live| live.recipe.slowdown),
             misses_cpus: running.is_some_and(|live| live.misses_cpus),
-            aggregate_bytes: self.digest.profile().bytes(),
+            aggregate_bytes: self.aggregator.profile().bytes(),
         })
     }
 }
 
 impl Session {
-    fn new(
-        shape: Arc<Shape>,
+    pub fn new(
+        schema: Arc<Schema>,
         config: &Arc<Config>,
         mut work: Work,
         wake: Arc<Notify>,
         (owner, born): (Caller, UnixMs),
     ) -> Arc<Self> {
-        work.status.events = shape.events.iter().map(|event| event.name.to_string()).collect();
+        work.status.events = schema.events.iter().map(|event| event.name.to_string()).collect();
         let labels = config.discovery.label_names().into_iter().filter(|_| work.live.is_some());
         let keys = work
-            .digest
+            .aggregator
             .keys()
             .into_iter()
             .chain(labels.map(Key::new))
@@ -205,7 +203,7 @@ impl Session {
             is_tethered: AtomicBool::new(false),
             owner,
             born,
-            shape,
+            schema,
             wake,
         })
     }
@@ -220,21 +218,21 @@ impl Session {
     }
 
     /// Brings a running session up to date, and ends it if `ending` or its circumstances say so.
-    fn round(&self, work: &mut Work, freshness: Freshness, ending: Option<(State, String)>) {
+    pub fn round(&self, work: &mut Work, freshness: Freshness, ending: Option<(State, String)>) {
         let Some(live) = &mut work.live else { return };
         let ending = live.reason_to_end().or(ending);
         live.round(
             if ending.is_some() { Freshness::Final } else { freshness },
-            &mut work.digest,
-            &mut work.outlets,
+            &mut work.aggregator,
+            &mut work.sinks,
         );
-        work.outlets.flush_streams();
-        live.serve(&work.outlets);
-        let counted = live.counted(&work.digest);
+        work.sinks.flush_streams();
+        live.serve(&work.sinks);
+        let counted = live.counted(&work.aggregator);
         work.take_starvation();
         let Some((state, reason)) = ending else {
             let published = work.describe();
-            work.outlets
+            work.sinks
                 .subscribers
                 .iter_mut()
                 .for_each(|subscriber| subscriber.tell_of_losses(&published.session));
@@ -242,51 +240,51 @@ impl Session {
             return;
         };
         tracing::info!(session = self.name, "ended: {reason}");
-        work.digest.settle(&counted);
-        work.outlets.spool.iter_mut().for_each(|spool| spool.flush());
+        work.aggregator.settle(&counted);
+        work.sinks.spool.iter_mut().for_each(|spool| spool.flush());
         (work.status.state, work.status.reason) = (state.into(), reason);
         work.describe();
-        work.close_window(&self.shape, true);
+        work.close_window(&self.schema, true);
         let last = work.describe();
         self.finish(work, &last.session);
     }
 
-    fn finish(&self, work: &mut Work, last: &api::Session) {
+    pub fn finish(&self, work: &mut Work, last: &api::Session) {
         work.live = None;
         work.status = last.clone();
         work.status.accounting.iter_mut().for_each(|accounting| accounting.streams.clear());
         self.published.send_replace(work.publication());
         work.journal = None;
-        work.outlets.close_streams(last);
+        work.sinks.close_streams(last);
         self.wake.notify_one();
         cgperf_kernel::release_free_memory();
     }
 
     /// Does a round if one is wanted, and returns when the next is due. `None` once it has ended.
-    fn tick(&self, is_woken: bool) -> Option<Duration> {
+    pub fn tick(&self, is_woken: bool) -> Option<Duration> {
         let work = &mut *self.work.lock();
         let time_to_close =
-            |work: &Work| work.journal.as_ref().map_or(Duration::MAX, Journal::time_to_close);
+            |work: &Work| work.journal.as_ref().map_or(Duration::MAX, HistoryWriter::time_to_close);
         let is_window_over = time_to_close(work).is_zero();
         let live = work.live.as_mut()?;
         live.starvation().poll();
         if is_window_over {
             self.round(work, Freshness::Now, None);
-        } else if is_woken || live.time_to_next_round(&work.outlets).is_zero() {
+        } else if is_woken || live.time_to_next_round(&work.sinks).is_zero() {
             self.round(work, Freshness::Routine, None);
         }
         if is_window_over && work.live.is_some() {
-            work.close_window(&self.shape, false);
+            work.close_window(&self.schema, false);
             self.published.send_replace(work.describe());
         }
         let to_close = time_to_close(work);
         let live = work.live.as_mut()?;
         let to_poll = live.starvation().poll_interval().unwrap_or(Duration::MAX);
-        Some(live.time_to_next_round(&work.outlets).min(to_poll).min(to_close))
+        Some(live.time_to_next_round(&work.sinks).min(to_poll).min(to_close))
     }
 
     /// For when a round has panicked, and another might too.
-    fn abort(&self) {
+    pub fn abort(&self) {
         let reason = INTERNAL_ERROR.into();
         let mut last = api::Session {
             state: State::Failed.into(),

@@ -8,11 +8,11 @@ use tokio::runtime::Handle;
 use super::live::Freshness;
 use super::{Session, Work};
 use crate::collect::BoundFilter;
-use crate::digest::Outlet;
-use crate::recording::{self, Kept};
-use crate::refusal::{Cause, Refusal};
-use crate::shape::Shape;
-use crate::stream::{Subscriber, WhenFull};
+use crate::digest::Sink;
+use crate::error::{Cause, Error};
+use crate::schema::Schema;
+use crate::sinks::recording::{self, Kept};
+use crate::sinks::stream::{Subscriber, WhenFull};
 
 const REPLAY_QUEUE_BYTES: usize = 4 << 20;
 
@@ -21,66 +21,62 @@ pub type SampleStream = Pin<
 >;
 
 impl Session {
-    pub fn too_many_streams(&self) -> Refusal {
+    pub fn too_many_streams(&self) -> Error {
         let most = self.config.limits.streams_per_session;
         Cause::Limit.at("name", format!("the session `{}` has {most} streams; close one, or raise limits.streams_per_session", self.name))
     }
 
-    fn kept_in(&self, work: &mut Work) -> Result<(Kept, api::Session), Refusal> {
-        let spool = work.outlets.spool.as_mut().ok_or_else(|| {
+    fn kept_in(&self, work: &mut Work) -> Result<(Kept, api::Session), Error> {
+        let spool = work.sinks.spool.as_mut().ok_or_else(|| {
             let state = if work.live.is_some() { "keeps" } else { "has ended and kept" };
             Cause::Precondition.at("name", format!("the session `{}` {state} no samples; use `perfctl report`, or start one with --keep-samples", self.name))
         })?;
         Ok((spool.kept(), work.status.clone()))
     }
 
-    pub fn kept(&self) -> Result<(Kept, api::Session), Refusal> {
+    pub fn kept(&self) -> Result<(Kept, api::Session), Error> {
         let work = &mut *self.work.lock();
         self.round(work, Freshness::Now, None);
         self.kept_in(work)
     }
 
     /// From this moment on or, once the session has ended, a replay of its kept samples.
-    pub fn stream(&self, filter: Option<BoundFilter>) -> Result<SampleStream, Refusal> {
-        check_streamable(&self.shape)?;
+    pub fn stream(&self, filter: Option<BoundFilter>) -> Result<SampleStream, Error> {
+        check_streamable(&self.schema)?;
         let work = &mut *self.work.lock();
         self.round(work, Freshness::Now, None);
         let Some(live) = &work.live else { return self.replay(work, filter) };
-        if work.outlets.subscribers.len() >= self.config.limits.streams_per_session {
+        if work.sinks.subscribers.len() >= self.config.limits.streams_per_session {
             return Err(self.too_many_streams());
         }
-        let (mut subscriber, stream) = live_reader(&self.shape, filter, &self.config.limits)?;
+        let (mut subscriber, stream) = live_reader(&self.schema, filter, &self.config.limits)?;
         subscriber.announce(&work.status);
-        work.outlets.subscribe(subscriber);
-        live.serve(&work.outlets);
+        work.sinks.subscribe(subscriber);
+        live.serve(&work.sinks);
         Ok(stream)
     }
 
-    fn replay(
-        &self,
-        work: &mut Work,
-        filter: Option<BoundFilter>,
-    ) -> Result<SampleStream, Refusal> {
+    fn replay(&self, work: &mut Work, filter: Option<BoundFilter>) -> Result<SampleStream, Error> {
         let (kept, status) = self.kept_in(work)?;
         if let Some(bound) = &filter {
-            crate::plan::check_recorded_fields(&bound.filter, &self.shape, false)?;
+            crate::plan::check_recorded_fields(&bound.filter, &self.schema, false)?;
         }
         let reading =
             self.readers.clone().try_acquire_owned().map_err(|_| self.too_many_streams())?;
         let (mut subscriber, stream) = Subscriber::new(
-            &self.shape,
+            &self.schema,
             filter,
             REPLAY_QUEUE_BYTES,
             WhenFull::Wait(Handle::current()),
         );
-        let (shape, config) = (self.shape.clone(), self.config.clone());
+        let (schema, config) = (self.schema.clone(), self.config.clone());
         let replay = move || {
             let _reading = reading;
             subscriber.missed(
                 status.accounting.as_ref().map_or(0, |accounting| accounting.spool_dropped),
             );
             subscriber.announce(&status);
-            match recording::replay(&kept, &shape, &config.limits, &mut subscriber) {
+            match recording::replay(&kept, &schema, &config.limits, &mut subscriber) {
                 Ok(()) => subscriber.announce(&status),
                 Err(error) => subscriber.fail(recording::unreadable_spool(&error).into()),
             }
@@ -88,26 +84,26 @@ impl Session {
         std::thread::Builder::new()
             .name("cgperf-replay".into())
             .spawn(replay)
-            .map_err(Refusal::starved)?;
+            .map_err(Error::out_of_resources)?;
         Ok(Box::pin(stream))
     }
 }
 
 pub fn live_reader(
-    shape: &std::sync::Arc<Shape>,
+    schema: &std::sync::Arc<Schema>,
     filter: Option<BoundFilter>,
     limits: &crate::config::Limits,
-) -> Result<(Subscriber, SampleStream), Refusal> {
-    check_streamable(shape)?;
+) -> Result<(Subscriber, SampleStream), Error> {
+    check_streamable(schema)?;
     filter
         .iter()
-        .try_for_each(|bound| crate::plan::check_recorded_fields(&bound.filter, shape, true))?;
+        .try_for_each(|bound| crate::plan::check_recorded_fields(&bound.filter, schema, true))?;
     let (subscriber, stream) =
-        Subscriber::new(shape, filter, limits.stream_buffer.0 as usize, WhenFull::Drop);
+        Subscriber::new(schema, filter, limits.stream_buffer.0 as usize, WhenFull::Drop);
     Ok((subscriber, Box::pin(stream)))
 }
 
-fn check_streamable(shape: &Shape) -> Result<(), Refusal> {
+fn check_streamable(schema: &Schema) -> Result<(), Error> {
     let message = "a counting session takes no samples; stream it with --aggregates";
-    (!shape.counting).then_some(()).ok_or_else(|| Cause::Precondition.at("name", message))
+    (!schema.counting).then_some(()).ok_or_else(|| Cause::Precondition.at("name", message))
 }

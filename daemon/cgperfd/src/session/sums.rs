@@ -12,8 +12,8 @@ use parking_lot::Mutex;
 use super::live::Freshness;
 use super::{Session, Work, describe_starvation};
 use crate::config::Config;
-use crate::digest::Digest;
-use crate::shape::Shape;
+use crate::digest::Aggregator;
+use crate::schema::Schema;
 
 /// What is held for a reader that has stalled, before it folds into `[other]`.
 const MAX_PENDING_ROWS: usize = 100_000;
@@ -37,14 +37,14 @@ pub struct Interval {
 }
 
 impl Tap {
-    fn take(&mut self, digest: &Digest) -> Table {
-        let mut table = digest.query(&self.query, Some(&mut self.since));
+    fn take(&mut self, aggregator: &Aggregator) -> Table {
+        let mut table = aggregator.query(&self.query, Some(&mut self.since));
         self.pending.take().into_iter().for_each(|pending| table.merge(pending));
         table
     }
 
-    fn save(&mut self, digest: &Digest) {
-        let mut table = self.take(digest);
+    fn save(&mut self, aggregator: &Aggregator) {
+        let mut table = self.take(aggregator);
         if table.rows.len() > MAX_PENDING_ROWS {
             table
                 .rows
@@ -72,11 +72,15 @@ pub fn ratios(config: &Config, events: &[(&str, &str)]) -> Vec<Ratio> {
 }
 
 /// That of the cgroups which the query selects.
-fn starvation_for(query: &Query, all: &Starvations, digest: &Digest) -> Option<api::Starvation> {
+fn starvation_for(
+    query: &Query,
+    all: &Starvations,
+    aggregator: &Aggregator,
+) -> Option<api::Starvation> {
     let Some(selects) = &query.selects else { return describe_starvation(all) };
     // A process or a thread is held back where it ran.
-    let ran =
-        digest.query(&Query { selects: query.selects.clone(), ..Query::by(&[Key::CGROUP]) }, None);
+    let ran = aggregator
+        .query(&Query { selects: query.selects.clone(), ..Query::by(&[Key::CGROUP]) }, None);
     let ran: HashSet<_> = ran.rows.iter().map(|row| row.cells[0].to_string()).collect();
     let is_selected = |cgroup: &str| {
         ran.contains(cgroup)
@@ -88,15 +92,16 @@ fn starvation_for(query: &Query, all: &Starvations, digest: &Digest) -> Option<a
 
 impl Work {
     /// A session that would outgrow its memory then forgets what the history has.
-    pub(super) fn close_window(&mut self, shape: &Shape, is_last: bool) {
+    pub fn close_window(&mut self, schema: &Schema, is_last: bool) {
         let Some(journal) = &mut self.journal else { return };
-        journal.close(&mut self.digest, shape, &self.status, is_last);
+        journal.close(&mut self.aggregator, schema, &self.status, is_last);
         self.has_rolled |=
-            !is_last && journal.trouble.is_none() && self.digest.profile().is_half_full();
+            !is_last && journal.trouble.is_none() && self.aggregator.profile().is_half_full();
         if self.has_rolled && !is_last {
-            self.taps
-                .retain(|tap| tap.upgrade().inspect(|tap| tap.lock().save(&self.digest)).is_some());
-            self.digest.forget_rows();
+            self.taps.retain(|tap| {
+                tap.upgrade().inspect(|tap| tap.lock().save(&self.aggregator)).is_some()
+            });
+            self.aggregator.forget_rows();
             journal.start_from_nothing();
         }
         self.note_slowdown();
@@ -114,11 +119,11 @@ impl Session {
     /// its hints, since the table has its own.
     fn dress(&self, mut table: Table, work: &Work) -> (Table, api::Session) {
         let mut status = work.status.clone();
-        let hints: Vec<_> = work.digest.remarks.sentences().collect();
+        let hints: Vec<_> = work.aggregator.remarks.sentences().collect();
         status.notes.retain(|note| !hints.contains(note));
         if !table.keys.contains(&Key::BRANCH) && !table.keys.contains(&Key::BLOCK) {
             let events: Vec<_> = self
-                .shape
+                .schema
                 .events
                 .iter()
                 .map(|event| (&*event.name, &*event.generic_name))
@@ -134,7 +139,7 @@ impl Session {
 
     /// The keys that its rows have of their own, unlike labels.
     pub fn own_keys(&self) -> Vec<Key> {
-        self.work.lock().digest.keys()
+        self.work.lock().aggregator.keys()
     }
 
     /// `None` where only the history has the whole. Rows that `will_merge` get no percentiles.
@@ -146,15 +151,20 @@ impl Session {
         self.round(work, Freshness::Now, None);
         let mut since = will_merge.then(Snapshot::default);
         let table = match &work.live {
-            Some(live) => {
-                work.digest.query_as_if_settled(query, since.as_mut(), &live.counted(&work.digest))
-            }
-            None => work.digest.query(query, since.as_mut()),
+            Some(live) => work.aggregator.query_as_if_settled(
+                query,
+                since.as_mut(),
+                &live.counted(&work.aggregator),
+            ),
+            None => work.aggregator.query(query, since.as_mut()),
         };
         let (table, status) = self.dress(table, work);
         Some((
             table,
-            api::Session { cpu: starvation_for(query, &work.starvation, &work.digest), ..status },
+            api::Session {
+                cpu: starvation_for(query, &work.starvation, &work.aggregator),
+                ..status
+            },
         ))
     }
 
@@ -169,7 +179,7 @@ impl Session {
         let mut tap = Tap { query, since, before, pending, starvation: work.starvation.clone() };
         if from_now || work.has_rolled {
             self.round(work, Freshness::Now, None);
-            tap.take(&work.digest);
+            tap.take(&work.aggregator);
             (tap.before, tap.starvation) = (work.status.clone(), Starvations::default());
         }
         let tap = Arc::new(Mutex::new(tap));
@@ -182,13 +192,14 @@ impl Session {
         let work = &mut *self.work.lock();
         self.round(work, Freshness::Now, None);
         let tap = &mut *tap.lock();
-        let (table, mut within) = self.dress(tap.take(&work.digest), work);
+        let (table, mut within) = self.dress(tap.take(&work.aggregator), work);
         let before = std::mem::replace(&mut tap.before, work.status.clone());
         within.start_unix_ns += before.elapsed_ns;
         within.elapsed_ns = within.elapsed_ns.saturating_sub(before.elapsed_ns);
         within.gaps.retain(|gap| !before.gaps.contains(gap));
         within.accounting.get_or_insert_default().subtract(&before.accounting.unwrap_or_default());
-        within.cpu = starvation_for(&tap.query, &std::mem::take(&mut tap.starvation), &work.digest);
+        within.cpu =
+            starvation_for(&tap.query, &std::mem::take(&mut tap.starvation), &work.aggregator);
         Interval { table, within, so_far: work.status.clone() }
     }
 
@@ -200,7 +211,7 @@ impl Session {
         let open = work
             .journal
             .as_ref()
-            .map(|journal| journal.open_window(&work.digest, &self.shape, &accounting));
+            .map(|journal| journal.open_window(&work.aggregator, &self.schema, &accounting));
         (store.select(&self.name, span), open.filter(|window| window.span.overlaps(span)))
     }
 }

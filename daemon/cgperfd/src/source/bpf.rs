@@ -33,8 +33,8 @@ impl KernelFilter {
         Ok(Self { programs: attrs.into_iter().map(load).collect::<io::Result<_>>()?, rejections })
     }
 
-    pub(super) fn program(&self, writer: usize) -> BorrowedFd<'_> {
-        self.programs[writer].as_fd()
+    pub(super) fn program(&self, layout: usize) -> BorrowedFd<'_> {
+        self.programs[layout].as_fd()
     }
 
     pub(super) fn rejected(&self) -> Option<u64> {

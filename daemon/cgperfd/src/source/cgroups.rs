@@ -7,7 +7,7 @@ use hashbrown::HashMap;
 
 use super::follower::Coverage;
 use super::{OwnerId, Source, Target};
-use crate::refusal::{Cause, Refusal};
+use crate::error::{Cause, Error};
 
 /// Each has a set of events on every CPU, which the scheduler switches in and out.
 const MAX_CGROUPS: usize = 64;
@@ -25,7 +25,7 @@ impl CgroupCoverage {
 }
 
 impl Coverage for CgroupCoverage {
-    fn scan(&mut self) -> Result<u64, Refusal> {
+    fn scan(&mut self) -> Result<u64, Error> {
         let cgroups = self.target.cgroups();
         if cgroups.len() > MAX_CGROUPS {
             let message = format!(
@@ -43,7 +43,7 @@ impl Coverage for CgroupCoverage {
             match self.source.attach_to_cgroup(&cgroup) {
                 Ok(owner) => drop(self.covered.insert(cgroup.id, owner)),
                 Err(_) if cgroup.is_removed() => {}
-                Err(error) => return Err(error.refusal),
+                Err(error) => return Err(error.error),
             }
             late_threads += cgroup.threads().len() as u64;
         }

@@ -6,13 +6,13 @@ use cgperf_kernel::cgroup::Cgroup;
 use cgperf_record::{CpuId, SampleFields};
 use rustix::io::Errno;
 
+use crate::error::{Cause, Error};
 use crate::plan::Member;
-use crate::refusal::{Cause, Refusal};
 
 pub struct OpenError {
     /// The thread had exited.
     pub is_gone: bool,
-    pub refusal: Refusal,
+    pub error: Error,
 }
 
 impl OpenError {
@@ -22,7 +22,7 @@ impl OpenError {
         let unsupported = matches!(errno, Some(Errno::INVAL | Errno::OPNOTSUPP));
         let (cause, why) = match errno {
             Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM) => {
-                return Self { is_gone: false, refusal: Refusal::starved(error) };
+                return Self { is_gone: false, error: Error::out_of_resources(error) };
             }
             Some(Errno::ACCESS | Errno::PERM) => (
                 Cause::Privilege,
@@ -62,12 +62,12 @@ impl OpenError {
         let is_revoked = errno == Some(Errno::NODEV) && cgperf_kernel::online_cpus().contains(cpu);
         Self {
             is_gone: errno == Some(Errno::SRCH) || is_revoked,
-            refusal: cause.at("spec.events", message),
+            error: cause.at("spec.events", message),
         }
     }
 }
 
-pub(super) fn of_ring(error: io::Error) -> Refusal {
+pub(super) fn of_ring(error: io::Error) -> Error {
     let remedy =
         "raise the daemon's LimitMEMLOCK, grant it CAP_IPC_LOCK, or ask for less with --ring-size";
     Cause::Limit.at(
@@ -76,7 +76,7 @@ pub(super) fn of_ring(error: io::Error) -> Refusal {
     )
 }
 
-pub(super) fn of_cgroup(cgroup: &Cgroup, error: io::Error) -> Refusal {
+pub(super) fn of_cgroup(cgroup: &Cgroup, error: io::Error) -> Error {
     let (path, root) = (&cgroup.path, cgroup.hierarchy.mount().directory.display());
     match Errno::from_io_error(&error) {
         Some(Errno::NOENT) if cgroup.is_removed() => Cause::NotFound.at("spec.cgroup", format!("the cgroup {path} has just been removed; choose another")),
@@ -84,7 +84,7 @@ pub(super) fn of_cgroup(cgroup: &Cgroup, error: io::Error) -> Refusal {
             "the cgroup {path} takes no perf events until its hierarchy has a controller enabled; \
              run `echo +pids > {root}/cgroup.subtree_control`"
         )),
-        Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM) => Refusal::starved(error),
+        Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM) => Error::out_of_resources(error),
         Some(Errno::ACCESS | Errno::PERM) => Cause::Privilege.at("", format!(
             "the kernel forbids perf events here: {error}; grant the daemon CAP_PERFMON, and allow perf_event_open in its seccomp profile"
         )),
@@ -93,9 +93,9 @@ pub(super) fn of_cgroup(cgroup: &Cgroup, error: io::Error) -> Refusal {
 }
 
 /// The tracker opens events and maps rings of its own.
-pub fn tracker_refusal(error: io::Error) -> Refusal {
+pub fn tracker_error(error: io::Error) -> Error {
     match Errno::from_io_error(&error) {
         Some(Errno::PERM | Errno::NOMEM) => of_ring(error),
-        _ => Refusal::starved(error),
+        _ => Error::out_of_resources(error),
     }
 }

@@ -10,7 +10,7 @@ use cgperf_kernel::cgroup::MembershipWatch;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 
 use super::{Part, Target};
-use crate::refusal::Refusal;
+use crate::error::Error;
 use crate::tracker::Tracker;
 
 /// The longest that a thread which no notice tells of goes uncovered.
@@ -21,7 +21,7 @@ const SETTLING_TIME: Duration = Duration::from_secs(1);
 
 pub trait Coverage: Send + 'static {
     /// Attaches to what is new, and returns how many threads that was.
-    fn scan(&mut self) -> Result<u64, Refusal>;
+    fn scan(&mut self) -> Result<u64, Error>;
     /// It needs to hear of each thread that is moved into the target.
     fn follows_threads(&self) -> bool;
     /// False while it should look again at once.
@@ -91,7 +91,7 @@ impl Follower {
         mut coverage: impl Coverage,
         target: &Target,
         tracker: &Arc<Tracker>,
-    ) -> Result<Self, Refusal> {
+    ) -> Result<Self, Error> {
         let is_named = matches!(target.part, Part::Named(_));
         let mut notices = Notices {
             target: target.clone(),
@@ -102,7 +102,7 @@ impl Follower {
             new_cgroups: is_named
                 .then(|| tracker.listen_for_cgroups())
                 .transpose()
-                .map_err(Refusal::starved)?,
+                .map_err(Error::out_of_resources)?,
             labels_version: None,
         };
         notices.rearm();
@@ -111,18 +111,18 @@ impl Follower {
         while (coverage.scan()? > 0 || !coverage.is_settled()) && Instant::now() < deadline {
             thread::sleep(RESCAN_INTERVAL);
         }
-        let stop = Arc::new(eventfd(0, EventfdFlags::CLOEXEC).map_err(Refusal::starved)?);
+        let stop = Arc::new(eventfd(0, EventfdFlags::CLOEXEC).map_err(Error::out_of_resources)?);
         let progress = Arc::<Progress>::default();
         let (own_stop, own_progress) = (stop.clone(), progress.clone());
         let run = move || {
-            if let Err(refusal) = follow(coverage, notices, &own_stop, &own_progress) {
-                let _ = own_progress.failure.set(refusal.message);
+            if let Err(error) = follow(coverage, notices, &own_stop, &own_progress) {
+                let _ = own_progress.failure.set(error.message);
             }
         };
         let thread = thread::Builder::new()
             .name("cgperf-follow".into())
             .spawn(run)
-            .map_err(Refusal::starved)?;
+            .map_err(Error::out_of_resources)?;
         Ok(Self { progress, stop, thread: Some(thread) })
     }
 }
@@ -132,7 +132,7 @@ fn follow(
     mut notices: Notices,
     stop: &OwnedFd,
     progress: &Progress,
-) -> Result<(), Refusal> {
+) -> Result<(), Error> {
     let mut attached = 0;
     loop {
         let wait =

@@ -21,7 +21,7 @@ use parking_lot::Mutex;
 
 pub use bpf::{Bpf, KernelFilter};
 pub use cgroups::CgroupCoverage;
-pub use errors::{OpenError, tracker_refusal};
+pub use errors::{OpenError, tracker_error};
 pub use follower::Follower;
 pub use owner::{EventTotal, Totals};
 use owner::{OpenGroup, Owner};
@@ -29,10 +29,10 @@ pub use target::{Matches, Part, Target, Task};
 pub use threads::ThreadCoverage;
 
 use crate::collect::batch::Batch;
-use crate::collect::{Collectors, CpuRing, Inlet, Lane, TracedCpu};
-use crate::plan::{Layout, Member, Role};
-use crate::refusal::{Cause, Refusal};
-use crate::shape::Shape;
+use crate::collect::{Collectors, CpuRing, RingReader, SessionInput, TracedCpu};
+use crate::error::{Cause, Error};
+use crate::plan::{EventSet, Member, Role};
+use crate::schema::Schema;
 use crate::tracker::Tracker;
 
 /// The groups of one cgroup, of one thread and its descendants, or of the host.
@@ -47,12 +47,12 @@ struct Owners {
 }
 
 pub struct Source {
-    pub layout: Layout,
+    pub event_set: EventSet,
     pub tracker: Arc<Tracker>,
-    shape: Arc<Shape>,
+    schema: Arc<Schema>,
     filter: Option<KernelFilter>,
     owners: Mutex<Owners>,
-    lanes: Vec<Arc<Mutex<Lane>>>,
+    readers: Vec<Arc<Mutex<RingReader>>>,
 }
 
 /// An event that is never enabled, and only holds a ring or proves that its scope can be opened.
@@ -62,20 +62,20 @@ fn placeholder(watermark: usize) -> Attr {
 }
 
 /// Host-wide events would open anyway, and then credit the cgroup's samples to the root.
-pub fn check_takes_events(cgroup: &Cgroup, cpu: CpuId) -> Result<(), Refusal> {
+pub fn check_takes_events(cgroup: &Cgroup, cpu: CpuId) -> Result<(), Error> {
     let opened = PerfEvent::open(&placeholder(0), Scope::Cgroup(cgroup.as_fd()), cpu, None);
     opened.map(drop).map_err(|error| errors::of_cgroup(cgroup, error))
 }
 
 /// SPE's own event must hold its rings. It stays off until the first flush.
-fn map_trace(tracer: &Member, cpu: CpuId, bytes: usize) -> Result<CpuRing, Refusal> {
+fn map_trace(tracer: &Member, cpu: CpuId, bytes: usize) -> Result<CpuRing, Error> {
     let attr = Attr {
         flags: tracer.attr.flags | AttrFlags::WATERMARK,
         wakeup_watermark: bytes as u32 / 4,
         ..tracer.attr.clone()
     };
     let event = PerfEvent::open(&attr, Scope::Host, cpu, None)
-        .map_err(|error| OpenError::new(tracer, cpu, 0, error).refusal)?;
+        .map_err(|error| OpenError::new(tracer, cpu, 0, error).error)?;
     let ring = Ring::map(event, bytes)
         .and_then(|records| AuxRing::map(records, bytes))
         .map_err(errors::of_ring)?;
@@ -89,76 +89,78 @@ fn map_trace(tracer: &Member, cpu: CpuId, bytes: usize) -> Result<CpuRing, Refus
 impl Source {
     /// Maps the rings. Nothing writes to them before [`Self::attach`].
     pub fn new(
-        layout: &Layout,
-        shape: &Arc<Shape>,
+        event_set: &EventSet,
+        schema: &Arc<Schema>,
         filter: Option<KernelFilter>,
         tracker: &Arc<Tracker>,
         collectors: &Collectors,
-    ) -> Result<Self, Refusal> {
+    ) -> Result<Self, Error> {
         let map = |cpu| {
-            if let Some(tracer) = layout.tracer_on(cpu) {
-                return map_trace(tracer, cpu, layout.ring_bytes);
+            if let Some(tracer) = event_set.tracer_on(cpu) {
+                return map_trace(tracer, cpu, event_set.ring_bytes);
             }
             let holder =
-                PerfEvent::open(&placeholder(layout.ring_bytes / 4), Scope::Host, cpu, None);
+                PerfEvent::open(&placeholder(event_set.ring_bytes / 4), Scope::Host, cpu, None);
             Ok(CpuRing::Sampled(
                 cpu,
-                Ring::map(holder.map_err(Refusal::starved)?, layout.ring_bytes)
+                Ring::map(holder.map_err(Error::out_of_resources)?, event_set.ring_bytes)
                     .map_err(errors::of_ring)?,
             ))
         };
-        let rings = layout
+        let rings = event_set
             .cpus()
             .iter()
-            .filter(|_| layout.ring_bytes > 0)
+            .filter(|_| event_set.ring_bytes > 0)
             .map(map)
-            .collect::<Result<_, Refusal>>()?;
-        let totals =
-            Totals { events: vec![EventTotal::default(); shape.events.len()], ..Totals::default() };
+            .collect::<Result<_, Error>>()?;
+        let totals = Totals {
+            events: vec![EventTotal::default(); schema.events.len()],
+            ..Totals::default()
+        };
         Ok(Self {
-            lanes: collectors.drain(rings, shape, tracker).map_err(Refusal::starved)?,
+            readers: collectors.drain(rings, schema, tracker).map_err(Error::out_of_resources)?,
             owners: Mutex::new(Owners { totals, ..Owners::default() }),
-            layout: layout.clone(),
-            shape: shape.clone(),
+            event_set: event_set.clone(),
+            schema: schema.clone(),
             tracker: tracker.clone(),
             filter,
         })
     }
 
-    pub fn join(&self, inlet: &Arc<Inlet>) {
-        for lane in &self.lanes {
+    pub fn join(&self, input: &Arc<SessionInput>) {
+        for reader in &self.readers {
             // What is in the rings already is from before this session.
-            let mut lane = lane.lock();
-            let _ = lane.flush_traces();
-            lane.drain();
-            lane.router.join(inlet.clone());
+            let mut reader = reader.lock();
+            let _ = reader.flush_traces();
+            reader.drain();
+            reader.router.join(input.clone());
         }
     }
 
-    pub fn leave(&self, inlet: &Arc<Inlet>) {
-        self.lanes.iter().for_each(|lane| lane.lock().router.leave(inlet));
+    pub fn leave(&self, input: &Arc<SessionInput>) {
+        self.readers.iter().for_each(|reader| reader.lock().router.leave(input));
     }
 
     /// Drains the rings, and swaps what they held for a session for its spare batches.
-    pub fn take(&self, inlet: &Arc<Inlet>, spare: &mut Vec<Batch>) -> Vec<Batch> {
-        let take = |lane: &Arc<Mutex<Lane>>| {
-            let mut lane = lane.lock();
+    pub fn take(&self, input: &Arc<SessionInput>, spare: &mut Vec<Batch>) -> Vec<Batch> {
+        let take = |reader: &Arc<Mutex<RingReader>>| {
+            let mut reader = reader.lock();
             // It fails for a CPU that has gone offline, which the session notices by itself.
-            let _ = lane.flush_traces();
-            lane.drain();
-            lane.router.take(inlet, spare.pop().unwrap_or_default())
+            let _ = reader.flush_traces();
+            reader.drain();
+            reader.router.take(input, spare.pop().unwrap_or_default())
         };
-        self.lanes.iter().map(take).collect()
+        self.readers.iter().map(take).collect()
     }
 
     /// Changes when records may have been lost, which makes the totals worth reading.
     pub fn close_calls(&self) -> u64 {
-        self.lanes.iter().map(|lane| lane.lock().close_calls).sum()
+        self.readers.iter().map(|reader| reader.lock().close_calls).sum()
     }
 
-    fn adopt(&self, event: &PerfEvent, cpu: CpuId, writer: usize) -> io::Result<()> {
-        let lane = self.lanes.iter().find(|lane| lane.lock().has(cpu));
-        lane.ok_or(io::ErrorKind::NotFound)?.lock().adopt(event, cpu, writer)
+    fn adopt(&self, event: &PerfEvent, cpu: CpuId, layout: usize) -> io::Result<()> {
+        let reader = self.readers.iter().find(|reader| reader.lock().has(cpu));
+        reader.ok_or(io::ErrorKind::NotFound)?.lock().adopt(event, cpu, layout)
     }
 
     /// Opens every group for `scope`, and then starts them.
@@ -187,10 +189,10 @@ impl Source {
 
     fn open_groups(&self, scope: Scope<'_>, owner: &mut Owner) -> Result<(), OpenError> {
         for (index, group) in
-            self.layout.groups.iter().enumerate().filter(|(_, group)| !group.is_spe())
+            self.event_set.groups.iter().enumerate().filter(|(_, group)| !group.is_spe())
         {
             for cpu in group.cpus.iter() {
-                let (mut events, mut writer) = (Vec::new(), self.layout.first_writer(index));
+                let (mut events, mut layout) = (Vec::new(), self.event_set.first_layout(index));
                 for member in &group.members {
                     let failed = |error| OpenError::new(member, cpu, events.len(), error);
                     let event = PerfEvent::open(
@@ -201,12 +203,12 @@ impl Source {
                     )
                     .map_err(failed)?;
                     if let (Some(filter), Role::Samples(_)) = (&self.filter, member.role) {
-                        event.set_filter(filter.program(writer)).map_err(failed)?;
+                        event.set_filter(filter.program(layout)).map_err(failed)?;
                     }
                     if member.role.writes() {
-                        self.adopt(&event, cpu, writer).map_err(failed)?;
-                        owner.writers.insert(event.id().map_err(failed)?);
-                        writer += 1;
+                        self.adopt(&event, cpu, layout).map_err(failed)?;
+                        owner.layouts.insert(event.id().map_err(failed)?);
+                        layout += 1;
                     }
                     events.push(event);
                 }
@@ -215,7 +217,7 @@ impl Source {
         }
         owner.groups.iter().try_for_each(|open| {
             let failed = |error| {
-                OpenError::new(&self.layout.groups[open.group].members[0], open.cpu, 0, error)
+                OpenError::new(&self.event_set.groups[open.group].members[0], open.cpu, 0, error)
             };
             open.leader().enable().map_err(failed)
         })
@@ -236,16 +238,17 @@ impl Source {
 
     fn close(&self, mut owner: Owner) {
         owner.disable();
-        owner.read(&self.layout, self.shape.counting, &mut self.owners.lock().totals);
+        owner.read(&self.event_set, self.schema.counting, &mut self.owners.lock().totals);
         // A clone that was being made just now may write until its parent is closed.
         owner.groups.clear();
-        self.lanes.iter().for_each(|lane| lane.lock().disown(&owner.writers));
+        self.readers.iter().for_each(|reader| reader.lock().disown(&owner.layouts));
     }
 
     /// Reads every group. This interrupts each CPU on which one is running.
     pub fn totals(&self) -> Totals {
         let Owners { open, totals, .. } = &mut *self.owners.lock();
-        open.values_mut().for_each(|owner| owner.read(&self.layout, self.shape.counting, totals));
+        open.values_mut()
+            .for_each(|owner| owner.read(&self.event_set, self.schema.counting, totals));
         if let Some(rejected) = self.filter.as_ref().and_then(KernelFilter::rejected) {
             totals.filtered = rejected;
         }
@@ -260,16 +263,17 @@ impl Source {
     /// The kernel tells of a loss only with a ring's next record, so this causes one: a thread
     /// goes to the CPU and renames itself.
     pub fn flush_loss_notices(&self) {
-        let cpus = self.lanes.iter().flat_map(|lane| {
-            let mut lane = lane.lock();
-            lane.drain();
-            lane.cpus_that_may_hide_loss()
+        let cpus = self.readers.iter().flat_map(|reader| {
+            let mut reader = reader.lock();
+            reader.drain();
+            reader.cpus_that_may_hide_loss()
         });
-        let (cpus, Some(writer)): (Vec<_>, _) = (cpus.collect(), self.shape.writers.first()) else {
+        let (cpus, Some(layout)): (Vec<_>, _) = (cpus.collect(), self.schema.layouts.first())
+        else {
             return;
         };
         let flags = AttrFlags::COMM | AttrFlags::SAMPLE_ID_ALL | AttrFlags::USE_CLOCKID;
-        let fields = writer.attr.fields & cgperf_record::Trailer::FIELDS;
+        let fields = layout.attr.fields & cgperf_record::Trailer::FIELDS;
         let attr = Attr { flags, fields, rate: Rate::Period(1), ..placeholder(0) };
         let write_on = |cpu: CpuId| -> io::Result<()> {
             cgperf_kernel::run_only_on(cpu)?;
@@ -277,7 +281,7 @@ impl Source {
             self.adopt(&event, cpu, 0)?;
             rustix::thread::set_name(c"cgperf-flush")?;
             let written = [event.id()?].into();
-            self.lanes.iter().for_each(|lane| lane.lock().disown(&written));
+            self.readers.iter().for_each(|reader| reader.lock().disown(&written));
             Ok(())
         };
         if !cpus.is_empty() {

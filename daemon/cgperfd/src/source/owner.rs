@@ -5,7 +5,7 @@ use cgperf_kernel::cgroup::CgroupPath;
 use cgperf_record::{CpuId, EventId};
 use hashbrown::{HashMap, HashSet};
 
-use crate::plan::{Layout, Role};
+use crate::plan::{EventSet, Role};
 
 /// The kernel refuses a group whose read would be larger.
 const MAX_READ_BYTES: usize = 16 << 10;
@@ -76,7 +76,7 @@ impl OpenGroup {
 
 pub struct Owner {
     pub groups: Vec<OpenGroup>,
-    pub writers: HashSet<EventId>,
+    pub layouts: HashSet<EventId>,
     is_thread: bool,
     cgroup: Option<CgroupPath>,
 }
@@ -99,7 +99,7 @@ fn scaled(count: u64, enabled: u64, running: u64) -> u64 {
 
 impl Owner {
     pub fn new(is_thread: bool, cgroup: Option<CgroupPath>) -> Self {
-        Self { groups: Vec::new(), writers: HashSet::new(), is_thread, cgroup }
+        Self { groups: Vec::new(), layouts: HashSet::new(), is_thread, cgroup }
     }
 
     pub fn disable(&self) {
@@ -108,11 +108,11 @@ impl Owner {
     }
 
     /// Adds what has been counted since the last call.
-    pub fn read(&mut self, layout: &Layout, scale: bool, totals: &mut Totals) {
+    pub fn read(&mut self, event_set: &EventSet, scale: bool, totals: &mut Totals) {
         let (mut buffer, mut rises) =
             ([0; MAX_READ_BYTES], vec![EventTotal::default(); totals.events.len()]);
         for open in &mut self.groups {
-            let group = &layout.groups[open.group];
+            let group = &event_set.groups[open.group];
             let read = match open.events[0].read(&mut buffer) {
                 Ok(Some(read)) => read,
                 Ok(None) => {

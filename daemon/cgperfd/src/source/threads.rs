@@ -14,7 +14,7 @@ use hashbrown::{HashMap, HashSet};
 
 use super::follower::Coverage;
 use super::{OwnerId, Part, Source, Target};
-use crate::refusal::{Cause, Refusal};
+use crate::error::{Cause, Error};
 use crate::tracker::{Lineage, LineageQueue};
 
 /// How long a doubtful child has to exit by itself.
@@ -45,8 +45,12 @@ pub struct ThreadCoverage {
 
 impl ThreadCoverage {
     pub fn new(source: &Arc<Source>, target: &Target, max_descriptors: usize) -> Self {
-        let each: usize =
-            source.layout.groups.iter().map(|group| group.cpus.len() * group.members.len()).sum();
+        let each: usize = source
+            .event_set
+            .groups
+            .iter()
+            .map(|group| group.cpus.len() * group.members.len())
+            .sum();
         let (families, members, doubtful, awaits_birth) = Default::default();
         Self {
             source: source.clone(),
@@ -112,7 +116,7 @@ impl ThreadCoverage {
         self.settle(parent, time);
     }
 
-    fn cover_threads(&mut self) -> Result<u64, Refusal> {
+    fn cover_threads(&mut self) -> Result<u64, Error> {
         if let Part::Process(_, family) = &self.target.part {
             // Its events are its own, so no sample needs the pids of those that have exited.
             family
@@ -160,7 +164,7 @@ impl ThreadCoverage {
         uncovered.into_iter().map(|tid| self.attach(tid).map(u64::from)).sum()
     }
 
-    fn attach(&mut self, tid: Tid) -> Result<bool, Refusal> {
+    fn attach(&mut self, tid: Tid) -> Result<bool, Error> {
         let Some(status) = procfs::status(tid) else { return Ok(false) };
         // A cgroup lists a thread before it is announced, for however long its parent is held up.
         // It runs only afterwards.
@@ -179,7 +183,7 @@ impl ThreadCoverage {
         }
         if self.families.len() >= self.max_families {
             let instead =
-                if self.source.shape.counting { "--cgroup-of" } else { "--attach cgroup" };
+                if self.source.schema.counting { "--cgroup-of" } else { "--attach cgroup" };
             let message = format!(
                 "the target's threads need more than limits.tasks_descriptors; raise it, or use {instead}"
             );
@@ -193,7 +197,7 @@ impl ThreadCoverage {
             {
                 return Ok(false);
             }
-            Err(error) => return Err(error.refusal),
+            Err(error) => return Err(error.error),
         };
         let opened = now();
         let asleep = procfs::status(tid).is_some_and(|status| matches!(status.state, 'S' | 'T'));
@@ -209,7 +213,7 @@ impl ThreadCoverage {
 }
 
 impl Coverage for ThreadCoverage {
-    fn scan(&mut self) -> Result<u64, Refusal> {
+    fn scan(&mut self) -> Result<u64, Error> {
         self.cover_threads()
     }
 

@@ -28,7 +28,7 @@ use namespace::MountedPart;
 pub use sideband::sideband_ring_bytes;
 use sideband::{News, Sideband};
 use threads::Chore;
-pub use world::World;
+pub use world::ProcessTable;
 
 use crate::collect::Collectors;
 use crate::config::Config;
@@ -52,7 +52,7 @@ pub type LineageQueue = Mutex<Vec<Lineage>>;
 const MAX_QUEUED_LINEAGE: usize = 1 << 18;
 
 pub struct Tracker {
-    pub world: Arc<Mutex<World>>,
+    pub world: Arc<Mutex<ProcessTable>>,
     pub symbolizer: Arc<Symbolizer>,
     /// Counts the times that a module came or went.
     pub kernel_changes: AtomicU64,

@@ -9,7 +9,7 @@ use cgperf_symbols::{Backing, Processes, Task, procfs};
 use hashbrown::HashMap;
 
 #[derive(Debug, Default)]
-pub struct World {
+pub struct ProcessTable {
     pub processes: Processes,
     /// Each with the last time that it was known to exist.
     pub cgroups: HashMap<CgroupId, (CgroupPath, Timestamp)>,
@@ -17,7 +17,7 @@ pub struct World {
     credentials: HashMap<(Tid, Timestamp), Credentials>,
 }
 
-impl World {
+impl ProcessTable {
     /// Records must come in time order. Returns a file that should be opened while it still can be.
     pub fn apply(&mut self, record: &Record<'_>, time: Timestamp) -> Option<Arc<Backing>> {
         if let Record::Cgroup { id, path } = *record {

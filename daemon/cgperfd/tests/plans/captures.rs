@@ -75,6 +75,6 @@ fn the_plan_yields_the_attr_that_each_recent_capture_holds() {
         // That recording also left out the kernel's.
         expected.flags -= A::EXCLUDE_CALLCHAIN_USER | A::EXCLUDE_CALLCHAIN_KERNEL;
         expected.fields.set(F::SPARE_WORD, expected.fields.contains(F::STACK_USER));
-        assert_eq!(comparable(&plan.layout.groups[0].members[0].attr), expected, "{name}");
+        assert_eq!(comparable(&plan.event_set.groups[0].members[0].attr), expected, "{name}");
     }
 }

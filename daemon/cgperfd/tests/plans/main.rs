@@ -8,7 +8,7 @@ use cgperf_kernel::{BranchUnit, Features, Host, Pmu, Privileges};
 use cgperf_proto::{Attach, FilterPlace, SessionSpec};
 use cgperf_record::{BranchFilter, SampleFields};
 use cgperfd::config::Config;
-use cgperfd::plan::{Circumstances, Load, Plan, Target, plan, with_preset};
+use cgperfd::plan::{Load, Plan, PlanContext, Target, plan, with_preset};
 
 const INTEL: &str = "cpu/type=4 cpu/format/event=config:0-7 cpu/format/umask=config:8-15 cpu/format/cmask=config:24-31 \
     cpu/format/ldlat=config1:0-15 cpu/events/mem-loads=event=0xcd,umask=0x1,ldlat=3 cpu/caps/branches=32 cpu/caps/max_precise=3";
@@ -54,7 +54,7 @@ fn plan_spec(host: &Host, spec: &SessionSpec) -> Result<Plan, String> {
         is_v2: true,
         ..Target::whole_host()
     };
-    let world = Circumstances {
+    let context = PlanContext {
         host,
         limits: &config.limits,
         target,
@@ -63,8 +63,8 @@ fn plan_spec(host: &Host, spec: &SessionSpec) -> Result<Plan, String> {
         bpf_obstacle: None,
     };
     with_preset(spec, &config.presets)
-        .and_then(|spec| plan(&spec, &world))
-        .map_err(|refusal| refusal.message)
+        .and_then(|spec| plan(&spec, &context))
+        .map_err(|error| error.message)
 }
 
 fn plan_on(host: &Host, yaml: &str) -> Result<Plan, String> {
@@ -92,7 +92,7 @@ fn the_manuals_filters_are_planned_into_the_kernel() {
                 .unwrap();
         assert_eq!(plan.filter_in, FilterPlace::Kernel, "{example}");
         assert_eq!(
-            plan.shape.writers[0].attr.fields.contains(SampleFields::DATA_SRC),
+            plan.schema.layouts[0].attr.fields.contains(SampleFields::DATA_SRC),
             spec.filter.contains("mem_"),
             "{example}"
         );
@@ -103,13 +103,13 @@ fn the_manuals_filters_are_planned_into_the_kernel() {
 fn a_hybrid_cpu_gets_the_event_on_each_core_type() {
     let plan = plan_on(&host_with(HYBRID), "events: instructions").unwrap();
     let placed: Vec<_> = plan
-        .layout
+        .event_set
         .groups
         .iter()
         .map(|group| (group.cpus.to_string(), group.members[0].attr.config[0]))
         .collect();
     assert_eq!(
-        (placed, plan.shape.events.len()),
+        (placed, plan.schema.events.len()),
         (vec![("4-7".into(), 7 << 32 | 1), ("0-3".into(), 4 << 32 | 1)], 1)
     );
 }
@@ -118,7 +118,7 @@ fn a_hybrid_cpu_gets_the_event_on_each_core_type() {
 fn tasks_mode_opens_only_the_cpusets_cpus_and_states_its_cost() {
     let plan = plan_on(&host_with(INTEL), "preset: ipc").unwrap();
     assert_eq!(
-        (plan.attach, plan.layout.groups[0].cpus.to_string()),
+        (plan.attach, plan.event_set.groups[0].cpus.to_string()),
         (Attach::Tasks, "2-5".into())
     );
     // Ten threads, four CPUs, two members and the context-switch reader; and a ring on each CPU.
@@ -164,7 +164,7 @@ fn the_plan_refuses_what_the_driver_would() {
         assert!(message.contains(reason), "{spec}: {message}");
     }
     let plan = plan_on(&counting, "events: '{cpu/branch-instructions,branch_type=call/,cpu/branch-misses,branch_type=counter/}'").unwrap();
-    let leader = &plan.shape.writers[0];
+    let leader = &plan.schema.layouts[0];
     assert_eq!(
         (leader.attr.branch_filter, &leader.branch_counters.as_ref().unwrap().1),
         (BranchFilter::CALL | BranchFilter::COUNTERS, &vec![1])
@@ -182,7 +182,7 @@ fn a_vendors_name_resolves_from_its_table() {
     };
     let plan = plan_on(&host, "events: mem_load_retired.l3_miss:pp").unwrap();
     assert_eq!(
-        (plan.shape.writers[0].attr.config[0], &*plan.shape.events[0].name),
+        (plan.schema.layouts[0].attr.config[0], &*plan.schema.events[0].name),
         (0x20d1, "mem_load_retired.l3_miss")
     );
 }
@@ -204,7 +204,7 @@ fn spe_is_opened_on_each_pmu_that_has_it_and_shared_however_it_is_spelt() {
         "events: 'arm_spe/load_filter=1,min_latency=50/', period: 5000, phys_data: true",
     )
     .unwrap();
-    let opened = plan.layout.groups.iter().filter(|group| group.is_spe()).map(|group| {
+    let opened = plan.event_set.groups.iter().filter(|group| group.is_spe()).map(|group| {
         let attr = &group.members[0].attr;
         (group.cpus.to_string(), attr.pmu.0, attr.config[0], attr.config[2], attr.rate_word())
     });
@@ -218,8 +218,8 @@ fn spe_is_opened_on_each_pmu_that_has_it_and_shared_however_it_is_spelt() {
     );
     let same = plan_on(&host, "events: 'ARM_SPE/min_latency=50,ts_enable,pa_enable,load_filter,period=4864/', filter: 'spe_event == retired'").unwrap();
     assert_eq!(
-        (same.layout, same.attach, same.filter_in),
-        (plan.layout, Attach::Shared, FilterPlace::Daemon)
+        (same.event_set, same.attach, same.filter_in),
+        (plan.event_set, Attach::Shared, FilterPlace::Daemon)
     );
 
     let refused = [
@@ -245,10 +245,10 @@ fn spe_is_opened_on_each_pmu_that_has_it_and_shared_however_it_is_spelt() {
 fn the_memory_preset_takes_what_the_host_has() {
     for (sysfs, pmu) in [(INTEL, "cpu"), (AMD, "ibs_op"), (&spe_pmu(0, "0-7"), "arm_spe_0")] {
         let plan = plan_on(&host_with(sysfs), "preset: memory").unwrap();
-        assert_eq!(plan.layout.groups[0].members[0].pmu.as_deref(), Some(pmu));
+        assert_eq!(plan.event_set.groups[0].members[0].pmu.as_deref(), Some(pmu));
         assert!(
-            plan.shape.writers[0].has_weights()
-                && plan.shape.writers[0]
+            plan.schema.layouts[0].has_weights()
+                && plan.schema.layouts[0]
                     .attr
                     .fields
                     .contains(SampleFields::DATA_SRC | SampleFields::PHYS_ADDR)
@@ -263,7 +263,7 @@ fn auto_unwinds_wherever_the_rings_and_one_cpu_allow() {
         let (host, config) =
             (Host { cpus: cpus.parse().unwrap(), ..host_with(INTEL) }, Config::default());
         let target = Target { quota_cpus, ..Target::whole_host() };
-        let world = Circumstances {
+        let context = PlanContext {
             host: &host,
             limits: &config.limits,
             target,
@@ -271,8 +271,8 @@ fn auto_unwinds_wherever_the_rings_and_one_cpu_allow() {
             declared: false,
             bpf_obstacle: None,
         };
-        let plan = plan(&serde_yaml::from_str(rate).unwrap(), &world).unwrap();
-        let bytes = plan.layout.groups[0].members[0].attr.user_stack_bytes;
+        let plan = plan(&serde_yaml::from_str(rate).unwrap(), &context).unwrap();
+        let bytes = plan.event_set.groups[0].members[0].attr.user_stack_bytes;
         assert_eq!(bytes == 0, plan.notes.iter().any(|note| note.contains("frame pointer")));
         bytes >> 10
     };
@@ -289,7 +289,7 @@ fn auto_unwinds_wherever_the_rings_and_one_cpu_allow() {
 fn only_clocks_and_hardware_events_have_a_frequency_by_default() {
     use cgperf_record::Rate::{Frequency, Period};
     let rate = |event| {
-        plan_on(&host_with(INTEL), &format!("events: {event}")).unwrap().shape.writers[0].attr.rate
+        plan_on(&host_with(INTEL), &format!("events: {event}")).unwrap().schema.layouts[0].attr.rate
     };
     assert_eq!(
         ["cycles", "task-clock", "page-faults", "context-switches"].map(rate),
@@ -306,7 +306,7 @@ fn a_process_with_many_threads_is_sampled_host_wide_only_at_a_low_rate() {
             kind: cgperfd::plan::TargetKind::Process,
             ..Target::whole_host()
         };
-        let world = Circumstances {
+        let context = PlanContext {
             host: &host,
             limits: &config.limits,
             target,
@@ -314,7 +314,7 @@ fn a_process_with_many_threads_is_sampled_host_wide_only_at_a_low_rate() {
             declared: false,
             bpf_obstacle: None,
         };
-        plan(&serde_yaml::from_str(spec).unwrap(), &world).unwrap().attach
+        plan(&serde_yaml::from_str(spec).unwrap(), &context).unwrap().attach
     };
     assert_eq!(
         ["frequency: 99", "frequency: 999", "events: page-faults"].map(attach),

@@ -6,7 +6,7 @@ use cgperf_record::{Address, CodeAddress, Hint};
 
 use super::{CodeIdentity, Symbolizer};
 use crate::binary::Source;
-use crate::cfi::{Recovery, Rules, UnwindTables};
+use crate::cfi::{RegisterRule, Rules, UnwindTables};
 use crate::elf::Elf;
 use crate::epilogue::infer_rules;
 use crate::go::GoFunction;
@@ -116,7 +116,7 @@ impl Symbolizer {
         };
         // With a return address alone in its frame, the way went on into another function.
         let has_own_frame = |rules: &Rules| {
-            rules.frame != crate::cfi::Formula::Register(text.machine.stack_pointer(), 8)
+            rules.frame != crate::cfi::CfaRule::Register(text.machine.stack_pointer(), 8)
         };
         let never_returns = !rules.as_ref().is_some_and(has_own_frame);
         if never_returns
@@ -162,7 +162,9 @@ impl Symbolizer {
         };
         match rules {
             // The rules of a fiber's first function say that it has no caller, too.
-            Some(rules) if rules.registers.contains(&(rules.return_address, Recovery::Lost)) => {
+            Some(rules)
+                if rules.registers.contains(&(rules.return_address, RegisterRule::Lost)) =>
+            {
                 let starts_thread =
                     text.machine.has_system_call(&text.around(address, THREAD_START_BYTES));
                 if starts_thread || elf.is_entry(address) {

@@ -1,7 +1,7 @@
 //! The registers that unwinding needs to know of.
 
 use super::Step;
-use crate::cfi::{Formula, Recovery, Rules};
+use crate::cfi::{CfaRule, RegisterRule, Rules};
 
 pub const REGISTERS: usize = 33;
 
@@ -59,9 +59,9 @@ impl Architecture {
     /// Where the frame pointer points, from the canonical frame address, if the rules keep one.
     pub(super) fn frame_record(&self, rules: &Rules) -> Option<i64> {
         let is_kept = self.link.is_some()
-            || matches!(rules.frame, Formula::Register(register, _) if usize::from(register) == self.frame);
-        rules.registers.iter().find_map(|(register, recovery)| match recovery {
-            Recovery::StoredAt(Formula::FromFrame(offset))
+            || matches!(rules.frame, CfaRule::Register(register, _) if usize::from(register) == self.frame);
+        rules.registers.iter().find_map(|(register, rule)| match rule {
+            RegisterRule::StoredAt(CfaRule::FromFrame(offset))
                 if is_kept && usize::from(*register) == self.frame =>
             {
                 Some(*offset)
@@ -80,7 +80,7 @@ impl Architecture {
                     .iter()
                     .find(|(register, _)| usize::from(*register) == self.frame);
                 saved.is_some_and(|(_, it)| {
-                    self.link.is_some() || *it == Recovery::StoredAt(Formula::FromFrame(-16))
+                    self.link.is_some() || *it == RegisterRule::StoredAt(CfaRule::FromFrame(-16))
                 })
             }
             other => matches!(other, Step::FramePointer | Step::GoFrame),

@@ -5,7 +5,7 @@ use gimli::{EvaluationResult, Value};
 
 use super::architecture::{Architecture, REGISTERS};
 use super::{MAX_FRAMES, Step};
-use crate::cfi::{Formula, Recovery, Rules};
+use crate::cfi::{CfaRule, RegisterRule, Rules};
 
 pub struct Registers {
     values: [u64; REGISTERS],
@@ -43,13 +43,13 @@ impl Walk<'_> {
     }
 
     #[inline]
-    fn value(&self, formula: &Formula, frame: Option<u64>) -> Option<u64> {
-        match formula {
-            Formula::Register(register, offset) => {
+    fn value(&self, value_rule: &CfaRule, frame: Option<u64>) -> Option<u64> {
+        match value_rule {
+            CfaRule::Register(register, offset) => {
                 Some(self.registers.get((*register).into())?.wrapping_add_signed(*offset))
             }
-            Formula::FromFrame(offset) => Some(frame?.wrapping_add_signed(*offset)),
-            Formula::Expression(code) => self.evaluate(code, frame),
+            CfaRule::FromFrame(offset) => Some(frame?.wrapping_add_signed(*offset)),
+            CfaRule::Expression(code) => self.evaluate(code, frame),
         }
     }
 
@@ -93,15 +93,15 @@ impl Walk<'_> {
             cpu.link.unwrap_or(cpu.instruction),
             cpu.link.filter(|_| is_interrupted).and_then(|link| self.registers.get(link)),
         ));
-        for (register, recovery) in &rules.registers {
-            let value = match recovery {
-                Recovery::StoredAt(formula) => match self.value(formula, Some(frame)) {
+        for (register, rule) in &rules.registers {
+            let value = match rule {
+                RegisterRule::StoredAt(value_rule) => match self.value(value_rule, Some(frame)) {
                     // An epilogue has taken it back from the stack already.
                     Some(place) if place < self.start && is_interrupted => continue,
                     place => place.and_then(|place| self.read(place)),
                 },
-                Recovery::Is(formula) => self.value(formula, Some(frame)),
-                Recovery::Lost => None,
+                RegisterRule::Is(value_rule) => self.value(value_rule, Some(frame)),
+                RegisterRule::Lost => None,
             };
             changes.push(((*register).into(), value));
         }

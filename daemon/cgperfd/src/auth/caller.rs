@@ -1,0 +1,184 @@
+//! What one caller may ask for.
+
+use std::fmt;
+
+use cgperf_history::Selector;
+use cgperf_kernel::cgroup::{CgroupPath, Hierarchy};
+use cgperf_profile::Key;
+use cgperf_proto::{self as api, SessionSpec};
+
+use crate::config::Role;
+use crate::error::{Cause, Error};
+use crate::plan::parse_filter;
+use crate::schema::Schema;
+
+/// A filter on these would find an address by bisection.
+const ADDRESS_TERMS: [&str; 3] = ["ip", "addr", "phys_addr"];
+
+#[derive(Clone, Debug)]
+pub struct Caller {
+    /// Such as `uid:0` or `certificate:alice`. Empty for the config.
+    pub name: String,
+    pub role: Role,
+    /// The subtrees that it is confined to.
+    pub cgroups: Vec<CgroupPath>,
+    pub is_remote: bool,
+}
+
+impl fmt::Display for Caller {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if self.is_config() { "the config" } else { &self.name })
+    }
+}
+
+/// Even the sums of a session with such a filter, or its spec, would give an address away.
+fn names_addresses(filter: &str) -> bool {
+    let filter = parse_filter(filter, "").ok().flatten();
+    filter
+        .is_some_and(|filter| filter.comparisons().any(|it| ADDRESS_TERMS.contains(&it.term.name)))
+}
+
+/// The cgroup outside which it profiles nothing.
+fn reach_of(session: &api::Session) -> CgroupPath {
+    let path = if session.reach.is_empty() { &session.cgroup } else { &session.reach };
+    CgroupPath::new(path).unwrap_or_else(CgroupPath::root)
+}
+
+impl Caller {
+    pub fn config() -> Self {
+        Self {
+            name: String::new(),
+            role: Role::Admin,
+            cgroups: vec![CgroupPath::root()],
+            is_remote: false,
+        }
+    }
+
+    pub fn is_config(&self) -> bool {
+        self.name.is_empty()
+    }
+
+    pub fn covers(&self, path: &CgroupPath) -> bool {
+        self.cgroups.iter().any(|top| top.contains(path))
+    }
+
+    pub fn is_confined(&self) -> bool {
+        !self.covers(&CgroupPath::root())
+    }
+
+    fn scope(&self) -> Vec<String> {
+        self.cgroups.iter().map(ToString::to_string).collect()
+    }
+
+    pub fn narrow(&self, selector: Selector) -> Selector {
+        if self.is_confined() { selector.and_within(self.scope()) } else { selector }
+    }
+
+    pub fn require(&self, role: Role, field: &'static str, what: &str) -> Result<(), Error> {
+        let message = || {
+            format!(
+                "{what} needs the role {role}, and {self} has {}; ask for a grant under `access` in the daemon's config",
+                self.role
+            )
+        };
+        (self.role >= role).then_some(()).ok_or_else(|| Cause::Privilege.at(field, message()))
+    }
+
+    pub fn check_cgroup(&self, path: &CgroupPath, field: &'static str) -> Result<(), Error> {
+        let message = || {
+            format!(
+                "{self} is confined to {}, and that reaches beyond; stay within, or ask for a wider grant",
+                self.scope().join(", ")
+            )
+        };
+        self.covers(path).then_some(()).ok_or_else(|| Cause::Privilege.at(field, message()))
+    }
+
+    /// For its sums, narrowed to the caller's cgroups.
+    pub fn check_sums(&self, session: &api::Session) -> Result<(), Error> {
+        match &session.spec {
+            // Anyone may have their own part of what the host gathers by itself.
+            Some(spec) if session.owner.is_empty() && !names_addresses(&spec.filter) => {
+                let top = reach_of(session);
+                if self.cgroups.iter().any(|own| top.contains(own)) {
+                    Ok(())
+                } else {
+                    self.check_session(session)
+                }
+            }
+            _ => self.check_session(session),
+        }
+    }
+
+    /// For all of it. A recording's cgroups are not this host's, so it counts as the root.
+    pub fn check_session(&self, session: &api::Session) -> Result<(), Error> {
+        self.check_cgroup(&reach_of(session), "name")?;
+        match &session.spec {
+            None => self.require(Role::Admin, "name", "a recording"),
+            Some(spec) if self.role < Role::Admin && names_addresses(&spec.filter) => {
+                self.require(Role::Admin, "name", "a session that names addresses")
+            }
+            Some(_) => Ok(()),
+        }
+    }
+
+    /// For stopping it.
+    pub fn check_control(&self, session: &api::Session) -> Result<(), Error> {
+        match session.owner.is_empty() {
+            true => {
+                self.require(Role::Admin, "name", "stopping a session that the config declares")
+            }
+            false => self.require(Role::Operator, "name", "stopping a session"),
+        }
+    }
+
+    pub fn check_filter(&self, text: &str, field: &'static str) -> Result<(), Error> {
+        if names_addresses(text) {
+            self.require(Role::Admin, field, "a filter on addresses")?;
+        }
+        let named = parse_filter(text, field)?.into_iter().flat_map(|filter| filter.cgroups);
+        named
+            .filter_map(|(typed, _)| Hierarchy::find().ok()?.parse_path(&typed).ok())
+            .try_for_each(|path| self.check_cgroup(&path, field))
+    }
+
+    /// `spec` must have its preset filled in.
+    pub fn check_spec(&self, spec: &SessionSpec) -> Result<(), Error> {
+        self.check_filter(&spec.filter, "spec.filter")?;
+        let exposing = [
+            (!spec.user_regs.is_empty(), "spec.user_regs", "sampling registers"),
+            (!spec.intr_regs.is_empty(), "spec.intr_regs", "sampling registers"),
+            (spec.user_stack_bytes.is_some(), "spec.user_stack_bytes", "keeping stack bytes"),
+            (spec.phys_data, "spec.phys_data", "sampling physical addresses"),
+            (spec.keep_samples, "spec.keep_samples", "keeping a recording"),
+        ];
+        exposing
+            .into_iter()
+            .filter(|(is_asked, ..)| *is_asked)
+            .try_for_each(|(_, field, what)| self.require(Role::Admin, field, what))
+    }
+
+    pub fn check_keys(&self, keys: &[Key], schema: &Schema) -> Result<(), Error> {
+        let payloads = schema
+            .events
+            .iter()
+            .flat_map(|event| &event.tracepoint)
+            .flat_map(|format| &format.fields);
+        keys.iter().map(Key::as_ref).try_for_each(|key| {
+            let is_payload =
+                !crate::digest::is_reserved(key) && payloads.clone().any(|field| field.name == key);
+            let role = match key {
+                _ if is_payload
+                    || ["field_", "phys_", "user_", "intr_"]
+                        .iter()
+                        .any(|prefix| key.starts_with(prefix)) =>
+                {
+                    Role::Admin
+                }
+                "addr" | "page" | "cacheline" => Role::Operator,
+                _ => Role::Viewer,
+            };
+            self.require(role, "by", &format!("the key `{key}`"))
+        })
+    }
+}

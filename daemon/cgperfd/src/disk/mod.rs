@@ -1,0 +1,6 @@
+//! The state directory.
+
+pub mod state;
+mod writer;
+
+pub use writer::{Disk, Written, outcome};

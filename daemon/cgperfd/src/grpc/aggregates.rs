@@ -1,0 +1,114 @@
+//! A session's sums, interval by interval.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use cgperf_profile::{Query, SymbolsOnly};
+use cgperf_proto::{self as api, State};
+use cgperf_record::{Pid, Tid};
+use tokio::sync::mpsc;
+use tokio::time::{Instant, MissedTickBehavior, interval_at};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::Status;
+
+use crate::auth::Caller;
+use crate::error::{Cause, Error, blocking};
+use crate::query::parse_keys;
+use crate::query::{Narrowing, Selection, session_of};
+use crate::session::Interval;
+use crate::sessions::Registry;
+use crate::sinks::stream::table_parts;
+
+const INTERVALS: std::ops::RangeInclusive<Duration> =
+    Duration::from_millis(10)..=Duration::from_secs(86_400);
+
+fn narrowed(narrowing: &Narrowing, Interval { table, within, mut so_far }: Interval) -> Interval {
+    let (table, within) = narrowing.apply((table, within));
+    if narrowing.is_part() {
+        // The session's own totals would tell of cgroups that were not asked for, or may not be seen.
+        so_far = api::Session {
+            start_unix_ns: so_far.start_unix_ns,
+            elapsed_ns: so_far.elapsed_ns,
+            gaps: so_far.gaps,
+            ..within.clone()
+        };
+    }
+    Interval { table, within, so_far }
+}
+
+pub fn follow(
+    registry: &Registry,
+    caller: &Caller,
+    request: &api::StreamAggregatesRequest,
+) -> Result<ReceiverStream<Result<api::StreamAggregatesResponse, Status>>, Error> {
+    let (session, selector) = (
+        session_of(registry, caller, &request.name)?,
+        registry.selector_for(caller, &request.target, request.pid)?,
+    );
+    if !request.target.trim().is_empty() {
+        registry.check_exists(caller, &request.target)?;
+    }
+    let keys = parse_keys(&request.by, &session.published().session.keys)?;
+    let symbols_only = if request.symbols_only { SymbolsOnly::All } else { SymbolsOnly::None };
+    let query = Query { keys, callers: request.callers, symbols_only, selects: None };
+    let selection = Selection {
+        cgroups: selector,
+        process: request.process.map(Pid),
+        thread: request.thread.map(Tid),
+    };
+    if let Some(id) =
+        request.process.or(request.thread).filter(|_| session.published().is_running())
+    {
+        // A mistyped pid must not look like an idle process.
+        registry.selector_for(caller, "", Some(id))?;
+    }
+    let narrowing = Arc::new(Narrowing::new(registry, caller, &session, query, selection)?);
+    let period = if request.interval_ns == 0 {
+        Duration::from_secs(1)
+    } else {
+        Duration::from_nanos(request.interval_ns)
+    };
+    if !INTERVALS.contains(&period) {
+        return Err(Cause::Invalid
+            .at("interval_ns", "the interval is out of range; give one from 10ms to 24h"));
+    }
+    let reading =
+        session.readers.clone().try_acquire_owned().map_err(|_| session.too_many_streams())?;
+    let tap = session.tap(narrowing.asked.clone(), false);
+    let (parts, queued) = mpsc::channel(1);
+    tokio::spawn(async move {
+        let _reading = reading;
+        let mut ticks = interval_at(Instant::now() + period, period);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        loop {
+            tokio::select! {
+                _ = ticks.tick() => {}
+                _ = session.ended() => {}
+                () = parts.closed() => return,
+            }
+            let (session, narrowing, tap) = (session.clone(), narrowing.clone(), tap.clone());
+            let next = move || Ok(narrowed(&narrowing, session.next_interval(&tap)));
+            let Interval { table, within, so_far } = match blocking(next).await {
+                Ok(interval) => interval,
+                Err(error) => return drop(parts.send(Err(error.into())).await),
+            };
+            let (is_last, start_elapsed_ns) =
+                (so_far.state() != State::Running, so_far.elapsed_ns - within.elapsed_ns);
+            for (table, session) in table_parts(table, so_far) {
+                let interval = session.as_ref().map(|_| within.clone());
+                let _ = parts
+                    .send(Ok(api::StreamAggregatesResponse {
+                        table: Some(table),
+                        session,
+                        start_elapsed_ns,
+                        interval,
+                    }))
+                    .await;
+            }
+            if is_last {
+                return;
+            }
+        }
+    });
+    Ok(ReceiverStream::new(queued))
+}

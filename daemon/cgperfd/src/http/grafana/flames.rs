@@ -1,0 +1,159 @@
+//! Merged stacks: as a flame graph's levels, as a comparison of two, or as pprof.
+
+use std::time::{Duration, SystemTime};
+
+use cgperf_profile::export::pprof_messages::Profile;
+use cgperf_profile::export::{CallTree, PprofOptions, pprof_message};
+use cgperf_profile::{Key, Stack, Table, Value};
+
+use super::{Querier, span_of};
+use crate::error::{Cause, Error};
+use crate::foreign::querier::v1::*;
+
+const DEFAULT_NODES: usize = 8192;
+const MAX_NODES: usize = 1 << 20;
+
+impl StackTraceSelector {
+    pub fn passes(&self, stack: &Stack) -> bool {
+        let from_root =
+            stack.frames().iter().rev().map(|frame| cgperf_profile::printable(&frame.name));
+        from_root
+            .take(self.call_site.len())
+            .eq(self.call_site.iter().map(|location| location.name.as_str()))
+    }
+}
+
+#[derive(Default)]
+struct Merged {
+    table: Table,
+    weight: Option<usize>,
+    session: cgperf_proto::Session,
+}
+
+impl Merged {
+    fn pprof(&self) -> Profile {
+        let start = SystemTime::UNIX_EPOCH + Duration::from_nanos(self.session.start_unix_ns);
+        let options = PprofOptions {
+            weight: self.weight,
+            start,
+            duration: Duration::from_nanos(self.session.elapsed_ns),
+            comments: &self.session.notes,
+        };
+        let mut profile = pprof_message(&self.table, &options);
+        // Grafana reads each sample's first value.
+        let column = self.weight.map_or(0, |event| event + 1);
+        profile.sample_type = profile.sample_type.get(column).copied().into_iter().collect();
+        profile.sample.iter_mut().for_each(|sample| {
+            sample.value = sample.value.get(column).copied().into_iter().collect()
+        });
+        Profile { default_sample_type: 0, ..profile }
+    }
+}
+
+/// The names, the levels, each side's total, and the largest weight of a node's own.
+fn flame(sides: &[&Merged], max_nodes: Option<i64>) -> (Vec<String>, Vec<Level>, [i64; 2], i64) {
+    let most = max_nodes
+        .filter(|most| *most != 0)
+        .map_or(DEFAULT_NODES, |most| (most as usize).min(MAX_NODES));
+    let tree =
+        CallTree::of(&sides.iter().map(|side| (&side.table, side.weight)).collect::<Vec<_>>())
+            .pruned(most, "other");
+    let (names, levels) = tree.levels();
+    let nodes = levels.iter().flat_map(|level| level.chunks(1 + 3 * sides.len()));
+    let max_self =
+        nodes.flat_map(|node| node.chunks_exact(3)).map(|side| side[2] as i64).max().unwrap_or(0);
+    let levels = levels
+        .into_iter()
+        .map(|level| Level { values: level.into_iter().map(|value| value as i64).collect() });
+    (names, levels.collect(), tree.totals().map(|total| total as i64), max_self)
+}
+
+impl Querier<'_> {
+    fn merge(self, asked: &SelectMergeStacktracesRequest) -> Result<Merged, Error> {
+        let Some((history, kind, selector)) =
+            self.choose(&asked.profile_type_id, &asked.label_selector)?
+        else {
+            return Ok(Merged::default());
+        };
+        let (mut table, session) = history.summarize(
+            span_of(asked.start, asked.end),
+            &cgperf_profile::Query::by(&[Key::STACK]),
+            &selector,
+        );
+        let (weight, call_site) = (
+            table.events.iter().position(|event| Some(&event.name) == kind.event.as_ref()),
+            asked.stack_trace_selector.clone().unwrap_or_default(),
+        );
+        let has_event = weight.is_some() == kind.event.is_some();
+        table.rows.retain(|row| {
+            has_event && matches!(&row.cells[..], [Value::Stack(stack)] if call_site.passes(stack))
+        });
+        Ok(Merged { table, weight, session })
+    }
+
+    pub fn merge_stacktraces(
+        self,
+        asked: SelectMergeStacktracesRequest,
+    ) -> Result<SelectMergeStacktracesResponse, Error> {
+        match asked.format() {
+            ProfileFormat::Tree | ProfileFormat::Dot => Err(Cause::Invalid
+                .at("", "cgperfd does not write that format; ask for a flame graph or pprof")),
+            ProfileFormat::Pprof => Ok(SelectMergeStacktracesResponse {
+                flamegraph: None,
+                pprof: Some(PprofProfile { profile: Some(self.merge(&asked)?.pprof()) }),
+            }),
+            ProfileFormat::Unspecified | ProfileFormat::Flamegraph => {
+                let (names, levels, [total, _], max_self) =
+                    flame(&[&self.merge(&asked)?], asked.max_nodes);
+                Ok(SelectMergeStacktracesResponse {
+                    flamegraph: (total > 0).then_some(FlameGraph {
+                        names,
+                        levels,
+                        total,
+                        max_self,
+                    }),
+                    pprof: None,
+                })
+            }
+        }
+    }
+
+    pub fn merge_profile(self, asked: SelectMergeProfileRequest) -> Result<Profile, Error> {
+        let SelectMergeProfileRequest {
+            profile_type_id,
+            label_selector,
+            start,
+            end,
+            max_nodes,
+            stack_trace_selector,
+        } = asked;
+        self.merge(&SelectMergeStacktracesRequest {
+            profile_type_id,
+            label_selector,
+            start,
+            end,
+            max_nodes,
+            stack_trace_selector,
+            format: 0,
+        })
+        .map(|merged| merged.pprof())
+    }
+
+    pub fn diff(self, asked: DiffRequest) -> Result<DiffResponse, Error> {
+        let (left, right) = (asked.left.unwrap_or_default(), asked.right.unwrap_or_default());
+        let (names, levels, [left_ticks, right_ticks], max_self) = flame(
+            &[&self.merge(&left)?, &self.merge(&right)?],
+            left.max_nodes.max(right.max_nodes),
+        );
+        Ok(DiffResponse {
+            flamegraph: Some(FlameGraphDiff {
+                names,
+                levels,
+                total: left_ticks.saturating_add(right_ticks),
+                max_self,
+                left_ticks,
+                right_ticks,
+            }),
+        })
+    }
+}

@@ -1,0 +1,44 @@
+//! Answers what Grafana asks of a Pyroscope data source, from the history.
+
+mod connect;
+mod flames;
+mod labels;
+mod render;
+mod types;
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::routing::{get, post};
+use cgperf_history::{Span, UnixMs};
+
+pub use connect::connect_error;
+
+use crate::auth::Caller;
+use crate::sessions::Registry;
+
+/// One caller's view of the history.
+#[derive(Clone, Copy)]
+struct Querier<'a> {
+    registry: &'a Registry,
+    caller: &'a Caller,
+}
+
+/// Calls without times get the last hour.
+fn span_of(start: i64, end: i64) -> Span {
+    let an_hour_ago = UnixMs::now().minus(std::time::Duration::from_hours(1));
+    Span {
+        start: if start <= 0 && end <= 0 { an_hour_ago } else { UnixMs(start.max(0) as u64) },
+        end: if end > 0 { UnixMs(end as u64) } else { crate::query::present() },
+    }
+}
+
+pub fn routes() -> Router<Arc<Registry>> {
+    Router::new()
+        .route(
+            "/querier.v1.QuerierService/{method}",
+            post(connect::call).layer(tower_http::decompression::RequestDecompressionLayer::new()),
+        )
+        .route("/pyroscope/render", get(render::single))
+        .route("/pyroscope/render-diff", get(render::double))
+}

@@ -1,0 +1,121 @@
+//! Pyroscope's older GET queries, which Profiles Drilldown still makes.
+
+use std::sync::Arc;
+
+use axum::Extension;
+use axum::extract::{Query, State};
+use axum::response::Response;
+use cgperf_history::UnixMs;
+use serde_json::{Value as Json, json};
+
+use super::Querier;
+use crate::auth::Caller;
+use crate::error::{Cause, Error};
+use crate::foreign::querier::v1::{DiffRequest, Level, SelectMergeStacktracesRequest};
+use crate::http::page::{Parameters, json_response};
+use crate::sessions::Registry;
+
+/// `now`, `now-1h`, or seconds or milliseconds since 1970.
+fn time_of(typed: &str) -> Result<i64, Error> {
+    let relative = || {
+        Some(
+            UnixMs::now()
+                .minus(cgperf_proto::text::duration::parse(typed.strip_prefix("now-")?).ok()?)
+                .0 as i64,
+        )
+    };
+    match typed.parse() {
+        Ok(seconds @ 0..10_000_000_000) => Ok(1000 * seconds),
+        Ok(milliseconds) => Ok(milliseconds),
+        Err(_) if ["", "now"].contains(&typed) => Ok(0),
+        Err(_) => relative().ok_or_else(|| {
+            Cause::Invalid.at(
+                "",
+                format!(
+                    "`{typed}` is not a time; give milliseconds since 1970, or one like now-1h"
+                ),
+            )
+        }),
+    }
+}
+
+fn request(
+    given: &Parameters,
+    [query, from, until]: [&str; 3],
+) -> Result<SelectMergeStacktracesRequest, Error> {
+    if !["", "json"].contains(&given.text("format")) {
+        return Err(Cause::Invalid.at("", "cgperfd does not write that format; use format=json"));
+    }
+    let (id, selector) =
+        given.text(query).split_at(given.text(query).find('{').unwrap_or(given.text(query).len()));
+    let (start, end, max_nodes) = (
+        time_of(given.text(from))?,
+        time_of(given.text(until))?,
+        given.number("max-nodes")?.or(given.number("maxNodes")?),
+    );
+    Ok(SelectMergeStacktracesRequest {
+        profile_type_id: id.into(),
+        label_selector: selector.into(),
+        start,
+        end,
+        max_nodes,
+        ..Default::default()
+    })
+}
+
+fn flamebearer(
+    id: &str,
+    format: &str,
+    (names, levels): (Vec<String>, Vec<Level>),
+    total: i64,
+    max_self: i64,
+) -> Json {
+    let levels: Vec<_> = levels.into_iter().map(|level| level.values).collect();
+    let rate = if id.split(':').nth(2) == Some("nanoseconds") { 1_000_000_000 } else { 100 };
+    json!({
+        "version": 1,
+        "flamebearer": {"names": names, "levels": levels, "numTicks": total, "maxSelf": max_self},
+        "metadata": {"format": format, "name": id.split(':').nth(1), "units": "samples", "sampleRate": rate, "spyName": "cgperf"},
+    })
+}
+
+pub async fn single(
+    State(registry): State<Arc<Registry>>,
+    Extension(caller): Extension<Caller>,
+    Query(given): Query<Parameters>,
+) -> Result<Response, Error> {
+    let asked = request(&given, ["query", "from", "until"])?;
+    let id = asked.profile_type_id.clone();
+    let answer = crate::query::run(&registry, move |registry| {
+        Querier { registry, caller: &caller }.merge_stacktraces(asked)
+    });
+    let graph = answer.await?.flamegraph.unwrap_or_default();
+    Ok(json_response(&flamebearer(
+        &id,
+        "single",
+        (graph.names, graph.levels),
+        graph.total,
+        graph.max_self,
+    )))
+}
+
+pub async fn double(
+    State(registry): State<Arc<Registry>>,
+    Extension(caller): Extension<Caller>,
+    Query(given): Query<Parameters>,
+) -> Result<Response, Error> {
+    let (left, right) = (
+        request(&given, ["leftQuery", "leftFrom", "leftUntil"])?,
+        request(&given, ["rightQuery", "rightFrom", "rightUntil"])?,
+    );
+    let id = left.profile_type_id.clone();
+    let answer = crate::query::run(&registry, move |registry| {
+        Querier { registry, caller: &caller }
+            .diff(DiffRequest { left: Some(left), right: Some(right) })
+    });
+    let graph = answer.await?.flamegraph.unwrap_or_default();
+    let mut json =
+        flamebearer(&id, "double", (graph.names, graph.levels), graph.total, graph.max_self);
+    (json["leftTicks"], json["rightTicks"]) = (graph.left_ticks.into(), graph.right_ticks.into());
+    Ok(json_response(&json))
+}

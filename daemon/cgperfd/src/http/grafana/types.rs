@@ -1,0 +1,119 @@
+//! Profile types: one for each event of each session with history, and one for its samples.
+
+use cgperf_history::Selector;
+use cgperf_profile::Text;
+use cgperf_profile::export::sample_types;
+
+use super::Querier;
+use crate::error::{Cause, Error};
+use crate::foreign::querier::v1::{ProfileType, ProfileTypesRequest, ProfileTypesResponse};
+use crate::query::{HistoryReader, always_on, profile_name};
+
+pub struct Kind {
+    pub described: ProfileType,
+    /// `None` for samples.
+    pub event: Option<Text>,
+}
+
+impl<'a> Querier<'a> {
+    pub fn histories(self) -> Vec<(HistoryReader<'a>, Vec<Kind>)> {
+        let always_on = always_on(self.registry);
+        let kinds = |history: HistoryReader<'a>| {
+            let (columns, is_counting) = history.columns();
+            let (name, events) = (
+                profile_name(&history.name, always_on.as_ref() == Some(&history.name), &columns),
+                columns.into_iter().map(|it| it.event).collect::<Vec<_>>(),
+            );
+            let types = sample_types(&events);
+            let (period_type, period_unit) = types.first()?.clone();
+            let kind = |((sample_type, sample_unit), event): ((String, &str), Option<Text>)| {
+                let id = format!("{name}:{sample_type}:{sample_unit}:{period_type}:{period_unit}");
+                let described = ProfileType {
+                    id,
+                    name: name.clone(),
+                    sample_type,
+                    sample_unit: sample_unit.into(),
+                    period_type: period_type.clone(),
+                    period_unit: period_unit.into(),
+                };
+                Kind { described, event }
+            };
+            let samples = (!is_counting).then(|| (("samples".to_owned(), "count"), None));
+            Some((
+                history,
+                types
+                    .into_iter()
+                    .zip(events.into_iter().map(|event| Some(event.name)))
+                    .chain(samples)
+                    .map(kind)
+                    .collect(),
+            ))
+        };
+        HistoryReader::all(self.registry, self.caller).into_iter().filter_map(kinds).collect()
+    }
+
+    pub fn profile_types(self, _: ProfileTypesRequest) -> ProfileTypesResponse {
+        ProfileTypesResponse {
+            profile_types: self
+                .histories()
+                .into_iter()
+                .flat_map(|(_, kinds)| kinds)
+                .map(|kind| kind.described)
+                .collect(),
+        }
+    }
+
+    pub fn selector(self, typed: &str) -> Result<Selector, Error> {
+        Ok(self.caller.narrow(typed.parse().map_err(|why| Cause::Invalid.at("", why))?))
+    }
+
+    /// `None` for a type that this host lacks, since one dashboard serves many hosts.
+    pub fn choose(
+        self,
+        id: &str,
+        typed: &str,
+    ) -> Result<Option<(HistoryReader<'a>, Kind, Selector)>, Error> {
+        if id.split(':').count() != 5 {
+            return Err(Cause::Invalid.at("", format!("`{id}` is not a profile type; give one like process_cpu:cpu:nanoseconds:cpu:nanoseconds")));
+        }
+        let mut selector = self.selector(typed)?;
+        let of_type = TypeSelector::split_from(&mut selector);
+        let find = |(history, kinds): (_, Vec<Kind>)| {
+            Some((
+                history,
+                kinds
+                    .into_iter()
+                    .find(|kind| kind.described.id == id.trim() && of_type.passes(kind))?,
+            ))
+        };
+        Ok(self
+            .histories()
+            .into_iter()
+            .find_map(find)
+            .map(|(history, kind)| (history, kind, selector)))
+    }
+}
+
+/// The matchers of labels that come from the profile type.
+pub struct TypeSelector([Selector; 2]);
+
+impl Kind {
+    pub fn labels(&self) -> [(&'static str, &str); 2] {
+        [("__name__", &self.described.name), ("__profile_type__", &self.described.id)]
+    }
+}
+
+impl TypeSelector {
+    pub fn split_from(selector: &mut Selector) -> Self {
+        Self(["__name__", "__profile_type__"].map(|label| selector.split_off(label)))
+    }
+
+    pub fn passes(&self, kind: &Kind) -> bool {
+        let labels = kind
+            .labels()
+            .into_iter()
+            .map(|(name, value)| (cgperf_profile::Key::fixed(name), value.into()))
+            .collect();
+        self.0.iter().all(|selector| selector.matches(&labels))
+    }
+}

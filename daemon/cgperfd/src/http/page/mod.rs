@@ -1,0 +1,71 @@
+//! The page, its data, and profiles for scrapers.
+
+mod pprof;
+mod view;
+
+use std::collections::BTreeMap;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use axum::Router;
+use axum::http::header;
+use axum::response::{Html, IntoResponse, Response};
+use axum::routing::get;
+use serde_json::Value as Json;
+
+use crate::auth::Caller;
+use crate::error::{Cause, Error};
+use crate::sessions::Registry;
+
+#[derive(serde::Deserialize)]
+#[serde(transparent)]
+pub struct Parameters(BTreeMap<String, String>);
+
+impl Parameters {
+    pub fn text(&self, name: &str) -> &str {
+        self.0.get(name).map_or("", |value| value.trim())
+    }
+
+    pub fn number<T: FromStr>(&self, name: &str) -> Result<Option<T>, Error> {
+        let parsed =
+            Some(self.text(name)).filter(|text| !text.is_empty()).map(str::parse).transpose();
+        parsed.map_err(|_| {
+            Cause::Invalid.at("", format!("`{name}` is out of range; give a whole number"))
+        })
+    }
+
+    /// The one named, or the always-on session, or any that the caller may see, running ones first.
+    fn session(&self, registry: &Registry, caller: &Caller) -> Result<String, Error> {
+        let any = || {
+            registry
+                .visible_to(caller)
+                .iter()
+                .min_by_key(|it| (it.schema.counting, !it.published().is_running()))
+                .map(|it| it.name.clone())
+        };
+        crate::query::name_of(registry, self.text("session")).or_else(|error| any().ok_or(error))
+    }
+}
+
+pub fn json_response(json: &Json) -> Response {
+    (
+        [(header::CONTENT_TYPE, "application/json"), (header::CACHE_CONTROL, "no-store")],
+        json.to_string(),
+    )
+        .into_response()
+}
+
+async fn page() -> impl IntoResponse {
+    let policy = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; img-src data:; frame-ancestors 'none'";
+    (
+        [(header::CONTENT_SECURITY_POLICY, policy), (header::REFERRER_POLICY, "no-referrer")],
+        Html(cgperf_profile::export::page(&Json::Null)),
+    )
+}
+
+pub fn routes() -> Router<Arc<Registry>> {
+    Router::new()
+        .route("/", get(page))
+        .route("/api/view", get(view::show))
+        .route("/debug/pprof/profile", get(pprof::profile))
+}

@@ -1,0 +1,144 @@
+//! What the page draws. `page.js` describes the fields.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Extension;
+use axum::extract::{Query, State};
+use axum::response::Response;
+use cgperf_history::{Selector, Span, UnixMs};
+use cgperf_profile::{Key, SymbolsOnly, export};
+use cgperf_proto::text::Named;
+use serde_json::{Value as Json, json};
+
+use super::{Parameters, json_response};
+use crate::auth::Caller;
+use crate::error::{Cause, Error};
+use crate::query::{self, HistoryReader, Question, Selection, Timeline};
+use crate::sessions::Registry;
+use crate::sinks::history::WINDOW;
+
+const BARS: u32 = 120;
+
+fn range(given: &Parameters) -> Result<Span, Error> {
+    let (last, end) =
+        (Duration::from_mins(given.number::<u32>("last")?.unwrap_or(15).into()), UnixMs::now());
+    let span = Span {
+        start: given.number("since")?.map_or(end.minus(last), UnixMs),
+        end: given.number("until")?.map_or(end, UnixMs).min(end),
+    };
+    // Windows are read whole.
+    let span = Span {
+        start: span.start.floor(WINDOW),
+        end: span.end.plus(WINDOW - Duration::from_millis(1)).floor(WINDOW),
+    };
+    (span.start < span.end)
+        .then_some(span)
+        .ok_or_else(|| Cause::Invalid.at("", "the range is empty; choose another"))
+}
+
+fn timeline(
+    history: &HistoryReader<'_>,
+    span: Span,
+    selector: &Selector,
+    event: Option<&str>,
+) -> Result<Json, Error> {
+    let step = WINDOW.mul_f64(span.length().div_duration_f64(WINDOW * BARS).ceil());
+    let (mut timeline, mut values) = (
+        Timeline::new(span, step, Vec::new()),
+        vec![0.0; span.length().div_duration_f64(step).ceil() as usize],
+    );
+    history
+        .read(span, |window| timeline.add(&window, event, |entry| selector.matches(&entry.task)));
+    for (index, sum) in timeline.largest_first()?.into_iter().flat_map(|(_, steps)| steps) {
+        values.get_mut(index as usize).into_iter().for_each(|value| *value = sum);
+    }
+    Ok(
+        json!({"since": span.start.0, "until": span.end.0, "step": step.as_millis() as u64, "values": values}),
+    )
+}
+
+fn view(registry: &Registry, caller: &Caller, given: &Parameters) -> Result<Json, Error> {
+    let (name, service) = (given.session(registry, caller)?, given.text("service"));
+    let session = registry.find(&name);
+    // An earlier session may have left history under the name.
+    let history = HistoryReader::of(registry, caller, &name)
+        .ok()
+        .filter(|_| session.as_ref().is_none_or(|it| it.published().services.is_some()));
+    let span = history.as_ref().map(|_| range(given)).transpose()?;
+    let has = |key: &Key| {
+        span.is_some()
+            || session
+                .as_ref()
+                .is_none_or(|it| it.published().session.keys.contains(&key.to_string()))
+    };
+    let ask = |keys: &[Key], selector: &Selector| {
+        let by = keys.iter().filter(|key| has(key)).map(Key::to_string).collect();
+        Question {
+            name: name.clone(),
+            by,
+            callers: false,
+            symbols_only: SymbolsOnly::None,
+            selection: Selection::of_cgroups(selector.clone()),
+            span,
+        }
+        .ask(registry, caller)
+    };
+    let everything = caller.narrow(Selector::default());
+    let chosen = if service.is_empty() {
+        everything.clone()
+    } else {
+        everything.clone().and_equals(Key::SERVICE.as_ref(), service)
+    };
+    let (table, mut status) =
+        ask(&[Key::SERVICE, Key::COMM, Key::STACK][usize::from(!service.is_empty())..], &chosen)?;
+    let named = table.events.iter().position(|event| *event.name == *given.text("event"));
+    let weight =
+        named.or((given.text("event") != "samples" && !table.events.is_empty()).then_some(0));
+    let event = weight.map(|event| &*table.events[event].name);
+
+    let mut services =
+        if has(&Key::SERVICE) { ask(&[Key::SERVICE], &everything)?.0 } else { Default::default() };
+    let of_services = services.events.iter().position(|known| Some(&*known.name) == event);
+    services.sort(of_services);
+    let stored =
+        HistoryReader::all(registry, caller).into_iter().map(|history| (history.name, "history"));
+    let readable = registry
+        .all()
+        .into_iter()
+        .map(|it| it.published())
+        .filter(|it| caller.check_sums(&it.session).is_ok());
+    let sessions: std::collections::BTreeMap<_, _> = stored
+        .chain(readable.map(|it| (it.session.name.clone(), it.session.state().name())))
+        .collect();
+
+    status.notes.extend(table.too_few_samples(weight));
+    let mut view = export::view(&table, weight, given.text("searchable") == "true");
+    view["title"] =
+        format!("{} on {}", if service.is_empty() { &name } else { service }, registry.host.name)
+            .into();
+    view["timeline"] = history
+        .zip(span)
+        .map(|(history, span)| timeline(&history, span, &chosen, event))
+        .transpose()?
+        .into();
+    view["services"] = services
+        .rows
+        .iter()
+        .map(|row| json!([row.cells[0].to_string(), row.own.weight(of_services)]))
+        .collect();
+    view["events"] = table.events.iter().map(|event| &*event.name).collect();
+    view["sessions"] = json!(sessions.into_iter().collect::<Vec<_>>());
+    (view["accounting"], view["notes"], view["session"]) =
+        (json!(status.accounting), status.notes.into(), name.into());
+    Ok(view)
+}
+
+pub async fn show(
+    State(registry): State<Arc<Registry>>,
+    Extension(caller): Extension<Caller>,
+    Query(given): Query<Parameters>,
+) -> Result<Response, Error> {
+    query::run(&registry, move |registry| Ok(json_response(&view(registry, &caller, &given)?)))
+        .await
+}

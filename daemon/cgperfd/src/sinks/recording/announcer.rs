@@ -1,0 +1,108 @@
+//! Writes the side-band records that a sample needs, just before the first sample that does.
+//!
+//! The real ones are the whole host's, and would tell a file's reader about other cgroups.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Weak};
+
+use cgperf_profile::Text;
+use cgperf_record::perf_data::write::{Bytes, Stamp};
+use cgperf_record::{Address, CgroupId, Mapping, Pid, Privilege, Tid};
+use cgperf_symbols::{AddressSpace, Layer, RecordedFiles, Region, Symbolizer};
+use hashbrown::{HashMap, HashSet};
+
+use crate::digest::{NamedSample, Resolver};
+
+/// Beyond this many, all are forgotten and announced again.
+const MAX_TASKS: usize = 1 << 14;
+
+#[derive(Default)]
+struct Process {
+    space: Weak<AddressSpace>,
+    /// The last image seen, and how many of its regions have been looked at.
+    image: (u64, usize),
+    /// Each announced mapping's end, file offset and path.
+    mapped: BTreeMap<Address, (Address, u64, Box<[u8]>)>,
+}
+
+#[derive(Default)]
+pub struct Announcer {
+    processes: HashMap<Pid, Process>,
+    comms: HashMap<(Pid, Tid), Text>,
+    cgroups: HashSet<CgroupId>,
+}
+
+impl Process {
+    fn announce(
+        &mut self,
+        (layer, region): &(Layer, Region),
+        stamp: Stamp,
+        (symbolizer, files): (&Symbolizer, &RecordedFiles),
+        out: &mut Bytes,
+    ) {
+        let (backing, offset) = (&region.backing, region.offset_of(region.start));
+        let entry = (region.end, offset.0, backing.path_bytes.clone());
+        if self.mapped.get(&region.start) == Some(&entry) {
+            return;
+        }
+        while let Some((&start, _)) =
+            self.mapped.range(..region.end).next_back().filter(|(_, (end, ..))| *end > region.start)
+        {
+            self.mapped.remove(&start);
+        }
+        self.mapped.insert(region.start, entry);
+        let executable = *layer == Layer::Code;
+        let build_id =
+            executable.then(|| symbolizer.build_id(backing)).flatten().map(|id| id.to_bytes());
+        if executable {
+            symbolizer.lend(backing, files);
+        }
+        let mapping = Mapping {
+            pid: stamp.task.0,
+            tid: stamp.task.1,
+            start: region.start,
+            length: region.end.0 - region.start.0,
+            offset,
+            executable,
+            inode: backing.inode,
+            build_id: build_id.as_deref(),
+            path: if &*backing.path_bytes == b"[anon]" { b"//anon" } else { &backing.path_bytes },
+        };
+        out.mapping(&mapping, Privilege::User, stamp);
+    }
+}
+
+impl Announcer {
+    pub fn announce(
+        &mut self,
+        named: &NamedSample<'_>,
+        stamp: Stamp,
+        resolver: &Resolver,
+        files: &RecordedFiles,
+        out: &mut Bytes,
+    ) {
+        if self.comms.len() > MAX_TASKS {
+            *self = Self::default();
+        }
+        if let (Some(id), Some(path)) = (named.sample.cgroup, &named.task.cgroup)
+            && self.cgroups.insert(id)
+        {
+            out.cgroup(id, path.to_string().as_bytes(), stamp);
+        }
+        let image = resolver.image(named.image);
+        let process = self.processes.entry(stamp.task.0).or_default();
+        let is_new_program = process.space.as_ptr() != Arc::as_ptr(&image.space);
+        if is_new_program {
+            *process = Process { space: Arc::downgrade(&image.space), ..Process::default() };
+        }
+        if is_new_program || self.comms.get(&stamp.task) != Some(&named.task.comm) {
+            self.comms.insert(stamp.task, named.task.comm.clone());
+            out.comm(&named.task.comm, is_new_program, stamp);
+        }
+        let seen = if process.image.0 == image.serial { process.image.1 } else { 0 };
+        process.image = (image.serial, image.used_regions.len());
+        image.used_regions[seen..]
+            .iter()
+            .for_each(|region| process.announce(region, stamp, (&resolver.symbolizer, files), out));
+    }
+}
