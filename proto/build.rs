@@ -19,6 +19,22 @@ const OPTIONAL: [(&str, &str); 5] = [
     ),
 ];
 
+/// The names of `Accounting`'s plain numbers, and the numbers in that order.
+fn list_counts(names: &[&str]) -> String {
+    let size = names.len();
+    let each =
+        |prefix: &str| names.iter().map(|name| format!("{prefix}{name},")).collect::<String>();
+    format!(
+        "impl Accounting {{
+            pub const COUNTS: [&str; {size}] = {names:?};
+            fn counts(&self) -> [u64; {size}] {{ [{}] }}
+            fn counts_mut(&mut self) -> [&mut u64; {size}] {{ [{}] }}
+        }}",
+        each("self."),
+        each("&mut self."),
+    )
+}
+
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=cgperf");
     let files = protox::compile(["cgperf/v1/service.proto"], ["."])?;
@@ -40,6 +56,12 @@ fn main() -> Result<(), Box<dyn Error>> {
     for message in files.file.iter().flat_map(|file| &file.message_type) {
         if !PLAIN.split_whitespace().any(|name| name == message.name()) {
             continue;
+        }
+        if message.name() == "Accounting" {
+            let numbers =
+                message.field.iter().filter(|it| it.r#type().as_str_name() == "TYPE_UINT64");
+            let names: Vec<_> = numbers.map(|field| field.name()).collect();
+            std::fs::write(out.join("counts.rs"), list_counts(&names))?;
         }
         for field in &message.field {
             let mut options = Vec::new();

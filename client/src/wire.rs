@@ -35,8 +35,13 @@ impl Code {
                 line: at.line,
                 function_line: at.function_line,
             });
-            Frame::new(dso.clone(), frame.offset, Some(frame.function.into()), frame.kernel)
-                .with_source(source, frame.inlined)
+            Frame::new(
+                dso.clone(),
+                frame.offset,
+                Some(frame.function.into()),
+                cgperf_profile::FrameKind::of(dso, frame.kernel),
+            )
+            .with_source(source, frame.inlined)
         };
         let frames: Vec<_> = tables.frames.into_iter().map(frame).map(Arc::new).collect();
         let stack = |stack: &api::Stack| {

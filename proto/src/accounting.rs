@@ -2,64 +2,24 @@
 
 use crate::Accounting;
 
+include!(concat!(env!("OUT_DIR"), "/counts.rs"));
+
 impl Accounting {
-    fn counts(&mut self) -> [&mut u64; 21] {
-        let Self {
-            samples,
-            lost,
-            source_lost,
-            filtered,
-            pmu_throttled,
-            pmu_dropped,
-            stream_dropped,
-            folded,
-            foreign,
-            undecided,
-            malformed,
-            sideband_lost,
-            late_threads,
-            readings_lost,
-            spool_dropped,
-            aux_truncated,
-            aux_collisions,
-            aux_partial,
-            aux_unknown_packets,
-            truncated_stacks,
-            history_dropped,
-            counted: _,
-            unattributed: _,
-            running: _,
-            not_counted: _,
-            streams: _,
-        } = self;
-        [
-            samples,
-            lost,
-            source_lost,
-            filtered,
-            pmu_throttled,
-            pmu_dropped,
-            stream_dropped,
-            folded,
-            foreign,
-            undecided,
-            malformed,
-            sideband_lost,
-            late_threads,
-            readings_lost,
-            spool_dropped,
-            aux_truncated,
-            aux_collisions,
-            aux_partial,
-            aux_unknown_packets,
-            truncated_stacks,
-            history_dropped,
-        ]
+    /// 0 for a name that is not among [`Self::COUNTS`].
+    pub fn count(&self, name: &str) -> u64 {
+        let place = Self::COUNTS.iter().position(|known| *known == name);
+        place.map_or(0, |place| self.counts()[place])
+    }
+
+    pub fn set_count(&mut self, name: &str, count: u64) {
+        if let Some(place) = Self::COUNTS.iter().position(|known| *known == name) {
+            *self.counts_mut()[place] = count;
+        }
     }
 
     fn combine(&mut self, other: &Self, combine: fn(u64, u64) -> u64) {
-        for (count, others) in self.counts().into_iter().zip(other.clone().counts()) {
-            *count = combine(*count, *others);
+        for (count, others) in self.counts_mut().into_iter().zip(other.counts()) {
+            *count = combine(*count, others);
         }
         for (counts, others) in
             [(&mut self.counted, &other.counted), (&mut self.unattributed, &other.unattributed)]

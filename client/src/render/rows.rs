@@ -94,7 +94,7 @@ pub fn grid(table: &Table, weight: Option<usize>, limit: usize) -> Grid {
 }
 
 pub fn frame_json(frame: &Frame) -> Json {
-    let mut json = json!({"function": *frame.name, "dso": *frame.dso.path, "offset": format!("{:#x}", frame.offset), "kernel": frame.kernel});
+    let mut json = json!({"function": *frame.name, "dso": *frame.dso.path, "offset": format!("{:#x}", frame.offset), "kernel": frame.is_kernel()});
     frame.dso.build_id.iter().for_each(|id| json["build_id"] = (**id).into());
     if let Some(source) = frame.source.as_ref().filter(|source| source.line > 0) {
         (json["file"], json["line"]) = ((*source.file).into(), source.line.into());

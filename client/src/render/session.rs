@@ -2,7 +2,7 @@
 
 use std::io;
 
-use cgperf_profile::printable;
+use cgperf_profile::{Counter, printable};
 use cgperf_proto::text::Named;
 use cgperf_proto::{self as api, Attach};
 
@@ -25,34 +25,25 @@ pub fn task_of(session: &api::Session) -> Option<String> {
 /// What became of the samples. The rarer reasons appear only when they apply.
 pub fn accounting(session: &api::Session) -> String {
     let it = session.accounting.clone().unwrap_or_default();
-    let samples = !is_counting(session);
-    let parts = [
-        (it.samples, "samples", samples),
-        (it.lost, "lost", samples),
-        (it.source_lost, "lost on the shared ring", samples && session.attach() == Attach::Shared),
-        (it.filtered, "filtered", session.filter_in != 0),
-        (it.pmu_throttled, "throttled by the PMU", samples),
-        (it.stream_dropped, "dropped by streams", samples),
-        (it.folded, "folded into [other]", false),
-        (it.truncated_stacks, "with truncated stacks", false),
-        (it.foreign, "from threads that left", false),
-        (it.undecided, "of unknown cgroup or user", false),
-        (it.malformed, "malformed", false),
-        (it.aux_truncated, "overflows of SPE's ring", false),
-        (it.aux_collisions, "SPE collisions", false),
-        (it.aux_partial, "SPE records cut short", false),
-        (it.aux_unknown_packets, "unknown SPE packets", false),
-        (it.sideband_lost, "side-band records lost", false),
-        (it.readings_lost, "counter readings lost", !samples),
-        (it.late_threads, "threads covered late", false),
-        (it.spool_dropped, "no longer on disk", false),
-        (it.history_dropped, "not written to the history", false),
-    ];
-    let shown = parts.iter().filter(|(number, _, always)| *always || *number > 0);
-    shown
-        .map(|(number, label, _)| format!("{} {label}", count(*number)))
-        .collect::<Vec<_>>()
-        .join(", ")
+    let takes_samples = !is_counting(session);
+    let mut parts = Vec::new();
+    if takes_samples || it.samples > 0 {
+        parts.push(format!("{} samples", count(it.samples)));
+    }
+    for &counter in Counter::ALL {
+        let is_expected = match counter {
+            Counter::Lost | Counter::PmuThrottled | Counter::StreamDropped => takes_samples,
+            Counter::SourceLost => takes_samples && session.attach() == Attach::Shared,
+            Counter::Filtered => session.filter_in != 0,
+            Counter::ReadingsLost => !takes_samples,
+            _ => false,
+        };
+        let (number, label) = (it.count(counter.name()), counter.facts().label);
+        if !label.is_empty() && (is_expected || number > 0) {
+            parts.push(format!("{} {label}", count(number)));
+        }
+    }
+    parts.join(", ")
 }
 
 fn starvation(cpu: &api::Starvation, cgroup: &str) -> String {

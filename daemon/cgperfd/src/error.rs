@@ -22,7 +22,7 @@ pub enum Cause {
     /// The caller has no identity.
     Anonymous,
     Limit,
-    ShuttingDown,
+    Unavailable,
     Internal,
 }
 
@@ -72,9 +72,22 @@ impl Cause {
             Self::Privilege => ("permission_denied", StatusCode::FORBIDDEN),
             Self::Anonymous => ("unauthenticated", StatusCode::UNAUTHORIZED),
             Self::Limit => ("resource_exhausted", StatusCode::TOO_MANY_REQUESTS),
-            Self::ShuttingDown => ("unavailable", StatusCode::SERVICE_UNAVAILABLE),
+            Self::Unavailable => ("unavailable", StatusCode::SERVICE_UNAVAILABLE),
             Self::Internal => ("internal", StatusCode::INTERNAL_SERVER_ERROR),
         }
+    }
+}
+
+/// An error in the Connect protocol, which Grafana speaks.
+pub fn connect_response(status: StatusCode, code: &str, message: &str) -> Response {
+    let body = serde_json::json!({"code": code, "message": message}).to_string();
+    (status, [(axum::http::header::CONTENT_TYPE, "application/json")], body).into_response()
+}
+
+impl Error {
+    pub fn to_connect_response(&self) -> Response {
+        let (code, status) = self.cause.over_http();
+        connect_response(status, code, &self.message)
     }
 }
 
@@ -85,7 +98,7 @@ impl IntoResponse for Error {
     }
 }
 
-/// Sessions take locks, read files and wait for the kernel, none of which a runtime thread may.
+/// For work that waits for a session's worker, a file or the kernel, which no runtime thread may.
 pub async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, Error> + Send + 'static,
 ) -> Result<T, Error> {
@@ -117,7 +130,7 @@ impl From<Error> for Status {
             Cause::Privilege => Code::PermissionDenied,
             Cause::Anonymous => Code::Unauthenticated,
             Cause::Limit => Code::ResourceExhausted,
-            Cause::ShuttingDown => Code::Unavailable,
+            Cause::Unavailable => Code::Unavailable,
             Cause::Internal => Code::Internal,
         };
         let mut details = ErrorDetails::new();

@@ -1,33 +1,56 @@
-//! The profiling daemon. Data flows through its modules in this order:
+//! The profiling daemon: its threads, sessions and servers. Decoding and summing are in other crates.
 //!
-//! ```text
-//! plan -> source (or recording) -> collect -> digest -> stream, recording, journal -> query, push
-//! ```
-//!
-//! `session` ties them together, with `tracker` following the host's processes on the side and
-//! `discovery` its containers. Requests come through `serve` and `access`, to `api`, `grafana`,
-//! `web` or `metrics`.
+//! A module uses only those listed before it here, and `tests/layers.rs` holds that.
 
-pub mod app;
-mod auth;
-mod collect;
-pub mod config;
-mod digest;
-mod discovery;
-mod disk;
+// Basics.
 pub mod error;
-mod foreign;
-mod grpc;
-mod http;
-pub mod plan;
-mod push;
-mod query;
-#[doc(hidden)]
-pub mod rehearsal;
-pub mod schema;
-mod session;
-mod sessions;
-mod sinks;
-mod source;
+
+pub mod config;
+
+mod io_pool;
+
 mod tls;
+
+mod disk;
+
+mod budget;
+
+// Facts and decisions.
+mod procfs;
+
+pub mod plan;
+
+mod discovery;
+
+mod auth;
+
+// Capture.
+mod loader;
+
 mod tracker;
+
+mod collect;
+
+mod source;
+
+// Outputs.
+mod sinks;
+
+// One session.
+mod session;
+
+// All sessions.
+mod sessions;
+
+// Reading.
+mod query;
+
+// Edges.
+mod grpc;
+
+mod push;
+
+mod http;
+
+// Wiring.
+pub mod app;

@@ -58,6 +58,7 @@ impl Arguments {
 }
 
 fn run(arguments: Arguments) -> Result<(), Box<dyn Error>> {
+    cgperf_kernel::tune_allocator();
     // With the lower limit, plans are refused sooner, and say why.
     let _ = cgperf_kernel::raise_descriptor_limit();
     let (config, host) = arguments.load()?;
@@ -69,7 +70,7 @@ fn run(arguments: Arguments) -> Result<(), Box<dyn Error>> {
         .with_target(false)
         .log_internal_errors(false)
         .init();
-    cgperfd::app::run(config, host, Box::new(move || Ok(arguments.load()?.0)))
+    cgperfd::app::run(config, host, std::sync::Arc::new(move || Ok(arguments.load()?.0)))
 }
 
 fn main() -> ExitCode {

@@ -11,6 +11,7 @@ use tokio_rustls::rustls::server::WebPkiClientVerifier;
 use tokio_rustls::rustls::{self, RootCertStore, ServerConfig};
 
 use crate::config::Tls;
+use crate::io_pool::{self, Resource};
 
 fn unreadable(path: &Path, error: impl std::fmt::Display) -> String {
     format!(
@@ -60,30 +61,40 @@ pub fn tls_config(tls: &Tls) -> Result<ServerConfig, String> {
 }
 
 #[derive(Default)]
-pub struct Credentials {
-    /// The files as last read, and the last of them that worked.
-    state: Mutex<(Vec<Vec<u8>>, Option<TlsAcceptor>)>,
+struct Loaded {
+    /// As they were when last read, whether or not they worked.
+    files: Vec<Vec<u8>>,
+    /// From the last that did.
+    acceptor: Option<TlsAcceptor>,
+}
+
+#[derive(Default)]
+pub struct Credentials(Arc<Mutex<Loaded>>);
+
+fn reread(loaded: &Mutex<Loaded>, tls: &Tls) {
+    let paths = [&tls.certificate, &tls.key].into_iter().chain(&tls.client_ca);
+    let files: Vec<_> = paths.map(|path| std::fs::read(path).unwrap_or_default()).collect();
+    if std::mem::replace(&mut loaded.lock().files, files.clone()) == files {
+        return;
+    }
+    match tls_config(tls) {
+        Ok(config) => {
+            if loaded.lock().acceptor.replace(Arc::new(config).into()).is_some() {
+                tracing::info!("reloaded the certificates");
+            }
+        }
+        Err(why) => tracing::warn!("keeps the certificates that it has: {why}"),
+    }
 }
 
 impl Credentials {
+    /// If the files have stalled, those that are loaded stay.
     pub fn reread(&self, tls: &Tls) {
-        let files = [&tls.certificate, &tls.key].into_iter().chain(&tls.client_ca);
-        let contents: Vec<_> = files.map(|path| std::fs::read(path).unwrap_or_default()).collect();
-        let (known, acceptor) = &mut *self.state.lock();
-        if *known != contents {
-            *known = contents;
-            match tls_config(tls) {
-                Ok(config) => {
-                    _ = acceptor
-                        .replace(Arc::new(config).into())
-                        .inspect(|_| tracing::info!("reloaded the certificates"))
-                }
-                Err(why) => tracing::warn!("keeps the certificates that it has: {why}"),
-            }
-        }
+        let (loaded, tls) = (self.0.clone(), tls.clone());
+        let _ = io_pool::call_once(Resource::Config, "tls", move || reread(&loaded, &tls));
     }
 
     pub fn acceptor(&self) -> Option<TlsAcceptor> {
-        self.state.lock().1.clone()
+        self.0.lock().acceptor.clone()
     }
 }

@@ -167,7 +167,9 @@ impl Encoder {
             let texts =
                 [&*frame.name, &frame.dso.path, frame.dso.build_id.as_deref().unwrap_or_default()]
                     .map(|text| self.text(text, record));
-            record.new_frames.extend(texts.into_iter().chain([frame.offset, frame.kernel.into()]));
+            record
+                .new_frames
+                .extend(texts.into_iter().chain([frame.offset, frame.is_kernel().into()]));
             record.new_frame_facts.extend([
                 frame.inlined.into(),
                 frame.dso.detail as u64,
@@ -273,7 +275,8 @@ impl Decoder {
                 layout: None,
                 detail: Detail::from_number(detail),
             };
-            let frame = Frame::new(dso, offset, Some(item(&self.texts, name)?), kernel == 1);
+            let kind = cgperf_profile::FrameKind::of(&dso, kernel == 1);
+            let frame = Frame::new(dso, offset, Some(item(&self.texts, name)?), kind);
             self.frames.push(Arc::new(
                 frame.with_source(None, inlined == 1).with_hint(Hint::from_number(hint)),
             ));

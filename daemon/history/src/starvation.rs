@@ -104,6 +104,29 @@ impl Starvations {
         later.iter().for_each(|(cgroup, more)| self.add(cgroup, more));
     }
 
+    /// Takes out that part of each time, from 0 to 1.
+    pub fn split_off(&mut self, share: f64) -> Self {
+        let split = |whole: &mut u64| {
+            let part = ((*whole as f64 * share) as u64).min(*whole);
+            *whole -= part;
+            part
+        };
+        let mut parts = BTreeMap::new();
+        for (cgroup, it) in &mut self.0 {
+            let part = Starvation {
+                throttled_ns: split(&mut it.throttled_ns),
+                throttled_periods: split(&mut it.throttled_periods),
+                pressure: it.pressure.as_mut().map(|it| Pressure {
+                    some_ns: split(&mut it.some_ns),
+                    full_ns: split(&mut it.full_ns),
+                }),
+                ..*it
+            };
+            parts.insert(cgroup.clone(), part);
+        }
+        Self(parts)
+    }
+
     /// Forgets cgroups that are gone and were never throttled, once they are many.
     pub fn forget(&mut self, exists: impl Fn(&str) -> bool) {
         if self.0.len() > MAX_CGROUPS / 4 {

@@ -189,7 +189,7 @@ impl Store {
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Selection {
     files: Vec<(PathBuf, u64)>,
     span: Span,
@@ -208,13 +208,33 @@ pub(crate) fn describe_damage(path: &Path, error: &io::Error) -> String {
 }
 
 impl Selection {
+    pub fn is_empty(&self) -> bool {
+        self.files.is_empty()
+    }
+
+    /// Returns once the disk has answered.
+    pub fn probe(&self) {
+        if let Some((path, _)) = self.files.first() {
+            let _ = File::open(path).and_then(|mut file| io::Read::read(&mut file, &mut [0]));
+        }
+    }
+
     /// Returns a sentence for each file that could not be read to its end.
-    pub fn read(&self, mut visit: impl FnMut(Window)) -> Vec<String> {
+    pub fn read(&self, visit: impl FnMut(Window)) -> Vec<String> {
+        self.read_while(|| true, visit)
+    }
+
+    /// `proceeds` is asked before each window.
+    pub fn read_while(
+        &self,
+        proceeds: impl Fn() -> bool,
+        mut visit: impl FnMut(Window),
+    ) -> Vec<String> {
         let mut read = |path: &Path, length| {
             let mut reader = Reader::new(File::open(path)?);
-            while let Some(window) = reader
-                .next(length, self.span.start)?
-                .filter(|window| window.span.start < self.span.end)
+            while proceeds()
+                && let Some(window) = reader.next(length, self.span.start)?
+                && window.span.start < self.span.end
             {
                 if window.span.overlaps(self.span) {
                     visit(window);
@@ -222,9 +242,10 @@ impl Selection {
             }
             Ok(())
         };
-        self.files
-            .iter()
-            .filter_map(|(path, length)| Some(describe_damage(path, &read(path, *length).err()?)))
-            .collect()
+        let mut damage = Vec::new();
+        for (path, length) in self.files.iter().take_while(|_| proceeds()) {
+            damage.extend(read(path, *length).err().map(|error| describe_damage(path, &error)));
+        }
+        damage
     }
 }

@@ -55,6 +55,10 @@ impl<'a> Summary<'a> {
         }
     }
 
+    pub fn bytes(&self) -> usize {
+        self.profile.bytes()
+    }
+
     fn has_any(&self, keys: &[Key]) -> bool {
         keys.iter().any(|key| self.query.keys.contains(key))
     }

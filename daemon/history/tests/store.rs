@@ -73,7 +73,7 @@ fn a_store_of_version_1_opens_whole() {
 #[test]
 fn inlining_hints_and_quotas_are_stored() {
     let dso = Dso { detail: Detail::Inlined, ..Dso::named("/app") };
-    let frame = Frame::new(dso, 0, Some("helper".into()), false)
+    let frame = Frame::new(dso, 0, Some("helper".into()), cgperf_profile::FrameKind::Native)
         .with_source(None, true)
         .with_hint(Some(Hint::SymbolMemory));
     let mut written = window(0);

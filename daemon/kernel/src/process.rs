@@ -18,6 +18,24 @@ pub fn release_free_memory() {
     }
 }
 
+/// Makes glibc give large blocks back as they are freed, and keep few heaps. By default it has eight
+/// for each CPU, and each holds on to its own high-water mark. Call it before any thread starts.
+pub fn tune_allocator() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: these take no pointers, and only set the allocator's parameters.
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, 4);
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 1 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 4 << 20);
+    }
+}
+
+/// The CPU time of the calling thread.
+pub fn thread_cpu_time() -> std::time::Duration {
+    let time = rustix::time::clock_gettime(rustix::time::ClockId::ThreadCPUTime);
+    time.try_into().unwrap_or_default()
+}
+
 /// True for a zombie too.
 pub fn thread_exists(pid: Pid, tid: Tid) -> bool {
     // SAFETY: takes no pointer, and signal 0 only checks that the thread exists.

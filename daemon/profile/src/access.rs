@@ -57,7 +57,7 @@ const KEYS: [&Key; 8] = [
 ];
 const FIRST_WEIGHT: usize = 5;
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Accesses {
     pub stored: IndexSet<StoredAccess, Hasher>,
     /// Laid out as the profile's.

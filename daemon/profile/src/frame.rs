@@ -29,6 +29,30 @@ impl Dso {
     }
 }
 
+/// What sort of code a frame is in, which says what its place means.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FrameKind {
+    /// At an offset in a file.
+    Native,
+    /// At an offset in the kernel's text, a module or a BPF program.
+    Kernel,
+    /// At an address in its process.
+    Jit,
+}
+
+impl FrameKind {
+    /// For the formats that have only a file's name and a flag for the kernel.
+    pub fn of(dso: &Dso, is_kernel: bool) -> Self {
+        if is_kernel {
+            Self::Kernel
+        } else if *dso.path == *"[jit]" || dso.path.starts_with("[jit:") {
+            Self::Jit
+        } else {
+            Self::Native
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Frame {
     /// First, so that unequal frames differ at once.
@@ -37,11 +61,13 @@ pub struct Frame {
     pub offset: u64,
     /// The function, or else `dso+0xoffset`, with the offset of its start where that is known.
     pub name: Text,
-    pub kernel: bool,
+    pub kind: FrameKind,
     pub source: Option<SourceLine>,
     /// It was inlined into the next frame, which has the same address.
     pub inlined: bool,
     pub hint: Option<Hint>,
+    /// While its name is late, this tells its file from others of the same path. Else it is 0.
+    late_file: u32,
 }
 
 impl Frame {
@@ -55,14 +81,15 @@ impl Frame {
         format!("{}+{offset:#x}", dso.file_name()).into()
     }
 
-    pub fn new(dso: Dso, offset: u64, function: Option<Text>, kernel: bool) -> Self {
+    pub fn new(dso: Dso, offset: u64, function: Option<Text>, kind: FrameKind) -> Self {
         let name = function.unwrap_or_else(|| Self::name_by_offset(&dso, offset));
         Self {
             hash: FixedState::default().hash_one((&dso, offset, &name)),
             dso,
             offset,
             name,
-            kernel,
+            kind,
+            late_file: 0,
             source: None,
             inlined: false,
             hint: None,
@@ -77,9 +104,17 @@ impl Frame {
         Self { hint, ..self }
     }
 
+    pub fn with_late_name(self, hint: Hint, late_file: u32) -> Self {
+        Self { hint: Some(hint), late_file, ..self }
+    }
+
+    pub fn is_kernel(&self) -> bool {
+        self.kind == FrameKind::Kernel
+    }
+
     /// Stands where there is no code to name, as `[other]` does.
     pub fn placeholder(name: &str) -> Self {
-        Self::new(Dso::named(name), 0, Some(name.into()), false)
+        Self::new(Dso::named(name), 0, Some(name.into()), FrameKind::Native)
     }
 
     /// The offset in its name, if that is all the name it has.
@@ -91,7 +126,7 @@ impl Frame {
     /// The same for every address in its function, where that is known.
     pub fn whole_function(&self) -> Self {
         let dso = Dso { layout: None, ..self.dso.clone() };
-        Self::new(dso, self.offset_in_name().unwrap_or(0), Some(self.name.clone()), self.kernel)
+        Self::new(dso, self.offset_in_name().unwrap_or(0), Some(self.name.clone()), self.kind)
             .with_source(None, self.inlined)
             .with_hint(self.hint)
     }
@@ -99,7 +134,7 @@ impl Frame {
     /// As it would be had no DWARF been read, for a frame that was not inlined.
     pub(crate) fn with_symbol_only(&self) -> Self {
         let dso = Dso { detail: Detail::Symbols, ..self.dso.clone() };
-        Self::new(dso, self.offset, Some(self.name.clone()), self.kernel).with_hint(self.hint)
+        Self::new(dso, self.offset, Some(self.name.clone()), self.kind).with_hint(self.hint)
     }
 
     /// `function (dso+0xoffset)`.

@@ -5,6 +5,7 @@
 
 mod access;
 mod comparison;
+mod counter;
 mod derived;
 #[cfg(feature = "export")]
 pub mod export;
@@ -21,10 +22,11 @@ mod text;
 pub use access::Access;
 pub use cgperf_record::{Detail, Hint, LinkLayout, SourceLine};
 pub use comparison::{Change, Comparison};
-pub use frame::{Dso, Frame, Stack};
+pub use counter::{Counter, CounterFacts, Counters};
+pub use frame::{Dso, Frame, FrameKind, Stack};
 pub use key::{Key, Labels, Value};
 pub use profile::{Profile, RowId, RowKey, Snapshot, Tally};
-pub use query::{Query, SymbolsOnly, TaskTest};
+pub use query::{Proceeds, Query, SymbolsOnly, TaskTest};
 pub use remarks::{Remarked, Remarks, files_that_differ};
 pub use table::{Counts, Event, Ratio, Row, Table};
 pub use text::printable;

@@ -51,6 +51,12 @@ pub struct Snapshot {
     pub(crate) folded: Vec<u64>,
 }
 
+impl Snapshot {
+    pub fn bytes(&self) -> usize {
+        8 * (self.rows.len() + self.accesses.len() + self.folded.len())
+    }
+}
+
 /// A column that counts the samples whose number for `key` has some bit of `mask`.
 #[derive(Clone, Debug)]
 pub struct Tally {
@@ -59,7 +65,7 @@ pub struct Tally {
     pub mask: u64,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Profile {
     pub events: Vec<Event>,
     /// These columns follow the events.
@@ -73,10 +79,13 @@ pub struct Profile {
     pub(crate) stacks: IndexSet<Stack, Hasher>,
     pub(crate) labels: IndexSet<Labels, Hasher>,
     frames: IndexSet<Arc<Frame>, Hasher>,
-    late_names: indexmap::IndexMap<Arc<Frame>, Arc<Frame>, Hasher>,
+    late_names: indexmap::IndexMap<Arc<Frame>, Box<[Arc<Frame>]>, Hasher>,
     other_stack: Stack,
     bytes: usize,
+    /// What its rows may take now: its own limit, or less while memory is short.
     budget: usize,
+    own_limit: usize,
+    has_accesses: bool,
     folded_samples: u64,
 }
 
@@ -96,15 +105,27 @@ impl Profile {
             other_stack: Stack::placeholder(Value::OTHER),
             bytes: 0,
             budget,
+            own_limit: budget,
+            has_accesses: false,
             folded_samples: 0,
         }
     }
 
     /// Gives half of the budget to [`Self::add_access`].
     pub fn with_accesses(mut self) -> Self {
-        self.budget /= 2;
-        self.accesses.budget = self.budget;
+        self.own_limit /= 2;
+        self.has_accesses = true;
+        self.limit_growth(usize::MAX);
         self
+    }
+
+    /// The same columns and limits, without rows.
+    pub fn emptied(&self) -> Self {
+        let mut empty = Self::new(self.events.clone(), self.own_limit);
+        empty.tallies.clone_from(&self.tallies);
+        empty.has_accesses = self.has_accesses;
+        empty.limit_growth(usize::MAX);
+        empty
     }
 
     /// Adds a column to a profile without accesses, and returns its index.
@@ -127,10 +148,23 @@ impl Profile {
         self.bytes > self.budget / 2
     }
 
-    /// From now on, only cgroups and events can be new in a row.
-    pub fn stop_growing(&mut self) {
-        self.budget = self.budget.min(self.bytes + (16 << 10));
-        self.accesses.budget = 0;
+    /// Until the next call it may grow by `room` at most. Rows that do not fit then fold.
+    pub fn limit_growth(&mut self, room: usize) {
+        // Enough for cgroups to keep their rows.
+        const LEAST_ROOM: usize = 16 << 10;
+        let room = if self.has_accesses { room / 2 } else { room };
+        self.budget = self.own_limit.min(self.bytes.max(LEAST_ROOM).saturating_add(room));
+        if self.has_accesses {
+            self.accesses.budget = self.own_limit.min(self.accesses.bytes.saturating_add(room));
+        }
+    }
+
+    /// New rows fold, which its own limit would not make them do.
+    pub fn is_short_of_room(&self) -> bool {
+        let of_rows = (self.budget / 10 * 6..self.own_limit / 10 * 6).contains(&self.bytes);
+        let of_accesses =
+            (self.accesses.budget / 2..self.own_limit / 2).contains(&self.accesses.bytes);
+        of_rows || self.has_accesses && of_accesses
     }
 
     pub(crate) fn stride(&self) -> usize {
@@ -206,15 +240,16 @@ impl Profile {
     }
 
     /// For code whose name became known only after it was sampled.
-    pub fn rename(&mut self, frame: &Arc<Frame>, named: Arc<Frame>) {
-        if self.frames.contains(frame) && self.bytes < self.budget {
-            self.bytes += named.bytes();
-            self.late_names.insert(frame.clone(), named);
+    pub fn rename(&mut self, frame: &Arc<Frame>, named: &[Arc<Frame>]) {
+        if self.frames.contains(frame) {
+            self.bytes += named.iter().map(|frame| frame.bytes()).sum::<usize>();
+            self.late_names.insert(frame.clone(), named.into());
         }
     }
 
-    pub(crate) fn named<'a>(&'a self, frame: &'a Arc<Frame>) -> &'a Arc<Frame> {
-        self.late_names.get(frame).unwrap_or(frame)
+    /// Several, where calls turned out to be inlined there.
+    pub(crate) fn named<'a>(&'a self, frame: &'a Arc<Frame>) -> &'a [Arc<Frame>] {
+        self.late_names.get(frame).map_or(std::slice::from_ref(frame), |frames| frames)
     }
 
     pub(crate) fn has_late_names(&self) -> bool {

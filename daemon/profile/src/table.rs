@@ -92,6 +92,12 @@ pub struct Table {
 }
 
 impl Table {
+    /// About what its rows take, apart from the stacks that they share with their profile.
+    pub fn bytes(&self) -> usize {
+        let of_cells = self.keys.len() * (size_of::<Value>() + 48);
+        self.rows.len() * (size_of::<Row>() + of_cells + 16 * self.events.len() + 48)
+    }
+
     /// Heaviest first.
     pub fn sort(&mut self, event: Option<usize>) {
         self.rows.sort_by_cached_key(|row| {

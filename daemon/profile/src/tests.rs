@@ -6,7 +6,7 @@ use crate::*;
 
 fn frame(file: &str, name: &str, detail: Detail, inlined: bool) -> Arc<Frame> {
     let dso = Dso { detail, ..Dso::named(file) };
-    Arc::new(Frame::new(dso, 0x10, Some(name.into()), false).with_source(None, inlined))
+    Arc::new(Frame::new(dso, 0x10, Some(name.into()), FrameKind::Native).with_source(None, inlined))
 }
 
 /// Each row is a cgroup, a stack from its leaf, samples and their sum.

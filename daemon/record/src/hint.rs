@@ -14,6 +14,7 @@ pub enum Hint {
     NoUnwindRules = 8,
     NotUnwound = 9,
     AbsentPage = 10,
+    LateRules = 11,
     PythonMap = 16,
     JvmMap = 17,
     NodeMap = 18,
@@ -23,10 +24,31 @@ pub enum Hint {
     NoBuildId = 22,
     BuildNotFound = 23,
     OutsideNamespace = 24,
+    FileStalled = 25,
+    FileFailing = 26,
+    Downloading = 27,
+    SymbolsEvicted = 28,
 }
 
 /// `FILE` stands for the frame's file.
-const SENTENCES: [(Hint, &str); 19] = [
+const SENTENCES: [(Hint, &str); 24] = [
+    (Hint::LateRules, "Some stacks end in a file whose unwind rules could not be had in time."),
+    (
+        Hint::FileStalled,
+        "Names in FILE are late, since reading it has stalled. Check the mount that it is on.",
+    ),
+    (
+        Hint::FileFailing,
+        "Names in FILE are late, since it fails to open or read. Check the daemon's LimitNOFILE, and the disk.",
+    ),
+    (
+        Hint::Downloading,
+        "Names in FILE are late, since its debug file is still coming from debuginfod.",
+    ),
+    (
+        Hint::SymbolsEvicted,
+        "Names in FILE are late, since more programs are in use than there is memory for. Raise limits.symbol_memory and limits.memory.",
+    ),
     (
         Hint::ShortCopy,
         "Some stacks are deeper than their copy. Copy more, with --call-graph dwarf,57344.",
@@ -109,8 +131,16 @@ impl Hint {
         self < Self::PythonMap
     }
 
+    /// Whether its frame gets a better name once the cause has passed.
+    pub fn is_late(self) -> bool {
+        matches!(
+            self,
+            Self::FileStalled | Self::FileFailing | Self::Downloading | Self::SymbolsEvicted
+        )
+    }
+
     pub fn names_file(self) -> bool {
-        matches!(self, Self::SymbolMemory | Self::NoBuildId | Self::BuildNotFound)
+        self.is_late() || matches!(self, Self::SymbolMemory | Self::NoBuildId | Self::BuildNotFound)
     }
 
     pub fn sentence(self, file: &str) -> String {

@@ -17,7 +17,7 @@ pub enum Privilege {
 
 /// A return address lies after its call, perhaps in the next function, so it is looked up one
 /// byte earlier than an instruction pointer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum CodeAddress {
     Instruction(Address),
     Return(Address),

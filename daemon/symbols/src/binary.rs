@@ -1,51 +1,22 @@
 //! An ELF file's headers, and its sections on demand.
-//!
-//! Everything is copied with `pread`, so a file that shrinks gives an error and not a signal.
 
-use std::fs::File;
 use std::io::Read;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
+
 use std::sync::Arc;
 
 use cgperf_record::BuildId;
 use object::read::elf::{FileHeader, NoteIterator, ProgramHeader, SectionHeader};
 use object::{Endianness, elf, pod};
 
-use crate::files::OpenFile;
+use crate::FileError;
 use crate::instructions::Machine;
+use crate::source::{Contents, Source};
 use crate::table::name_at;
 
 pub const ENDIAN: Endianness = Endianness::Little;
 const MAX_SEGMENTS: usize = 256;
 const MAX_SMALL_BYTES: u64 = 1 << 20;
-
-#[derive(Debug)]
-pub enum Source {
-    File(File),
-    Shared(Arc<OpenFile>),
-    Memory(Vec<u8>),
-}
-
-impl Source {
-    pub fn read_at(&self, segments: &[Segment], address: u64, size: u64) -> Option<Vec<u8>> {
-        let (segment, offset) =
-            segments.iter().find_map(|it| Some((it, it.offset_of(address)?)))?;
-        self.read(offset, size.min(segment.file.end - offset))
-    }
-
-    pub fn read(&self, offset: u64, size: u64) -> Option<Vec<u8>> {
-        let file = match self {
-            Self::Memory(bytes) => {
-                return Some(bytes.get(offset as usize..)?.get(..size as usize)?.to_vec());
-            }
-            Self::File(file) => file,
-            Self::Shared(open) => &open.file,
-        };
-        let mut bytes = vec![0; size as usize];
-        file.read_exact_at(&mut bytes, offset).ok().map(|()| bytes)
-    }
-}
 
 #[derive(Clone, Debug)]
 pub struct Segment {
@@ -74,9 +45,8 @@ pub struct Section {
     is_compressed: bool,
 }
 
-#[derive(Debug)]
 pub struct Binary {
-    pub source: Source,
+    pub source: Arc<Source>,
     pub build_id: Option<BuildId>,
     pub is_64_bit: bool,
     pub is_arm: bool,
@@ -88,25 +58,34 @@ pub struct Binary {
 }
 
 impl Binary {
-    pub fn open(source: Source) -> Option<Self> {
-        match source.read(0, 6)?[..] {
-            [0x7f, b'E', b'L', b'F', 2, 1] => {
-                Self::open_as::<elf::FileHeader64<Endianness>>(source)
+    /// What is no ELF file counts as absent.
+    pub fn open(contents: Arc<dyn Contents>) -> Result<Self, FileError> {
+        let source = Arc::new(Source::new(contents)?);
+        let binary = match source.read(0, 6).as_deref() {
+            Some([0x7f, b'E', b'L', b'F', 2, 1]) => {
+                Self::open_as::<elf::FileHeader64<Endianness>>(source.clone())
             }
-            [0x7f, b'E', b'L', b'F', 1, 1] => {
-                Self::open_as::<elf::FileHeader32<Endianness>>(source)
+            Some([0x7f, b'E', b'L', b'F', 1, 1]) => {
+                Self::open_as::<elf::FileHeader32<Endianness>>(source.clone())
             }
             _ => None,
+        };
+        if source.has_failed() {
+            return Err(FileError::Passing);
+        }
+        binary.ok_or(FileError::Absent)
+    }
+
+    /// So does a file with another build id.
+    pub fn of_build(contents: Arc<dyn Contents>, wanted: &BuildId) -> Result<Self, FileError> {
+        let binary = Self::open(contents)?;
+        match &binary.build_id {
+            Some(id) if id.matches(wanted) => Ok(binary),
+            _ => Err(FileError::Absent),
         }
     }
 
-    /// `None` too for a file with another build id.
-    pub fn of_build(file: File, wanted: &BuildId) -> Option<Self> {
-        Self::open(Source::File(file))
-            .filter(|it| it.build_id.as_ref().is_some_and(|id| id.matches(wanted)))
-    }
-
-    fn open_as<H: FileHeader<Endian = Endianness>>(source: Source) -> Option<Self> {
+    fn open_as<H: FileHeader<Endian = Endianness>>(source: Arc<Source>) -> Option<Self> {
         let start = source.read(0, size_of::<H>() as u64)?;
         let header: &H = pod::from_bytes(&start).ok()?.0;
         let count = usize::from(header.e_phnum(ENDIAN)).min(MAX_SEGMENTS);
@@ -148,10 +127,10 @@ impl Binary {
             segments,
         };
         // Go's linker can leave it out of the segments.
-        binary.build_id = binary.build_id.take().or_else(|| {
-            let notes = binary.read_small(".note.gnu.build-id")?;
-            build_id_in(NoteIterator::<elf::FileHeader64<Endianness>>::new(ENDIAN, 4, &notes).ok()?)
-        });
+        binary.build_id = binary
+            .build_id
+            .take()
+            .or_else(|| build_id_in_notes(&binary.read_small(".note.gnu.build-id")?));
         Some(binary)
     }
 
@@ -196,7 +175,8 @@ impl Binary {
 
     /// Up to `size` bytes from a link-time address, as far as its segment goes.
     pub fn read_at(&self, address: u64, size: u64) -> Option<Vec<u8>> {
-        self.source.read_at(&self.segments, address, size)
+        let place = file_range(&self.segments, address, size)?;
+        self.source.read(place.start, place.end - place.start)
     }
 
     /// Whether its instructions are of a kind that we decode.
@@ -241,7 +221,18 @@ fn build_id_in<H: FileHeader<Endian = Endianness>>(notes: NoteIterator<'_, H>) -
         .map(|note| BuildId::new(note.desc()))
 }
 
-pub fn running_kernel_build_id() -> Option<BuildId> {
-    let notes = std::fs::read("/sys/kernel/notes").ok()?;
-    build_id_in(NoteIterator::<elf::FileHeader64<Endianness>>::new(ENDIAN, 4, &notes).ok()?)
+pub fn build_id_in_notes(notes: &[u8]) -> Option<BuildId> {
+    build_id_in(NoteIterator::<elf::FileHeader64<Endianness>>::new(ENDIAN, 4, notes).ok()?)
+}
+
+pub fn has_build_id(contents: Arc<dyn Contents>, wanted: &BuildId) -> bool {
+    Binary::of_build(contents, wanted).is_ok()
+}
+
+/// Where in the file up to `size` bytes from a link-time address are, as far as their segment goes.
+pub fn file_range(segments: &[Segment], address: u64, size: u64) -> Option<Range<u64>> {
+    segments.iter().find_map(|segment| {
+        let offset = segment.offset_of(address)?;
+        Some(offset..offset + size.min(segment.file.end - offset))
+    })
 }

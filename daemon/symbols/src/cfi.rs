@@ -5,8 +5,8 @@ use gimli::{
     UnwindSection,
 };
 
+use crate::Missing;
 use crate::binary::Binary;
-use crate::cache::Missing;
 
 type Slice<'a> = EndianSlice<'a, LittleEndian>;
 
@@ -133,17 +133,16 @@ pub struct UnwindTables {
 }
 
 impl UnwindTables {
-    /// Returns them with their size. `debug_file` is asked for if the binary's own may be too few.
+    /// Returns them with their size.
     pub fn read(
         binary: &Binary,
-        debug_file: impl FnOnce() -> Option<Binary>,
+        debug_file: Option<&Binary>,
         room: u64,
     ) -> Result<(Self, usize), Missing> {
         let vendor = if binary.is_arm { gimli::Vendor::AArch64 } else { gimli::Vendor::Default };
         let (mut all, mut size) = (Self { tables: Vec::new(), vendor }, 0_u64);
-        let separate = binary.section(".debug_frame").is_none().then(debug_file).flatten();
-        for (file, name) in
-            [(binary, ".eh_frame"), (separate.as_ref().unwrap_or(binary), ".debug_frame")]
+
+        for (file, name) in [(binary, ".eh_frame"), (debug_file.unwrap_or(binary), ".debug_frame")]
         {
             let Some(section) = file.section(name) else { continue };
             // The index is smaller than the table.

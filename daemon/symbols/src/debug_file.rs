@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read};
-use std::os::fd::OwnedFd;
+use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -11,8 +11,9 @@ use std::sync::Arc;
 use cgperf_record::BuildId;
 use rustix::fs::OFlags;
 
-use crate::binary::{Binary, Source};
-use crate::confined::{locate_in, open_in};
+use crate::FileError;
+use crate::binary::Binary;
+use crate::confined::{first_found, locate, locate_in, open_in};
 use crate::table::name_at;
 
 const DEBUG_DIRECTORY: &str = "/usr/lib/debug";
@@ -40,64 +41,93 @@ pub struct DebugFile {
 }
 
 /// Where debug files are looked for.
+#[derive(Default)]
 pub struct Roots {
     /// A binary chooses the names in its links, so those are followed freely only here.
-    pub own: Vec<Arc<OwnedFd>>,
-    /// Here only the debug directory is looked at, and only for a matching build id.
-    pub host: Option<OwnedFd>,
+    pub own: Vec<Arc<dyn AsFd + Send + Sync>>,
+    /// Whether the host's debug directory is looked at too, for a matching build id only.
+    pub includes_host: bool,
+}
+
+/// What a debug file must have in common with its binary.
+enum Proof<'a> {
+    BuildId(&'a BuildId),
+    Checksum([u8; 4]),
+}
+
+impl Proof<'_> {
+    fn check(&self, file: File) -> Result<Binary, FileError> {
+        let found = match self {
+            Self::BuildId(id) => Binary::of_build(Arc::new(file), id)?,
+            Self::Checksum(wanted) if checksum(&file).map(u32::to_le_bytes) == Some(*wanted) => {
+                Binary::open(Arc::new(file))?
+            }
+            Self::Checksum(_) => return Err(FileError::Absent),
+        };
+        found.section(".symtab").or(found.section(".debug_info")).ok_or(FileError::Absent)?;
+        Ok(found)
+    }
+}
+
+/// Where the debug file that `link` names may be, for the binary at `path`.
+fn linked_places(link: &[u8], path: &Path) -> Option<[PathBuf; 3]> {
+    let name = Path::new(OsStr::from_bytes(name_at(link, 0))).file_name()?;
+    let directory = path.parent()?;
+    let mirrored = Path::new(DEBUG_DIRECTORY).join(directory.strip_prefix("/").ok()?);
+    Some([mirrored.join(name), directory.join(name), directory.join(".debug").join(name)])
 }
 
 impl Roots {
-    pub fn open_own<'a>(&'a self, path: &'a Path) -> impl Iterator<Item = File> + 'a {
-        self.own.iter().filter_map(move |root| open_in(root, path))
+    /// The first file at `path` in the binary's own roots that `check` accepts.
+    pub(crate) fn open_own(
+        &self,
+        path: &Path,
+        check: impl Fn(File) -> Result<Binary, FileError>,
+    ) -> Result<Binary, FileError> {
+        first_found(self.own.iter().map(|root| check(open_in(root.as_fd(), path)?)))
     }
 
-    fn open_in_hosts(&self, path: &Path) -> Option<File> {
-        let directory = locate_in(self.host.as_ref()?, DEBUG_DIRECTORY, OFlags::DIRECTORY)?;
-        open_in(directory, path.strip_prefix(DEBUG_DIRECTORY).ok()?)
+    fn open_in_hosts(&self, path: &Path) -> Result<File, FileError> {
+        let inside = path.strip_prefix(DEBUG_DIRECTORY).ok().filter(|_| self.includes_host);
+        let inside = inside.ok_or(FileError::Absent)?;
+        open_in(locate_in(locate("/")?, DEBUG_DIRECTORY, OFlags::DIRECTORY)?, inside)
     }
 
     /// The file that holds what was stripped from the binary at `path`.
-    pub fn debug_file(&self, binary: &Binary, path: &Path) -> Option<DebugFile> {
+    pub(crate) fn debug_file(&self, binary: &Binary, path: &Path) -> Result<DebugFile, FileError> {
         let id = binary.build_id.as_ref();
         let link = binary.read_small(".gnu_debuglink").unwrap_or_default();
-        let mut places: Vec<_> = id.and_then(by_build_id).into_iter().collect();
-        if let Some(name) = Path::new(OsStr::from_bytes(name_at(&link, 0))).file_name() {
-            let directory = path.parent()?;
-            let mirrored = Path::new(DEBUG_DIRECTORY).join(directory.strip_prefix("/").ok()?);
-            places.extend([
-                mirrored.join(name),
-                directory.join(name),
-                directory.join(".debug").join(name),
-            ]);
-        }
-        let check = |(file, place): (File, &PathBuf)| {
-            let found = match id {
-                Some(id) => Binary::of_build(file, id)?,
-                None if checksum(&file)?.to_le_bytes() == *link.last_chunk()? => {
-                    Binary::open(Source::File(file))?
-                }
-                None => return None,
-            };
-            found.section(".symtab").or(found.section(".debug_info"))?;
-            Some(DebugFile { binary: found, path: place.clone() })
+        let proof = match id {
+            Some(id) => Proof::BuildId(id),
+            None => Proof::Checksum(*link.last_chunk().ok_or(FileError::Absent)?),
         };
-        let own =
-            places.iter().flat_map(|place| self.open_own(place).map(move |file| (file, place)));
-        let hosts = places
-            .iter()
-            .filter(|_| id.is_some())
-            .filter_map(|place| Some((self.open_in_hosts(place)?, place)));
-        own.chain(hosts).find_map(check)
+        let mut places: Vec<_> = id.and_then(by_build_id).into_iter().collect();
+        places.extend(linked_places(&link, path).into_iter().flatten());
+
+        let in_own = places.iter().map(|place| {
+            let binary = self.open_own(place, |file| proof.check(file))?;
+            Ok(DebugFile { binary, path: place.clone() })
+        });
+        let in_hosts = places.iter().filter(|_| id.is_some()).map(|place| {
+            let binary = proof.check(self.open_in_hosts(place)?)?;
+            Ok(DebugFile { binary, path: place.clone() })
+        });
+        first_found(in_own.chain(in_hosts))
     }
 
     /// `path` is that of the file with the link, from which a relative one counts.
-    pub fn supplement(&self, link: &SupplementLink, path: &Path) -> Option<Binary> {
+    pub(crate) fn supplement(
+        &self,
+        link: &SupplementLink,
+        path: &Path,
+    ) -> Result<Binary, FileError> {
         let linked = path.parent().map(|directory| directory.join(&link.path));
-        linked.into_iter().chain(by_build_id(&link.id)).find_map(|place| {
-            let hosts = self.open_in_hosts(&place);
-            self.open_own(&place).chain(hosts).find_map(|file| link.check(file))
-        })
+        first_found(linked.into_iter().chain(by_build_id(&link.id)).map(|place| {
+            match self.open_own(&place, |file| link.check(file)) {
+                Err(FileError::Absent) => link.check(self.open_in_hosts(&place)?),
+                outcome => outcome,
+            }
+        }))
     }
 }
 
@@ -121,9 +151,9 @@ impl SupplementLink {
         Some(Self { path: OsStr::from_bytes(path).into(), id: BuildId::new(id) })
     }
 
-    pub fn check(&self, file: File) -> Option<Binary> {
-        let found = Binary::open(Source::File(file))?;
-        let id = found.build_id.clone().or_else(|| Some(Self::of(&found)?.id))?;
-        (id == self.id).then_some(found)
+    pub fn check(&self, file: File) -> Result<Binary, FileError> {
+        let found = Binary::open(Arc::new(file))?;
+        let id = found.build_id.clone().or_else(|| Some(Self::of(&found)?.id));
+        if id.as_ref() == Some(&self.id) { Ok(found) } else { Err(FileError::Absent) }
     }
 }

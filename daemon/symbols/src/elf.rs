@@ -1,13 +1,14 @@
 //! The symbols and layout of an ELF file.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use cgperf_record::{BuildId, FileOffset, LinkLayout};
 use object::read::elf::Sym;
 use object::{Endianness, elf, pod};
 
-use crate::binary::{Binary, ENDIAN, Segment, Source};
-use crate::cache::Missing;
+use crate::Missing;
+use crate::binary::{Binary, ENDIAN, Segment};
 use crate::go::GoTable;
 use crate::instructions::Machine;
 use crate::table::{Symbol, SymbolTable, name_at};
@@ -29,11 +30,9 @@ pub struct Elf {
     entry: u64,
     functions: SymbolTable,
     objects: SymbolTable,
-    strings: Vec<u8>,
 }
 
-pub struct Function<'a> {
-    pub name: &'a [u8],
+pub struct Function {
     pub start: u64,
     /// Otherwise it is taken to reach the next symbol, and may end before the address.
     pub is_sized: bool,
@@ -116,17 +115,17 @@ impl Gathered {
             &mut image,
         )
         .ok()?;
-        self.add_table(&Binary::open(Source::Memory(image))?, ".symtab")
+        self.add_table(&Binary::open(Arc::new(image)).ok()?, ".symtab")
     }
 }
 
 impl Elf {
-    /// Reads no more than `room` bytes of tables. `debug_file` is asked for if the file is stripped.
-    pub fn read(binary: &Binary, debug_file: impl FnOnce() -> Option<Binary>, room: u64) -> Self {
+    /// Reads no more than `room` bytes of tables.
+    pub fn read(binary: &Binary, debug_file: Option<&Binary>, room: u64) -> Self {
         let mut all = Gathered { room, ..Gathered::default() };
         let is_full = all
             .add_table(binary, ".symtab")
-            .or_else(|| all.add_table(&debug_file()?, ".symtab"))
+            .or_else(|| all.add_table(debug_file?, ".symtab"))
             .is_some();
         let mut is_stripped = !is_full;
         if is_stripped {
@@ -163,7 +162,7 @@ impl Elf {
             let section = code.get(code.partition_point(|section| section.end <= address))?;
             section.contains(&address).then_some(section.end)
         };
-        all.strings.shrink_to_fit();
+
         Self {
             build_id: binary.build_id.clone(),
             is_incomplete: all.is_incomplete,
@@ -174,7 +173,6 @@ impl Elf {
             segments: binary.segments.clone(),
             functions: SymbolTable::new(all.functions, &all.strings, section_end),
             objects: SymbolTable::new(all.objects, &all.strings, |_| None),
-            strings: all.strings,
             go: go.ok(),
         }
     }
@@ -202,35 +200,36 @@ impl Elf {
         self.entry != 0 && address.wrapping_sub(self.entry) < ENTRY_BYTES
     }
 
-    pub fn function_at(&self, address: u64) -> Option<Function<'_>> {
+    pub fn function_at(&self, address: u64) -> Option<Function> {
         if let Some(function) = self.go.as_ref().and_then(|go| go.function_at(address)) {
-            return Some(Function {
-                name: function.name(),
-                start: address - function.inside(),
-                is_sized: true,
-            });
+            return Some(Function { start: address - function.inside(), is_sized: true });
         }
         let symbol = self.functions.find(address)?;
-        Some(Function {
-            name: name_at(&self.strings, symbol.name),
-            start: symbol.start,
-            is_sized: symbol.is_sized,
-        })
+        Some(Function { start: symbol.start, is_sized: symbol.is_sized() })
+    }
+
+    /// As the file spells it.
+    pub fn function_name(&self, address: u64) -> Option<Vec<u8>> {
+        match self.go.as_ref().and_then(|go| go.function_at(address)) {
+            Some(function) => Some(function.name().to_vec()),
+            None => Some(self.functions.name(self.functions.find(address)?)),
+        }
     }
 
     /// The variable at the place that would be `offset` if the mapping of the file's code ran on
-    /// without end, and how far into it that place is. This reaches `.bss`, which is in no file.
-    pub fn object_at(&self, offset: FileOffset) -> Option<(&[u8], u64)> {
+    /// without end. This reaches `.bss`, which is in no file.
+    pub fn object_at(&self, offset: FileOffset) -> Option<crate::Variable> {
         let code = self.segments.iter().find(|segment| segment.executable)?;
         let address = offset.0.wrapping_sub(code.file.start).wrapping_add(code.address);
         let symbol = self.objects.find(address)?;
-        Some((name_at(&self.strings, symbol.name), address - symbol.start))
+        Some(crate::Variable {
+            name: crate::demangle(&self.objects.name(symbol)),
+            offset: address - symbol.start,
+            size: self.objects.end_of(symbol) - symbol.start,
+        })
     }
 
     pub fn bytes(&self) -> usize {
-        self.go.as_ref().map_or(0, GoTable::bytes)
-            + self.strings.len()
-            + self.functions.bytes()
-            + self.objects.bytes()
+        self.go.as_ref().map_or(0, GoTable::bytes) + self.functions.bytes() + self.objects.bytes()
     }
 }

@@ -5,12 +5,11 @@ use std::ops::Range;
 
 use cgperf_record::Address;
 
-use crate::table::{Symbol, SymbolTable, name_at};
+use crate::table::{Symbol, SymbolTable};
 
 #[derive(Debug, Default)]
 pub struct KernelSymbols {
     table: SymbolTable,
-    strings: Vec<u8>,
     /// The kernel's own text, then each module's memory.
     pub parts: Vec<(Range<u64>, String)>,
     /// The address of `_text`, which on some architectures lies before `_stext`.
@@ -59,10 +58,13 @@ impl KernelSymbols {
             Some((start..start.checked_add(size.parse().ok()?)?, format!("[{name}]")))
         });
         let parts = [(text, "[kernel]".to_owned())].into_iter().chain(modules).collect();
-        let mut kernel = Self { parts, strings, image_start, ..Self::default() };
-        kernel.table =
-            SymbolTable::new(symbols, &kernel.strings, |start| Some(kernel.part(start)?.0.end));
+        let mut kernel = Self { parts, image_start, ..Self::default() };
+        kernel.table = SymbolTable::new(symbols, &strings, |start| Some(kernel.part(start)?.0.end));
         kernel
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.table.bytes()
     }
 
     /// A module's size includes its data, which lies elsewhere, so ranges can overlap.
@@ -83,11 +85,11 @@ impl KernelSymbols {
     }
 
     /// The kernel or module, the offset in it, and the function.
-    pub fn name(&self, address: Address) -> (&str, u64, Option<&[u8]>) {
+    pub fn name(&self, address: Address) -> (&str, u64, Option<Vec<u8>>) {
         let Some((range, part)) = self.part(address.0) else {
             return ("[kernel]", address.0, None);
         };
         let symbol = self.table.find(address.0).filter(|symbol| symbol.start >= range.start);
-        (part, address.0 - range.start, symbol.map(|symbol| name_at(&self.strings, symbol.name)))
+        (part, address.0 - range.start, symbol.map(|symbol| self.table.name(symbol)))
     }
 }

@@ -1,52 +1,55 @@
-//! What each process had mapped at each moment, and names for addresses in those mappings.
+//! One binary's symbols, source lines and unwind rules, and the store that holds them.
 //!
-//! [`Processes`] is fed side-band records and never touches a file, so a collector can ask it.
-//! [`Symbolizer`] reads files and may be slow. Profiled programs are untrusted: their files are
-//! read, never mapped, and an address without a sure name gets none.
+//! A lookup goes through [`Tables`], which asks the [`Store`] and has its caller load what is not
+//! there. Only [`Store::load`] touches a file, so the caller decides where that runs and how long
+//! to wait. Binaries are untrusted: they are read, never mapped, and an address without a sure name
+//! gets none.
 
 mod binary;
-mod cache;
 mod cfi;
-mod confined;
+pub mod confined;
 mod debug_file;
 mod demangle;
 mod elf;
 mod epilogue;
-mod file_times;
-mod files;
 mod go;
-mod history;
 mod instructions;
-mod jit;
-mod jvm_options;
 mod kallsyms;
-mod kernel;
-mod kernel_code;
 mod lines;
+mod load;
+mod names;
+mod packed_names;
+mod pages;
 mod plt;
-mod processes;
-pub mod procfs;
 #[cfg(test)]
 mod properties;
-mod recorded;
-mod runtime;
-mod space;
-mod symbolizer;
+mod source;
+mod steps;
+mod store;
 mod table;
+mod tables;
 #[cfg(test)]
 mod tests;
 mod text;
-mod unwind;
 
-pub use files::{Backing, FileIdentity};
-pub use history::Span;
-pub use jit::JitCode;
-pub use kernel::KernelNames;
-pub use kernel_code::{KernelCode, KernelFunction};
+pub use binary::{Segment, build_id_in_notes, has_build_id};
+pub use cfi::{CfaRule, RegisterRule, Rules};
+pub use confined::FileError;
+pub use debug_file::Roots;
+pub use demangle::{demangle, shorten};
+pub use kallsyms::KernelSymbols;
 pub use lines::Call;
-pub use processes::{Processes, Task, Thread};
-pub use recorded::{FromThisHost, KERNEL_PATH, RecordedFiles};
-pub use runtime::Runtime;
-pub use space::{AddressSpace, Layer, Region};
-pub use symbolizer::{CodeIdentity, CodeName, DebugServer, Settings, Symbolizer};
-pub use unwind::{Architecture, Step, Steps, check_chain, uncopied_stack, unwind};
+pub use load::{DebugServer, Download, Opener};
+pub use names::{CodeName, Variable};
+pub use source::{Contents, FileIdentity};
+pub use steps::Step;
+pub use store::{FileKey, Loaded, Need, Scope, Store};
+pub use table::name_at;
+pub use tables::{Answer, Shortfall, Tables};
+
+/// Why a file has no such table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Missing {
+    Absent,
+    TooLarge,
+}

@@ -4,14 +4,15 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use addr2line::{LookupContinuation, LookupResult, SplitDwarfLoad};
 use cgperf_record::SourceLine;
 use gimli::{EndianReader, LittleEndian, Reader as _, SectionId};
 use parking_lot::Mutex;
 
+use crate::Missing;
 use crate::binary::Binary;
-use crate::cache::Missing;
 use crate::demangle::demangle;
 
 const MAX_INLINED: usize = 64;
@@ -56,9 +57,9 @@ type Dwarf = gimli::Dwarf<Reader>;
 pub struct DebugFiles<'a> {
     pub main: &'a Binary,
     /// What dwz has moved out of it, to share with other files.
-    pub supplement: Option<Binary>,
+    pub supplement: Option<&'a Binary>,
     /// Its split units, in one `.dwp` file.
-    pub package: Option<Binary>,
+    pub package: Option<&'a Binary>,
 }
 
 /// What reading a file's DWARF takes, and how much more it may.
@@ -145,35 +146,58 @@ struct Parsed {
     budget: Budget,
 }
 
-pub struct Lines(Mutex<Parsed>);
+pub struct Lines {
+    parsed: Mutex<Parsed>,
+    /// Some units are in files of their own, which a lookup may have to read.
+    pub has_split_units: bool,
+    /// It grows as those are read.
+    bytes: AtomicUsize,
+    /// Some file was left unread, for want of memory.
+    is_incomplete: AtomicBool,
+}
+
+fn has_split_units(dwarf: &Dwarf, main: &Binary) -> bool {
+    let mut headers = dwarf.units();
+    while let Ok(Some(header)) = headers.next() {
+        // Before DWARF 5, only split units have a table of addresses.
+        let is_old_skeleton = header.version() < 5 && main.section(".debug_addr").is_some();
+        if is_old_skeleton || matches!(header.type_(), gimli::UnitType::Skeleton(_)) {
+            return true;
+        }
+    }
+    false
+}
 
 impl Lines {
     pub fn read(files: DebugFiles<'_>, room: u64) -> Result<Self, Missing> {
         let mut budget = Budget { used: 0, room, is_exceeded: false };
         let mut dwarf = read_whole(files.main, &mut budget)?;
-        if let Some(supplement) = files.supplement.and_then(|it| read_whole(&it, &mut budget).ok())
-        {
+        if let Some(supplement) = files.supplement.and_then(|it| read_whole(it, &mut budget).ok()) {
             dwarf.set_sup(supplement);
         }
-        let package = files.package.and_then(|file| read_package(&file, &mut budget));
+        let package = files.package.and_then(|file| read_package(file, &mut budget));
+        let has_split_units = has_split_units(&dwarf, files.main);
         let context = addr2line::Context::from_dwarf(dwarf).map_err(|_| Missing::Absent)?;
-        Ok(Self(Mutex::new(Parsed { context, package, budget })))
+        Ok(Self {
+            has_split_units,
+            bytes: AtomicUsize::new(budget.used as usize),
+            is_incomplete: AtomicBool::new(budget.is_exceeded),
+            parsed: Mutex::new(Parsed { context, package, budget }),
+        })
     }
 
-    /// It grows as split units are read.
     pub fn bytes(&self) -> usize {
-        self.0.lock().budget.used as usize
+        self.bytes.load(Relaxed)
     }
 
-    /// Some file was left unread, for want of memory.
     pub fn is_incomplete(&self) -> bool {
-        self.0.lock().budget.is_exceeded
+        self.is_incomplete.load(Relaxed)
     }
 
     /// Innermost first. The last is the function that the others were inlined into. `open` is for
     /// the file of a split unit.
     pub fn calls_at(&self, address: u64, open: impl Fn(&Path) -> Option<Binary>) -> Vec<Call> {
-        let Parsed { context, package, budget } = &mut *self.0.lock();
+        let Parsed { context, package, budget } = &mut *self.parsed.lock();
         let line = |at: addr2line::Location<'_>| {
             let file = at.file?;
             Some(SourceLine {
@@ -192,6 +216,8 @@ impl Lines {
                             .as_ref()
                             .and_then(|it| it.find_cu(load.dwo_id, &load.parent).ok()?);
                         let unit = packaged.or_else(|| read_split_unit(&load, &open, budget));
+                        self.bytes.store(budget.used as usize, Relaxed);
+                        self.is_incomplete.store(budget.is_exceeded, Relaxed);
                         lookup = continuation.resume(unit.map(Arc::new));
                     }
                 }

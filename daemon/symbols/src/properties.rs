@@ -1,20 +1,18 @@
 //! Every parser here reads what a profiled program controls.
 
-use cgperf_record::{Address, FileOffset, Pid, Tid};
+use cgperf_record::{Address, FileOffset};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use crate::binary::{Binary, Source};
+use crate::binary::Binary;
 use crate::cfi::UnwindTables;
 use crate::demangle::demangle;
 use crate::elf::Elf;
 use crate::epilogue::infer_rules;
 use crate::go::GoTable;
 use crate::instructions::Machine;
-use crate::jit::Functions;
 use crate::kallsyms::KernelSymbols;
-use crate::procfs::parse_maps_line;
 
 #[test]
 fn names_are_demangled_as_perf_shows_them() {
@@ -33,21 +31,19 @@ fn names_are_demangled_as_perf_shows_them() {
 #[test]
 fn a_damaged_elf_file_never_panics() {
     let image = std::fs::read("/bin/sh").unwrap();
-    let open = |bytes: Vec<u8>| Binary::open(Source::Memory(bytes));
+    let open = |bytes: Vec<u8>| Binary::open(std::sync::Arc::new(bytes)).ok();
     let whole = open(image.clone()).unwrap();
-    assert!(Elf::read(&whole, || None, 1 << 24).layout().is_some());
-    assert!(
-        UnwindTables::read(&whole, || None, 1 << 24).unwrap().0.rules_at(whole.entry).is_some()
-    );
+    assert!(Elf::read(&whole, None, 1 << 24).layout().is_some());
+    assert!(UnwindTables::read(&whole, None, 1 << 24).unwrap().0.rules_at(whole.entry).is_some());
     // The program headers are at the start, the section headers at the end, and the tables between.
     let place = prop_oneof![0..1024_usize, image.len() - 2048..image.len(), 0..image.len()];
     proptest!(config(), |(changes in vec((place, any::<u8>()), 1..40), address in 0..1_u64 << 17)| {
         let mut damaged = image.clone();
         changes.into_iter().for_each(|(at, byte)| damaged[at] = byte);
         if let Some(binary) = open(damaged) {
-            let elf = Elf::read(&binary, || None, 1 << 24);
-            let _ = (elf.layout(), elf.function_at(address).is_some(), elf.object_at(FileOffset(address)));
-            let _ = UnwindTables::read(&binary, || None, 1 << 24).map(|(tables, _)| tables.rules_at(address));
+            let elf = Elf::read(&binary, None, 1 << 24);
+            let _ = (elf.layout(), elf.function_name(address), elf.object_at(FileOffset(address)));
+            let _ = UnwindTables::read(&binary, None, 1 << 24).map(|(tables, _)| tables.rules_at(address));
         }
     });
 }
@@ -65,14 +61,6 @@ proptest! {
     #![proptest_config(config())]
 
     #[test]
-    fn a_maps_line_round_trips(start: u32, length: u32, offset: u64, path in "/[ -~]{0,20}", junk in vec(any::<u8>(), 0..40)) {
-        let line = format!("{start:x}-{:x} r-xp {offset:08x} fd:01 77      {path}", u64::from(start) + u64::from(length));
-        let mapping = parse_maps_line(line.as_bytes(), Pid(1), Tid(1)).unwrap();
-        prop_assert_eq!((mapping.start.0, mapping.length, mapping.offset.0, mapping.path), (start.into(), length.into(), offset, path.as_bytes()));
-        prop_assert_eq!(parse_maps_line(&junk, Pid(1), Tid(1)), None);
-    }
-
-    #[test]
     fn only_addresses_in_the_kernels_text_get_its_names(address in 0..0x5000_u64, junk in "\\PC{0,30}") {
         let listing = format!("1000 T _stext\n1000 T first\n{junk}\n2000 t second\n3000 T _etext\n4000 D data\n");
         let expected: Option<&[u8]> = match address {
@@ -81,7 +69,7 @@ proptest! {
             _ => None,
         };
         let symbols = KernelSymbols::read(listing.as_bytes(), &junk);
-        prop_assert_eq!(symbols.name(Address(address)).2, expected);
+        prop_assert_eq!(symbols.name(Address(address)).2, expected.map(<[u8]>::to_vec));
     }
 
     #[test]
@@ -89,23 +77,6 @@ proptest! {
         let table: Vec<u8> = [0xffff_fff1, 0x0801_0000].into_iter().chain(words).flat_map(u32::to_le_bytes).collect();
         let table = GoTable::new(table, 100).unwrap();
         prop_assert!(table.function_at(address).map(|it| (it.name(), it.line(), it.has_frame())).is_none() || address >= 100);
-    }
-
-    #[test]
-    fn the_latest_function_at_an_address_names_it(functions in vec((0..60_u64, 0..9_u64), 0..12), address in 0..70_u64, junk in vec(any::<u8>(), 0..80)) {
-        let (mut map, mut dump) = (Vec::new(), [*b"DTiJ\x01\0\0\0", 40_u64.to_le_bytes(), [0; 8], [0; 8], [0; 8]].concat());
-        for (index, (start, size)) in functions.iter().enumerate() {
-            map.extend(format!("{start:#x} {size:x} f {index:05}\r\n").bytes());
-            dump.extend([64 << 32, 0, 0, *start, *start, *size, 0].map(u64::to_le_bytes).concat());
-            dump.extend(format!("f {index:05}\0").bytes());
-        }
-        let (mut of_map, mut of_dump) = (Functions::with_room(1 << 20), Functions::with_room(1 << 20));
-        prop_assert_eq!([of_map.add_map(&map), of_dump.add_dump(&dump)], [map.len() as u64, dump.len() as u64]);
-        let latest = functions.iter().rposition(|(start, size)| (*start..start + size).contains(&address)).map(|index| format!("f {index:05}"));
-        prop_assert!(of_map.name(address).is_none_or(|name| Some(&**name) == latest.as_deref()));
-        prop_assert!(of_map.name(address).is_some() || functions.last().is_none_or(|(start, size)| !(*start..start + size).contains(&address)));
-        prop_assert_eq!(of_map.name(address), of_dump.name(address));
-        let _ = (of_map.add_map(&junk), of_dump.add_dump(&junk));
     }
 
     #[test]

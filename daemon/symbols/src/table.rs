@@ -1,5 +1,8 @@
 //! Names for address ranges.
 
+use crate::packed_names::{NamePacker, PackedNames};
+
+/// As it is read from its source.
 #[derive(Clone, Copy, Debug)]
 pub struct Symbol {
     pub start: u64,
@@ -23,8 +26,29 @@ impl Symbol {
     }
 }
 
+/// As it is kept.
+#[derive(Clone, Copy, Debug)]
+pub struct Entry {
+    pub start: u64,
+    /// With [`Self::SIZED`].
+    size: u32,
+    name: u32,
+}
+
+impl Entry {
+    const SIZED: u32 = 1 << 31;
+
+    /// Otherwise it is taken to reach the next symbol, and may end sooner.
+    pub fn is_sized(self) -> bool {
+        self.size & Self::SIZED != 0
+    }
+}
+
 #[derive(Debug, Default)]
-pub struct SymbolTable(Vec<Symbol>);
+pub struct SymbolTable {
+    entries: Vec<Entry>,
+    names: PackedNames,
+}
 
 /// Every symbol could point at one endless string.
 const MAX_NAME_BYTES: usize = 64 << 10;
@@ -67,16 +91,46 @@ impl SymbolTable {
             next_start = symbol.start;
         }
         symbols.retain(|symbol| symbol.size > 0);
-        symbols.shrink_to_fit();
-        Self(symbols)
+        Self::pack(&symbols, strings)
     }
 
-    pub fn find(&self, address: u64) -> Option<&Symbol> {
-        let symbol = self.0[..self.0.partition_point(|symbol| symbol.start <= address)].last()?;
-        (address - symbol.start < symbol.size).then_some(symbol)
+    fn pack(symbols: &[Symbol], strings: &[u8]) -> Self {
+        // Names can share their bytes, but only a hostile file's share this many.
+        let most_bytes = (4 * strings.len() + MAX_NAME_BYTES).min(1 << 31);
+        let mut names = NamePacker::default();
+        let mut entries = Vec::with_capacity(symbols.len());
+        for symbol in symbols {
+            if names.size() > most_bytes {
+                break;
+            }
+            let size = symbol.size.min(u64::from(!Entry::SIZED)) as u32;
+            entries.push(Entry {
+                start: symbol.start,
+                size: if symbol.is_sized { size | Entry::SIZED } else { size },
+                name: names.add(name_at(strings, symbol.name)),
+            });
+        }
+        Self { entries, names: names.finish() }
+    }
+
+    pub fn find(&self, address: u64) -> Option<Entry> {
+        let earlier = &self.entries[..self.entries.partition_point(|it| it.start <= address)];
+        let entry = *earlier.last()?;
+        (address - entry.start < u64::from(entry.size & !Entry::SIZED)).then_some(entry)
+    }
+
+    /// Where the addresses that find it end.
+    pub fn end_of(&self, entry: Entry) -> u64 {
+        let next = self.entries.get(self.entries.partition_point(|it| it.start <= entry.start));
+        let end = entry.start.saturating_add((entry.size & !Entry::SIZED).into());
+        next.map_or(end, |next| end.min(next.start))
+    }
+
+    pub fn name(&self, entry: Entry) -> Vec<u8> {
+        self.names.get(entry.name)
     }
 
     pub fn bytes(&self) -> usize {
-        size_of_val(&self.0[..])
+        size_of_val(&self.entries[..]) + self.names.bytes()
     }
 }

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 
-use crate::binary::{Binary, Source};
+use crate::binary::Binary;
 use crate::cfi::{CfaRule, UnwindTables};
 use crate::demangle::demangle;
 use crate::epilogue::infer_rules;
@@ -17,9 +17,11 @@ const LIBRARIES: [&str; 3] = [
 
 /// Of the instructions for which both give the frame by one register: how many, and how many differ.
 fn compare(binary: Binary) -> (u32, u32) {
-    let tables = UnwindTables::read(&binary, || None, 1 << 26).unwrap().0;
+    let tables = UnwindTables::read(&binary, None, 1 << 26).unwrap().0;
     let machine = binary.machine().unwrap();
-    let mut text = Text::new(machine, binary.source.into(), &binary.segments);
+    let read_file =
+        |range: std::ops::Range<u64>| binary.source.read(range.start, range.end - range.start);
+    let mut text = Text::new(machine, &read_file, &binary.segments);
     let code = binary.segments.iter().find(|segment| segment.executable).unwrap();
     let places = (code.address..code.address + code.file.end - code.file.start).step_by(2048);
     let mut functions: Vec<_> = places.filter_map(|address| tables.function_at(address)).collect();
@@ -62,7 +64,7 @@ fn inferred_rules_agree_with_glibcs_own() {
         );
     }
     for file in libraries {
-        let (compared, wrong) = compare(Binary::open(Source::File(file)).unwrap());
+        let (compared, wrong) = compare(Binary::open(std::sync::Arc::new(file)).unwrap());
         assert!(compared > 10_000 && wrong * 100 < compared, "{wrong} of {compared}");
     }
 }

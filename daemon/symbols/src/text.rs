@@ -1,33 +1,37 @@
 //! A file's machine code, read a page at a time.
 
-use std::sync::Arc;
+use std::ops::Range;
 
 use hashbrown::HashMap;
 
-use crate::binary::{Binary, Segment, Source};
-use crate::cache::Missing;
+use crate::Missing;
+use crate::binary::{Binary, Segment, file_range};
 use crate::instructions::{CALL_BYTES, Flow, Instruction, Machine};
 
 const PAGE_BYTES: u64 = 4096;
 const LONGEST_INSTRUCTION: u64 = 15;
 
+/// Gives the bytes in a range of the file.
+pub type ReadFile<'a> = &'a dyn Fn(Range<u64>) -> Option<Vec<u8>>;
+
 pub struct Text<'a> {
     pub machine: Machine,
-    source: Arc<Source>,
+    read_file: ReadFile<'a>,
     segments: &'a [Segment],
     pages: HashMap<u64, Vec<u8>>,
 }
 
 impl<'a> Text<'a> {
-    pub fn new(machine: Machine, source: Arc<Source>, segments: &'a [Segment]) -> Self {
-        Self { machine, source, segments, pages: HashMap::new() }
+    pub fn new(machine: Machine, read_file: ReadFile<'a>, segments: &'a [Segment]) -> Self {
+        Self { machine, read_file, segments, pages: HashMap::new() }
     }
 
     /// Up to `size` bytes from `start`, or from its segment's start if `inside` lies in a later one.
     fn read(&self, start: u64, size: u64, inside: u64) -> Option<(u64, Vec<u8>)> {
         let segment = self.segments.iter().find(|it| it.offset_of(inside).is_some())?;
         let first = start.max(segment.address);
-        Some((first, self.source.read_at(self.segments, first, size.checked_sub(first - start)?)?))
+        let place = file_range(self.segments, first, size.checked_sub(first - start)?)?;
+        Some((first, (self.read_file)(place)?))
     }
 
     pub fn around(&self, address: u64, reach: u64) -> Vec<u8> {
@@ -38,7 +42,9 @@ impl<'a> Text<'a> {
     pub fn instruction_at(&mut self, address: u64) -> Option<Instruction> {
         let segment = self.segments.iter().find(|it| it.offset_of(address).is_some())?;
         let start = (address - address % PAGE_BYTES).max(segment.address);
-        let read = || self.source.read_at(self.segments, start, PAGE_BYTES + LONGEST_INSTRUCTION);
+        let read = || {
+            (self.read_file)(file_range(self.segments, start, PAGE_BYTES + LONGEST_INSTRUCTION)?)
+        };
         let page = self.pages.entry(start).or_insert_with(|| read().unwrap_or_default());
         self.machine.decode(page.get((address - start) as usize..)?, address)
     }

@@ -10,7 +10,7 @@ use std::error::Error;
 use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use cgperf_kernel::Host;
 use cgperf_proto::profiler_service_server::ProfilerServiceServer;
@@ -21,25 +21,30 @@ use tokio::task::spawn_blocking;
 
 use crate::tls;
 use connections::Server;
-pub use routine::Loader;
+pub use routine::ConfigLoader;
 
 use crate::auth::Gate;
 use crate::config::Config;
 use crate::grpc::Profiler;
 use crate::push::Pushers;
-use crate::sessions::{Registry, Upkeep};
+use crate::query::Queries;
+use crate::session::Environment;
+use crate::sessions::{MemoryWatch, Sessions, Upkeep};
 
 /// How long readers get to take their last messages.
 const FAREWELL_TIME: Duration = Duration::from_secs(3);
 
-pub(crate) struct Daemon {
-    pub registry: Arc<Registry>,
-    pub gate: Arc<Gate>,
-    pub pushers: Pushers,
-    /// The last reload worked.
-    pub is_config_current: AtomicBool,
+struct Daemon {
+    sessions: Arc<Sessions>,
+    queries: Arc<Queries>,
+    gate: Arc<Gate>,
+    pushers: Pushers,
     credentials: tls::Credentials,
-    loader: Loader,
+    load_config: ConfigLoader,
+    /// The last reload worked.
+    is_config_current: AtomicBool,
+    /// When the last turn of upkeep ended.
+    last_turn: parking_lot::Mutex<Instant>,
 }
 
 struct Listeners {
@@ -49,13 +54,15 @@ struct Listeners {
 }
 
 async fn serve(daemon: Arc<Daemon>, listeners: Listeners) -> Result<(), Box<dyn Error>> {
-    let (mut terminate, mut interrupt) =
-        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let (hangups, registry, config) =
-        (signal(SignalKind::hangup())?, daemon.registry.clone(), daemon.registry.config());
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let hangups = signal(SignalKind::hangup())?;
+    let (sessions, config) = (daemon.sessions.clone(), daemon.sessions.config());
     config.tls.iter().for_each(|tls| daemon.credentials.reread(tls));
-    let upkeep = spawn_blocking(move || Upkeep::begin(&registry)).await?;
-    let ((grpc, health), farewell) = (routes::grpc(&daemon).await?, watch::Sender::new(()));
+    let (grpc, health) = routes::grpc(&daemon).await?;
+    let memory = MemoryWatch::new(&sessions.env);
+    let upkeep = spawn_blocking(move || Upkeep::begin(&sessions)).await??;
+    let farewell = watch::Sender::new(());
     let server = |routes| Server { daemon: daemon.clone(), routes, farewell: farewell.subscribe() };
     if let Some(listener) = listeners.grpc {
         tracing::info!("serving gRPC over TLS on {}", listener.local_addr()?);
@@ -77,8 +84,9 @@ async fn serve(daemon: Arc<Daemon>, listeners: Listeners) -> Result<(), Box<dyn 
     }
     tokio::spawn(server(grpc).on_socket(listeners.socket.try_into()?));
     tracing::info!("serving unix:{}", config.listeners.socket.display());
-    daemon.pushers.configure(&daemon.registry);
-    tokio::spawn(daemon.registry.catalog.clone().follow_runtimes());
+    daemon.pushers.configure(&daemon.sessions);
+    tokio::spawn(daemon.clone().keep_watch(memory));
+    tokio::spawn(daemon.sessions.env.catalog.clone().follow_runtimes());
     tokio::spawn(daemon.clone().keep_up(upkeep, hangups));
     let _ = sd_notify::notify(&[NotifyState::Ready]);
 
@@ -88,7 +96,7 @@ async fn serve(daemon: Arc<Daemon>, listeners: Listeners) -> Result<(), Box<dyn 
     }
     let _ = sd_notify::notify(&[NotifyState::Stopping]);
     health.set_not_serving::<ProfilerServiceServer<Profiler>>().await;
-    spawn_blocking(move || daemon.registry.close()).await?;
+    spawn_blocking(move || daemon.sessions.close()).await?;
     farewell.send_replace(());
     let _ = tokio::time::timeout(FAREWELL_TIME, farewell.closed()).await;
     Ok(())
@@ -108,7 +116,7 @@ fn bind(
 }
 
 /// Serves until SIGTERM or SIGINT. Call it before any other thread is started.
-pub fn run(config: Config, host: Host, loader: Loader) -> Result<(), Box<dyn Error>> {
+pub fn run(config: Config, host: Host, load_config: ConfigLoader) -> Result<(), Box<dyn Error>> {
     let (listener, _file) = socket::bind(&config)?;
     let listeners = Listeners {
         socket: listener,
@@ -116,11 +124,17 @@ pub fn run(config: Config, host: Host, loader: Loader) -> Result<(), Box<dyn Err
         http: bind(config.listeners.http.0, "HTTP", "--http")?,
     };
     let _claim = crate::disk::state::claim(&config.state_dir)?;
-    let registry = Registry::new(config, host);
-    let (gate, pushers, credentials) =
-        (Arc::new(Gate::new(registry.config())), Pushers::default(), tls::Credentials::default());
-    let daemon =
-        Daemon { registry, gate, pushers, is_config_current: true.into(), credentials, loader };
+    let sessions = Sessions::new(Environment::new(config, host)?);
+    let daemon = Daemon {
+        queries: Queries::new(&sessions),
+        gate: Arc::new(Gate::new(sessions.config())),
+        sessions,
+        pushers: Pushers::default(),
+        credentials: tls::Credentials::default(),
+        load_config,
+        is_config_current: true.into(),
+        last_turn: Instant::now().into(),
+    };
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(2)
         .thread_name("cgperf-work")

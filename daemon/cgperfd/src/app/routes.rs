@@ -17,15 +17,25 @@ use crate::grpc::Profiler;
 use crate::http::{grafana, metrics, page};
 
 async fn show_metrics(State(daemon): State<Arc<Daemon>>) -> impl IntoResponse {
-    let text =
-        blocking(move || metrics::render(&daemon).map_err(|error| Cause::Internal.at("", error)))
-            .await;
+    let render = move || {
+        let subjects = metrics::Subjects {
+            queries: &daemon.queries,
+            gate: &daemon.gate,
+            pushers: &daemon.pushers,
+            is_config_current: daemon.is_config_current.load(std::sync::atomic::Ordering::Relaxed),
+        };
+        metrics::render(&subjects).map_err(|error| Cause::Internal.at("", error))
+    };
+    let text = blocking(render).await;
     text.map(|text| ([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text))
 }
 
 async fn show_readiness(State(daemon): State<Arc<Daemon>>) -> (StatusCode, &'static str) {
-    if daemon.registry.is_closing() {
+    if daemon.sessions.is_closing() {
         (StatusCode::SERVICE_UNAVAILABLE, "shutting down\n")
+    } else if daemon.sessions.all().iter().any(|session| session.stall().is_some()) {
+        // Anyone may ask, so it names none.
+        (StatusCode::SERVICE_UNAVAILABLE, "a session makes no progress; see `perfctl list`\n")
     } else {
         (StatusCode::OK, "ready\n")
     }
@@ -37,7 +47,7 @@ pub fn http(daemon: &Arc<Daemon>) -> Router {
         .route("/healthz", get("ok\n"))
         .route("/readyz", get(show_readiness));
     open.with_state(daemon.clone())
-        .merge(page::routes().merge(grafana::routes()).with_state(daemon.registry.clone()))
+        .merge(page::routes().merge(grafana::routes()).with_state(daemon.queries.clone()))
 }
 
 pub async fn grpc(daemon: &Daemon) -> Result<(Router, HealthReporter), Box<dyn StdError>> {
@@ -53,13 +63,13 @@ pub async fn grpc(daemon: &Daemon) -> Result<(Router, HealthReporter), Box<dyn S
             builder.register_encoded_file_descriptor_set(set)
         })
     };
-    let profiler = ProfilerServiceServer::new(Profiler(daemon.registry.clone()));
+    let profiler = ProfilerServiceServer::new(Profiler::new(&daemon.queries));
     let routes = tonic::service::Routes::new(health_service)
         .add_service(reflection().build_v1()?)
         .add_service(reflection().build_v1alpha()?)
         .add_service(
             profiler
-                .max_decoding_message_size(daemon.registry.config().limits.message_size.0 as usize),
+                .max_decoding_message_size(daemon.sessions.config().limits.message_size.0 as usize),
         );
     Ok((routes.prepare().into_axum_router(), health))
 }

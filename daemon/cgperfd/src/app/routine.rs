@@ -2,17 +2,22 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tokio::signal::unix::Signal;
 
 use super::Daemon;
 use crate::config::{Config, Listeners};
-use crate::sessions::Upkeep;
+use crate::io_pool::{self, Resource};
+use crate::sessions::{MemoryWatch, Upkeep};
+
+const TURN: Duration = Duration::from_secs(1);
+/// Each wait in a turn of upkeep has a deadline, so a longer one is a fault that a restart may cure.
+const LONGEST_TURN: Duration = Duration::from_secs(300);
 
 /// Reads the config again, with the flags on top.
-pub type Loader = Box<dyn Fn() -> Result<Config, String> + Send + Sync>;
+pub type ConfigLoader = Arc<dyn Fn() -> Result<Config, String> + Send + Sync>;
 
 /// Returns the keys whose new values must wait for a restart, and puts back those that are read again.
 fn defer_changes(new: &mut Config, old: &Config) -> Vec<&'static str> {
@@ -33,39 +38,53 @@ fn defer_changes(new: &mut Config, old: &Config) -> Vec<&'static str> {
 
 impl Daemon {
     fn reload(&self, upkeep: &mut Upkeep) {
-        let loaded = (self.loader)();
+        let load = self.load_config.clone();
+        let loaded = io_pool::call(Resource::Config, move || load());
+        let loaded = loaded.unwrap_or_else(|stalled| {
+            Err(format!("the config, or a file that it names, cannot be read: {stalled}"))
+        });
         self.is_config_current.store(loaded.is_ok(), Ordering::Relaxed);
         let Ok(mut config) =
             loaded.inspect_err(|why| tracing::error!("keeps the config that it has: {why}"))
         else {
             return;
         };
-        defer_changes(&mut config, &self.registry.config())
+        defer_changes(&mut config, &self.sessions.config())
             .iter()
             .for_each(|key| tracing::warn!("the change to {key} needs a restart"));
         upkeep.reconfigure(config);
-        let config = self.registry.config();
+        let config = self.sessions.config();
         self.gate.reconfigure(config.clone());
         super::socket::admit(&config)
             .unwrap_or_else(|error| tracing::error!("cannot set who may open the socket: {error}"));
-        self.pushers.configure(&self.registry);
+        self.pushers.configure(&self.sessions);
         tracing::info!("reloaded the config");
+    }
+
+    /// Apart from the upkeep, so that nothing which that waits for can hold it up.
+    pub(super) async fn keep_watch(self: Arc<Self>, mut memory: MemoryWatch) {
+        loop {
+            tokio::time::sleep(TURN).await;
+            tokio::task::block_in_place(|| memory.turn());
+            if self.last_turn.lock().elapsed() < LONGEST_TURN {
+                let _ = sd_notify::notify(&[sd_notify::NotifyState::Watchdog]);
+            }
+        }
     }
 
     pub(super) async fn keep_up(self: Arc<Self>, upkeep: Upkeep, mut hangups: Signal) {
         let upkeep = Arc::new(Mutex::new(upkeep));
         loop {
-            let is_hangup =
-                tokio::time::timeout(Duration::from_secs(1), hangups.recv()).await.is_ok();
+            let is_hangup = tokio::time::timeout(TURN, hangups.recv()).await.is_ok();
             let (daemon, upkeep) = (self.clone(), upkeep.clone());
             let turn = move || {
                 if is_hangup {
                     daemon.reload(&mut upkeep.lock());
                 }
                 daemon.gate.reread_tokens();
-                daemon.registry.config().tls.iter().for_each(|tls| daemon.credentials.reread(tls));
+                daemon.sessions.config().tls.iter().for_each(|tls| daemon.credentials.reread(tls));
                 upkeep.lock().turn();
-                let _ = sd_notify::notify(&[sd_notify::NotifyState::Watchdog]);
+                *daemon.last_turn.lock() = Instant::now();
             };
             let _ = tokio::task::spawn_blocking(turn).await;
         }

@@ -7,10 +7,11 @@ use cgperf_kernel::cgroup::{CgroupPath, Hierarchy};
 use cgperf_profile::Key;
 use cgperf_proto::{self as api, SessionSpec};
 
+use super::Permission;
 use crate::config::Role;
 use crate::error::{Cause, Error};
 use crate::plan::parse_filter;
-use crate::schema::Schema;
+use cgperf_pipeline::Schema;
 
 /// A filter on these would find an address by bisection.
 const ADDRESS_TERMS: [&str; 3] = ["ip", "addr", "phys_addr"];
@@ -74,14 +75,26 @@ impl Caller {
         if self.is_confined() { selector.and_within(self.scope()) } else { selector }
     }
 
-    pub fn require(&self, role: Role, field: &'static str, what: &str) -> Result<(), Error> {
-        let message = || {
-            format!(
-                "{what} needs the role {role}, and {self} has {}; ask for a grant under `access` in the daemon's config",
-                self.role
-            )
-        };
-        (self.role >= role).then_some(()).ok_or_else(|| Cause::Privilege.at(field, message()))
+    pub fn has(&self, permission: Permission) -> bool {
+        self.role >= permission.least_role()
+    }
+
+    pub fn require(&self, permission: Permission, field: &'static str) -> Result<(), Error> {
+        self.require_for(permission.subject(), permission, field)
+    }
+
+    /// `subject` is what the caller asked for, as a refusal names it.
+    pub(super) fn require_for(
+        &self,
+        subject: &str,
+        permission: Permission,
+        field: &'static str,
+    ) -> Result<(), Error> {
+        if self.has(permission) {
+            return Ok(());
+        }
+        let (needed, own) = (permission.least_role(), self.role);
+        Err(Cause::Privilege.at(field, format!("{subject} needs the role {needed}, and {self} has {own}; ask for a grant under `access` in the daemon's config")))
     }
 
     pub fn check_cgroup(&self, path: &CgroupPath, field: &'static str) -> Result<(), Error> {
@@ -114,9 +127,11 @@ impl Caller {
     pub fn check_session(&self, session: &api::Session) -> Result<(), Error> {
         self.check_cgroup(&reach_of(session), "name")?;
         match &session.spec {
-            None => self.require(Role::Admin, "name", "a recording"),
-            Some(spec) if self.role < Role::Admin && names_addresses(&spec.filter) => {
-                self.require(Role::Admin, "name", "a session that names addresses")
+            None => self.require(Permission::ReadRecordings, "name"),
+            Some(spec)
+                if !self.has(Permission::ReadAddressFilters) && names_addresses(&spec.filter) =>
+            {
+                self.require(Permission::ReadAddressFilters, "name")
             }
             Some(_) => Ok(()),
         }
@@ -124,17 +139,16 @@ impl Caller {
 
     /// For stopping it.
     pub fn check_control(&self, session: &api::Session) -> Result<(), Error> {
-        match session.owner.is_empty() {
-            true => {
-                self.require(Role::Admin, "name", "stopping a session that the config declares")
-            }
-            false => self.require(Role::Operator, "name", "stopping a session"),
-        }
+        let is_declared = session.owner.is_empty();
+        self.require(
+            if is_declared { Permission::StopDeclaredSessions } else { Permission::StopSessions },
+            "name",
+        )
     }
 
     pub fn check_filter(&self, text: &str, field: &'static str) -> Result<(), Error> {
         if names_addresses(text) {
-            self.require(Role::Admin, field, "a filter on addresses")?;
+            self.require(Permission::FilterOnAddresses, field)?;
         }
         let named = parse_filter(text, field)?.into_iter().flat_map(|filter| filter.cgroups);
         named
@@ -145,40 +159,32 @@ impl Caller {
     /// `spec` must have its preset filled in.
     pub fn check_spec(&self, spec: &SessionSpec) -> Result<(), Error> {
         self.check_filter(&spec.filter, "spec.filter")?;
-        let exposing = [
-            (!spec.user_regs.is_empty(), "spec.user_regs", "sampling registers"),
-            (!spec.intr_regs.is_empty(), "spec.intr_regs", "sampling registers"),
-            (spec.user_stack_bytes.is_some(), "spec.user_stack_bytes", "keeping stack bytes"),
-            (spec.phys_data, "spec.phys_data", "sampling physical addresses"),
-            (spec.keep_samples, "spec.keep_samples", "keeping a recording"),
-        ];
-        exposing
-            .into_iter()
-            .filter(|(is_asked, ..)| *is_asked)
-            .try_for_each(|(_, field, what)| self.require(Role::Admin, field, what))
+        if !spec.user_regs.is_empty() {
+            self.require(Permission::SampleRegisters, "spec.user_regs")?;
+        }
+        if !spec.intr_regs.is_empty() {
+            self.require(Permission::SampleRegisters, "spec.intr_regs")?;
+        }
+        if spec.user_stack_bytes.is_some() {
+            self.require(Permission::KeepStackBytes, "spec.user_stack_bytes")?;
+        }
+        if spec.phys_data {
+            self.require(Permission::SamplePhysicalAddresses, "spec.phys_data")?;
+        }
+        if spec.keep_samples {
+            self.require(Permission::KeepRecordings, "spec.keep_samples")?;
+        }
+        Ok(())
     }
 
     pub fn check_keys(&self, keys: &[Key], schema: &Schema) -> Result<(), Error> {
-        let payloads = schema
-            .events
-            .iter()
-            .flat_map(|event| &event.tracepoint)
-            .flat_map(|format| &format.fields);
-        keys.iter().map(Key::as_ref).try_for_each(|key| {
-            let is_payload =
-                !crate::digest::is_reserved(key) && payloads.clone().any(|field| field.name == key);
-            let role = match key {
-                _ if is_payload
-                    || ["field_", "phys_", "user_", "intr_"]
-                        .iter()
-                        .any(|prefix| key.starts_with(prefix)) =>
-                {
-                    Role::Admin
-                }
-                "addr" | "page" | "cacheline" => Role::Operator,
-                _ => Role::Viewer,
-            };
-            self.require(role, "by", &format!("the key `{key}`"))
-        })
+        for key in keys {
+            self.require_for(
+                &format!("the key `{key}`"),
+                Permission::to_see(schema.exposure_of(key)),
+                "by",
+            )?;
+        }
+        Ok(())
     }
 }

@@ -1,19 +1,17 @@
 //! From a connection and a token to a caller, by the config's grants.
 
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use aws_lc_rs::digest::{SHA256, digest};
-use aws_lc_rs::rand::{SystemRandom, generate};
 use cgperf_history::UnixMs;
 use cgperf_kernel::cgroup::CgroupPath;
 use nix::unistd::{Group, Uid, User};
 
 use super::Caller;
+use super::tokens::{self, TokenHash};
 use crate::config::{Config, Grant, Role};
 use crate::error::{Cause, Error};
-
-const MIN_TOKEN_BYTES: usize = 16;
+use crate::io_pool::Resource;
 
 /// One that the TLS handshake has verified.
 #[derive(Clone)]
@@ -88,22 +86,6 @@ fn user_id(name: &str) -> Result<u32, String> {
         .ok_or_else(|| format!("there is no user `{name}`; create it, or name another"))
 }
 
-/// Comparing hashes gives away nothing of a token through its timing.
-fn hash(token: &str) -> Vec<u8> {
-    digest(&SHA256, token.trim().as_bytes()).as_ref().to_vec()
-}
-
-fn read_token(path: &Path) -> Result<Vec<u8>, String> {
-    let token = crate::disk::state::read_secret(path)?;
-    let remedy = || {
-        format!(
-            "the token in {} has under {MIN_TOKEN_BYTES} characters; make one with `openssl rand -hex 32`",
-            path.display()
-        )
-    };
-    (token.len() >= MIN_TOKEN_BYTES).then(|| hash(&token)).ok_or_else(remedy)
-}
-
 #[derive(Clone, PartialEq)]
 enum Identity {
     User(u32),
@@ -158,7 +140,7 @@ pub fn check(config: &Config) -> Result<(), String> {
     }
     config.access.iter().try_for_each(|grant| {
         Rule::of(grant)
-            .and_then(|_| grant.token_file.iter().try_for_each(|file| read_token(file).map(drop)))
+            .and_then(|_| grant.token_file.iter().try_for_each(|file| tokens::read(file).map(drop)))
     })
 }
 
@@ -166,28 +148,23 @@ pub fn check(config: &Config) -> Result<(), String> {
 #[derive(Clone, Default)]
 pub struct Rules {
     rules: Vec<Rule>,
-    /// With their rules' indexes.
-    tokens: Vec<(Vec<u8>, usize)>,
+    tokens: hashbrown::HashMap<PathBuf, TokenHash>,
+    own_token: PathBuf,
+    /// It is wanted, and has not been written yet.
+    pub owes_own_token: bool,
 }
 
 impl Rules {
-    pub fn of(config: &Config) -> Self {
+    /// `earlier` has the tokens to go on with while their files cannot be read.
+    pub fn of(config: &Config, earlier: &Self) -> Self {
         let own_token = config.state_dir.join("http-token");
-        if config.listeners.http.0.is_some() && !own_token.exists() {
-            let token = generate::<[u8; 32]>(&SystemRandom::new())
-                .map_err(|_| io::Error::other("there is no randomness"));
-            let written = token.and_then(|token| {
-                crate::disk::state::replace(
-                    &own_token,
-                    (hex::encode(token.expose()) + "\n").as_bytes(),
-                )
-            });
-            written.unwrap_or_else(|error| {
-                tracing::warn!(
-                    "cannot write {}, so the page has no token: {error}",
-                    own_token.display()
-                )
-            });
+        let is_wanted = config.listeners.http.0.is_some();
+        let failure = if is_wanted { tokens::make_own(own_token.clone()).err() } else { None };
+        if let Some(why) = &failure {
+            tracing::warn!(
+                "cannot write {}, so the page has no token until that works: {why}",
+                own_token.display()
+            );
         }
         let admins = [0, Uid::effective().as_raw()]
             .map(|uid| Rule::whole_host(Identity::User(uid), Role::Admin));
@@ -196,25 +173,30 @@ impl Rules {
         let implied = members
             .map(|members| Rule::whole_host(members, Role::Operator))
             .into_iter()
-            .chain([Rule::whole_host(Identity::Token(own_token), Role::Viewer)]);
+            .chain([Rule::whole_host(Identity::Token(own_token.clone()), Role::Viewer)]);
         let rules = admins
             .into_iter()
             .chain(config.access.iter().flat_map(Rule::of))
             .chain(implied)
             .collect();
-        Self { rules, tokens: Vec::new() }.with_current_tokens()
+        Self { rules, tokens: earlier.tokens.clone(), own_token, owes_own_token: failure.is_some() }
+            .with_current_tokens()
     }
 
-    /// A token whose file has gone is revoked.
     pub fn with_current_tokens(mut self) -> Self {
-        let token_of = |(index, rule): (usize, &Rule)| {
-            if let Identity::Token(file) = &rule.identity {
-                Some((read_token(file).ok()?, index))
-            } else {
-                None
+        if self.owes_own_token && tokens::make_own(self.own_token.clone()).is_ok() {
+            tracing::info!("wrote {}", self.own_token.display());
+            self.owes_own_token = false;
+        }
+        let known = std::mem::take(&mut self.tokens);
+        for rule in &self.rules {
+            let Identity::Token(file) = &rule.identity else { continue };
+            let resource =
+                if *file == self.own_token { Resource::StateDirectory } else { Resource::Config };
+            if let Some(token) = tokens::reread(file, resource, known.get(file).cloned()) {
+                self.tokens.insert(file.clone(), token);
             }
-        };
-        self.tokens = self.rules.iter().enumerate().filter_map(token_of).collect();
+        }
         self
     }
 
@@ -222,13 +204,11 @@ impl Rules {
         let first =
             |fits: &dyn Fn(&Identity) -> bool| self.rules.iter().find(|rule| fits(&rule.identity));
         let anonymous = |message: &str| Cause::Anonymous.at("", message);
-        let (name, rule) = match (token.map(hash), peer) {
+        let (name, rule) = match (token.map(TokenHash::of), peer) {
             (Some(given), _) => {
-                let rule = self
-                    .tokens
-                    .iter()
-                    .find(|(known, _)| *known == given)
-                    .map(|(_, index)| &self.rules[*index]);
+                let rule = first(
+                    &|it| matches!(it, Identity::Token(file) if self.tokens.get(file) == Some(&given)),
+                );
                 let Some(Rule { identity: Identity::Token(file), .. }) = rule else {
                     return Err(anonymous(
                         "the daemon does not know that token; use the one in its http-token file, or one that its config names",

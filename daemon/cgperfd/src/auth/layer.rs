@@ -64,20 +64,26 @@ fn token_of<B>(request: &Request<B>) -> Option<String> {
 impl Gate {
     pub fn new(config: Arc<Config>) -> Self {
         Self {
-            policy: RwLock::new((Rules::of(&config), config)),
+            policy: RwLock::new((Rules::of(&config, &Rules::default()), config)),
             paces: Mutex::default(),
             refusals: AtomicU64::new(0),
         }
     }
 
     pub fn reconfigure(&self, config: Arc<Config>) {
-        let rules = Rules::of(&config);
+        let earlier = self.policy.read().0.clone();
+        let rules = Rules::of(&config, &earlier);
         *self.policy.write() = (rules, config);
     }
 
     pub fn reread_tokens(&self) {
-        let rules = self.policy.read().0.clone().with_current_tokens();
+        let earlier = self.policy.read().0.clone();
+        let rules = earlier.with_current_tokens();
         self.policy.write().0 = rules;
+    }
+
+    pub fn owes_own_token(&self) -> bool {
+        self.policy.read().0.owes_own_token
     }
 
     pub fn log_handshake(&self, address: std::net::SocketAddr, error: &std::io::Error) {
@@ -133,8 +139,8 @@ impl Gate {
         self.pace(name, rate)?;
         let caller = caller?;
         match need {
-            Some(Need::Role(role)) => {
-                caller.require(role, "", path.rsplit('/').next().unwrap_or_default())?
+            Some(Need::Permission(permission)) => {
+                caller.require_for(path.rsplit('/').next().unwrap_or_default(), permission, "")?
             }
             Some(_) => {}
             None => {
@@ -168,11 +174,7 @@ async fn deny(request: Request<Body>, error: Error) -> Response {
         axum::body::to_bytes(request.into_body(), 64 << 10),
     )
     .await;
-    let mut response = if is_connect {
-        crate::http::grafana::connect_error(&error)
-    } else {
-        error.into_response()
-    };
+    let mut response = if is_connect { error.to_connect_response() } else { error.into_response() };
     if response.status() == StatusCode::UNAUTHORIZED {
         response.headers_mut().insert(
             header::WWW_AUTHENTICATE,

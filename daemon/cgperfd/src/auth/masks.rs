@@ -3,8 +3,7 @@
 use cgperf_profile::{Table, Value};
 use cgperf_proto as api;
 
-use super::Caller;
-use crate::config::Role;
+use super::{Caller, Permission};
 
 fn is_user(address: &u64) -> bool {
     address >> 63 == 0
@@ -23,12 +22,10 @@ fn mask_detail(detail: &mut api::SampleDetail) {
 
 impl Caller {
     pub fn mask_samples(&self, message: &mut api::StreamSamplesResponse) {
-        for sample in message
-            .batch
-            .iter_mut()
-            .filter(|_| self.role < Role::Admin)
-            .flat_map(|batch| &mut batch.samples)
-        {
+        if self.has(Permission::SeeRawData) {
+            return;
+        }
+        for sample in message.batch.iter_mut().flat_map(|batch| &mut batch.samples) {
             sample.ip = sample.ip.filter(is_user);
             sample.detail.iter_mut().for_each(|detail| mask_detail(detail));
         }
@@ -36,7 +33,9 @@ impl Caller {
 
     pub fn mask_table(&self, table: &mut Table) {
         let is_kernel = |cell: &Value| matches!(cell, Value::Address(address) if !is_user(address));
-        if self.role < Role::Admin && table.rows.iter().flat_map(|row| &row.cells).any(is_kernel) {
+        if !self.has(Permission::SeeRawData)
+            && table.rows.iter().flat_map(|row| &row.cells).any(is_kernel)
+        {
             let mask = |cell| if is_kernel(&cell) { "[kernel]".into() } else { cell };
             table.regroup(table.keys.clone(), |cells| Some(cells.into_iter().map(mask).collect()));
         }

@@ -1,12 +1,12 @@
-//! The role that each RPC and route needs. What is not here is refused.
+//! The permission that each RPC and route needs. What is not here is refused.
 
-use crate::config::Role::{self, Admin, Operator, Viewer};
+use super::Permission::{self, ReadSums, RunSessions, TransferRecordings};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Need {
     Nothing,
-    Role(Role),
-    /// A viewer, unless the config opens profiles to all.
+    Permission(Permission),
+    /// Reading sums, unless the config opens profiles to all.
     Profiles,
 }
 
@@ -22,14 +22,14 @@ pub fn need_of(path: &str) -> Option<Need> {
         | (
             "/grpc.reflection.v1.ServerReflection" | "/grpc.reflection.v1alpha.ServerReflection",
             "ServerReflectionInfo",
-        ) => Need::Role(Viewer),
-        ("/cgperf.v1.ProfilerService", method) => Need::Role(match method {
+        ) => Need::Permission(ReadSums),
+        ("/cgperf.v1.ProfilerService", method) => Need::Permission(match method {
             "GetHostInfo" | "ListEvents" | "ListCgroups" | "ListSessions" | "GetSession"
-            | "WaitSession" | "Query" | "StreamAggregates" => Viewer,
+            | "WaitSession" | "Query" | "StreamAggregates" => ReadSums,
             "PlanSession" | "StartSession" | "StopSession" | "DeleteSession" | "StreamSamples" => {
-                Operator
+                RunSessions
             }
-            "ImportRecording" | "ExportRecording" => Admin,
+            "ImportRecording" | "ExportRecording" => TransferRecordings,
             _ => return None,
         }),
         _ => return None,

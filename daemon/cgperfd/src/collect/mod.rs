@@ -1,12 +1,7 @@
 //! The threads that drain rings. They sleep until a ring reaches its watermark, allocate nothing
 //! and take no lock for a sample, and never wait for a file, a disk or a client.
 
-pub mod batch;
-mod deltas;
 mod ring_reader;
-mod route;
-mod router;
-mod trace;
 mod traced_cpu;
 
 use std::io;
@@ -14,18 +9,14 @@ use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 
-use cgperf_record::Timestamp;
+use cgperf_pipeline::Schema;
 use hashbrown::HashMap;
 use parking_lot::Mutex;
 use rustix::event::epoll;
 
 pub use ring_reader::{CpuRing, RingReader};
-pub use route::{BoundFilter, Claim, SessionInput, TaskClaim};
-pub use router::{RingHistory, Router};
-pub use trace::{Runner, Trace};
-pub use traced_cpu::{TURN_FIELDS, TracedCpu};
+pub use traced_cpu::TracedCpu;
 
-use crate::schema::Schema;
 use crate::tracker::Tracker;
 
 const CPUS_PER_COLLECTOR: usize = 16;
@@ -33,6 +24,7 @@ const CPUS_PER_COLLECTOR: usize = 16;
 struct Collector {
     wakeups: OwnedFd,
     readers: Mutex<HashMap<u64, Weak<Mutex<RingReader>>>>,
+    cpu_ns: AtomicU64,
 }
 
 pub struct Collectors {
@@ -44,7 +36,11 @@ impl Collectors {
     pub fn start(cpus: usize) -> io::Result<Self> {
         let start = |_| {
             let wakeups = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-            let collector = Arc::new(Collector { wakeups, readers: Mutex::default() });
+            let collector = Arc::new(Collector {
+                wakeups,
+                readers: Mutex::default(),
+                cpu_ns: AtomicU64::new(0),
+            });
             let own = collector.clone();
             std::thread::Builder::new().name("cgperf-collect".into()).spawn(move || own.run())?;
             Ok(collector)
@@ -76,6 +72,7 @@ impl Collectors {
                 )?;
             }
             let reader = Arc::new(Mutex::new(RingReader::new(rings, schema, tracker)));
+            tracker.add_sample_rings(Arc::downgrade(&reader) as _);
             let mut readers = collector.readers.lock();
             readers.retain(|_, reader| reader.strong_count() > 0);
             readers.insert(token, Arc::downgrade(&reader));
@@ -89,16 +86,10 @@ impl Collectors {
             .collect()
     }
 
-    /// Reads every sample before `horizon`, so that what ended before it can be forgotten.
-    pub fn tidy(&self, horizon: Timestamp) {
-        for collector in &self.threads {
-            let readers: Vec<_> = collector.readers.lock().values().cloned().collect();
-            for reader in readers.iter().filter_map(Weak::upgrade) {
-                let mut reader = reader.lock();
-                reader.drain();
-                reader.router.forget_exited(horizon);
-            }
-        }
+    pub fn cpu_time(&self) -> std::time::Duration {
+        std::time::Duration::from_nanos(
+            self.threads.iter().map(|it| it.cpu_ns.load(Ordering::Relaxed)).sum(),
+        )
     }
 }
 
@@ -110,8 +101,12 @@ impl Collector {
             let _ = epoll::wait(&self.wakeups, rustix::buffer::spare_capacity(&mut ready), None);
             for event in &ready {
                 let reader = self.readers.lock().get(&event.data.u64()).and_then(Weak::upgrade);
-                reader.inspect(|reader| reader.lock().drain());
+                if let Some(reader) = reader {
+                    reader.lock().drain();
+                }
             }
+            self.cpu_ns
+                .store(cgperf_kernel::thread_cpu_time().as_nanos() as u64, Ordering::Relaxed);
         }
     }
 }

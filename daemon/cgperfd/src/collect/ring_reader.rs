@@ -9,10 +9,11 @@ use cgperf_kernel::{Head, PerfEvent, Ring};
 use cgperf_record::{CpuId, EventId};
 use hashbrown::{HashMap, HashSet};
 
-use super::batch::Tally;
-use super::{RingHistory, Router, TracedCpu};
-use crate::schema::Schema;
-use crate::tracker::Tracker;
+use super::TracedCpu;
+use crate::tracker::{SampleRings, Tracker};
+use cgperf_pipeline::Schema;
+use cgperf_pipeline::gather::{RingHistory, Router};
+use cgperf_profile::Counter;
 
 const LARGEST_RECORD: usize = 1 << 16;
 
@@ -53,6 +54,14 @@ pub struct RingReader {
     pub close_calls: u64,
 }
 
+impl SampleRings for parking_lot::Mutex<RingReader> {
+    fn read_until(&self, horizon: cgperf_record::Timestamp) {
+        let mut reader = self.lock();
+        reader.drain();
+        reader.router.forget_exited(horizon);
+    }
+}
+
 impl RingReader {
     pub fn new(all: Vec<CpuRing>, schema: &Arc<Schema>, tracker: &Arc<Tracker>) -> Self {
         let (mut rings, mut traced) = (Vec::new(), Vec::new());
@@ -69,7 +78,7 @@ impl RingReader {
             heads: Vec::new(),
             layouts: (schema.layouts.len() > 1).then(HashMap::new),
             tracker: tracker.clone(),
-            router: Router::new(schema.clone(), tracker.world.clone()),
+            router: Router::new(schema.clone(), tracker.processes.clone()),
             close_calls: 0,
         }
     }
@@ -120,7 +129,7 @@ impl RingReader {
     pub fn disown(&mut self, events: &HashSet<EventId>) {
         self.drain();
         self.layouts.iter_mut().for_each(|layouts| layouts.retain(|id, _| !events.contains(id)));
-        self.router.deltas.forget_leaders(|leader| events.contains(&leader));
+        self.router.forget_leaders(|leader| events.contains(&leader));
     }
 
     pub fn drain(&mut self) {
@@ -148,7 +157,7 @@ impl RingReader {
                 self.router.record(raw, layout, history);
             });
             if framed.is_err() {
-                self.router.tally(Tally { malformed: 1, ..Tally::default() });
+                self.router.count(Counter::Malformed, 1);
             }
             history.may_hide_loss = nearly_full || history.may_hide_loss && was_empty;
             self.close_calls += u64::from(nearly_full || history.losses != losses);

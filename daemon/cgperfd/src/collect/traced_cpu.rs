@@ -6,15 +6,11 @@
 
 use cgperf_kernel::{AuxRing, Head, cpu_model};
 use cgperf_record::{
-    Attr, AuxFlags, CpuId, Pid, RawRecord, Record, RecordKind, Sample, SampleFields as F, Tid,
-    Timestamp,
+    Attr, AuxFlags, CpuId, Pid, RawRecord, Record, RecordKind, Sample, Tid, Timestamp,
 };
 
-use super::batch::Tally;
-use super::trace::{Runner, Trace};
-use super::{RingHistory, Router};
-
-pub const TURN_FIELDS: F = F::TID.union(F::TIME).union(F::CGROUP);
+use cgperf_pipeline::gather::{RingHistory, Router, Runner, Trace};
+use cgperf_profile::{Counter, Counters};
 
 pub struct TracedCpu {
     pub cpu: CpuId,
@@ -49,7 +45,8 @@ impl TracedCpu {
 
     pub fn drain(&mut self, router: &mut Router) {
         let Some((aux_head, head)) = self.heads.take() else { return };
-        let (mut tally, mut has_stopped) = (Tally::default(), false);
+        let mut counters = Counters::default();
+        let mut has_stopped = false;
         let mut note = |raw: RawRecord<'_>| {
             if raw.kind == RecordKind::SAMPLE {
                 let sample = Sample::parse(raw, &self.attr).ok()?;
@@ -74,14 +71,16 @@ impl TracedCpu {
             }
             Some(())
         };
-        let framed =
-            self.ring.records.drain(head, |raw| tally.malformed += u64::from(note(raw).is_none()));
-        tally.malformed += u64::from(framed.is_err());
+        let framed = self
+            .ring
+            .records
+            .drain(head, |raw| counters.add(Counter::Malformed, note(raw).is_none().into()));
+        counters.add(Counter::Malformed, framed.is_err().into());
 
         let clock = self.ring.clock();
         let (ours, monotonic) = clock.as_ref().map(AuxRing::both_clocks).unwrap_or_default();
         let mut release = |trace: &mut Trace| {
-            tally += trace.release(
+            counters += trace.release(
                 None,
                 |_| None,
                 |record, mut origin| {
@@ -101,7 +100,7 @@ impl TracedCpu {
             }
         });
         release(&mut self.trace);
-        router.tally(tally);
+        router.count_all(counters);
         if has_stopped {
             // If this fails, so will the next flush, and the CPU has gone offline.
             let _ = self.ring.restart();

@@ -11,6 +11,9 @@ use super::values;
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Limits {
+    /// `None` for `auto`.
+    #[serde(deserialize_with = "values::memory")]
+    pub memory: Option<ByteSize>,
     #[serde(deserialize_with = "values::count")]
     pub sessions: usize,
     #[serde(deserialize_with = "values::time")]
@@ -62,6 +65,7 @@ pub struct Limits {
 impl Default for Limits {
     fn default() -> Self {
         Self {
+            memory: None,
             sessions: 1024,
             expiry: Duration::from_secs(3600),
             session_memory: ByteSize::mib(64),

@@ -75,6 +75,17 @@ pub fn size<'de, D: Deserializer<'de>>(from: D) -> Result<ByteSize, D::Error> {
     })
 }
 
+/// `None` for `auto`.
+pub fn memory<'de, D: Deserializer<'de>>(from: D) -> Result<Option<ByteSize>, D::Error> {
+    parsed(from, |typed| match typed.trim().parse() {
+        Ok(size) if (ByteSize::mib(64)..=ByteSize::tib(1)).contains(&size) => Ok(Some(size)),
+        _ if typed.trim().eq_ignore_ascii_case("auto") => Ok(None),
+        _ => Err(format!(
+            "`{typed}` is not a size from 64 MiB to 1 TiB; write one like 768 MiB, or `auto`"
+        )),
+    })
+}
+
 pub fn time<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error> {
     parsed(from, duration::parse)
 }

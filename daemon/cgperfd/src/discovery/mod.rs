@@ -1,5 +1,6 @@
 //! Labels for cgroups, from their paths, the kubelet's logs and the container runtimes.
 
+mod cri;
 mod layout;
 mod names;
 mod runtimes;
@@ -11,6 +12,7 @@ use std::time::{Duration, Instant};
 
 use cgperf_history::Selector;
 use cgperf_kernel::cgroup::CgroupPath;
+use cgperf_pipeline::gather::CgroupSelection;
 use cgperf_profile::Labels;
 use cgperf_record::spelling::suggest;
 use hashbrown::HashMap;
@@ -19,6 +21,7 @@ use parking_lot::Mutex;
 use names::{Names, Pending, STANDARD_LABELS, label_name};
 
 use crate::config::Discovery;
+use crate::io_pool::{self, Resource};
 
 /// How long a name outlives its container, for samples that are still in memory.
 const AFTERLIFE: Duration = Duration::from_hours(1);
@@ -184,8 +187,12 @@ impl Catalog {
 
     pub fn read_logs(&self) {
         let directory = self.knowledge.lock().config.log_dir.clone();
-        let found = Names::in_logs(&directory);
-        self.change(|knowledge| knowledge.sources[Source::Logs as usize].update(found));
+        // If they stall, the names that are known stay.
+        if let Ok(found) =
+            io_pool::call_once(Resource::KubeletLogs, (), move || Names::in_logs(&directory))
+        {
+            self.change(|knowledge| knowledge.sources[Source::Logs as usize].update(found));
+        }
     }
 
     /// For each runtime in the config, whether it answered when last asked.
@@ -246,13 +253,19 @@ pub struct Membership {
 }
 
 impl Membership {
-    /// While this stays the same, so do the answers.
-    pub fn version(&self) -> u64 {
+    pub fn is_everything(&self) -> bool {
+        self.selector.is_everything()
+            && (!self.obeys_exclusions || self.catalog.knowledge.lock().exclusions.is_empty())
+    }
+}
+
+impl CgroupSelection for Membership {
+    fn version(&self) -> u64 {
         self.catalog.changes.load(Ordering::Relaxed)
     }
 
     /// `None` if that depends on names that have not been learnt.
-    pub fn includes(&self, path: &CgroupPath) -> Option<bool> {
+    fn includes(&self, path: &CgroupPath) -> Option<bool> {
         let knowledge = &mut *self.catalog.knowledge.lock();
         let (labels, pending) = knowledge.labels_of(&path.to_string());
         let awaits = |label: &str| match label {

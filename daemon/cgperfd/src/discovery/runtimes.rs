@@ -9,8 +9,8 @@ use hyper_util::rt::TokioIo;
 use serde::Deserialize;
 use tokio::net::UnixStream;
 
+use super::cri::{self, runtime_service_client::RuntimeServiceClient};
 use super::names::{Container, Names, Pod};
-use crate::foreign::cri::{self, runtime_service_client::RuntimeServiceClient};
 
 const MAX_ANSWER_BYTES: usize = 16 << 20;
 

@@ -17,6 +17,10 @@ struct Versioned<T> {
 }
 
 pub fn create_directory(path: &Path) -> io::Result<()> {
+    // On a frozen filesystem, even making one that exists would wait.
+    if path.is_dir() {
+        return Ok(());
+    }
     DirBuilder::new().recursive(true).mode(0o700).create(path)
 }
 
@@ -68,5 +72,9 @@ pub fn read_secret(path: &Path) -> Result<String, String> {
     let text = std::fs::read_to_string(path).map_err(|error| {
         format!("cannot read {}: {error}; give a file that holds the token", path.display())
     })?;
-    Ok(text.trim_start_matches('\u{feff}').trim().to_owned())
+    Ok(secret_in(&text).to_owned())
+}
+
+pub fn secret_in(text: &str) -> &str {
+    text.trim_start_matches('\u{feff}').trim()
 }

@@ -12,11 +12,12 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 
 use crate::auth::Caller;
+use crate::budget::{Priority, Use};
 use crate::error::{Cause, Error, blocking};
 use crate::query::parse_keys;
 use crate::query::{Narrowing, Selection, session_of};
 use crate::session::Interval;
-use crate::sessions::Registry;
+use crate::sessions::Sessions;
 use crate::sinks::stream::table_parts;
 
 const INTERVALS: std::ops::RangeInclusive<Duration> =
@@ -37,20 +38,20 @@ fn narrowed(narrowing: &Narrowing, Interval { table, within, mut so_far }: Inter
 }
 
 pub fn follow(
-    registry: &Registry,
+    sessions: &Sessions,
     caller: &Caller,
     request: &api::StreamAggregatesRequest,
 ) -> Result<ReceiverStream<Result<api::StreamAggregatesResponse, Status>>, Error> {
     let (session, selector) = (
-        session_of(registry, caller, &request.name)?,
-        registry.selector_for(caller, &request.target, request.pid)?,
+        session_of(sessions, caller, &request.name)?,
+        sessions.targets().selector_for(caller, &request.target, request.pid)?,
     );
     if !request.target.trim().is_empty() {
-        registry.check_exists(caller, &request.target)?;
+        sessions.targets().check_exists(caller, &request.target)?;
     }
     let keys = parse_keys(&request.by, &session.published().session.keys)?;
     let symbols_only = if request.symbols_only { SymbolsOnly::All } else { SymbolsOnly::None };
-    let query = Query { keys, callers: request.callers, symbols_only, selects: None };
+    let query = Query { keys, callers: request.callers, symbols_only, ..Query::default() };
     let selection = Selection {
         cgroups: selector,
         process: request.process.map(Pid),
@@ -60,9 +61,9 @@ pub fn follow(
         request.process.or(request.thread).filter(|_| session.published().is_running())
     {
         // A mistyped pid must not look like an idle process.
-        registry.selector_for(caller, "", Some(id))?;
+        sessions.targets().selector_for(caller, "", Some(id))?;
     }
-    let narrowing = Arc::new(Narrowing::new(registry, caller, &session, query, selection)?);
+    let narrowing = Arc::new(Narrowing::new(sessions, caller, &session, query, selection)?);
     let period = if request.interval_ns == 0 {
         Duration::from_secs(1)
     } else {
@@ -72,9 +73,19 @@ pub fn follow(
         return Err(Cause::Invalid
             .at("interval_ns", "the interval is out of range; give one from 10ms to 24h"));
     }
-    let reading =
-        session.readers.clone().try_acquire_owned().map_err(|_| session.too_many_streams())?;
-    let tap = session.tap(narrowing.asked.clone(), false);
+    let reading = session.admit_reader()?;
+    let budget = &sessions.env.budget;
+    if budget.room(Use::Streams, Priority::Ordinary) == 0 {
+        return Err(Cause::Limit.at(
+            "",
+            "streams have all that they may of limits.memory; close one, or raise the limit",
+        ));
+    }
+    let tap = session.tap(
+        narrowing.asked.clone(),
+        false,
+        budget.share(Use::Streams, Priority::Ordinary),
+    )?;
     let (parts, queued) = mpsc::channel(1);
     tokio::spawn(async move {
         let _reading = reading;
@@ -87,7 +98,7 @@ pub fn follow(
                 () = parts.closed() => return,
             }
             let (session, narrowing, tap) = (session.clone(), narrowing.clone(), tap.clone());
-            let next = move || Ok(narrowed(&narrowing, session.next_interval(&tap)));
+            let next = move || Ok(narrowed(&narrowing, session.next_interval(&tap)?));
             let Interval { table, within, so_far } = match blocking(next).await {
                 Ok(interval) => interval,
                 Err(error) => return drop(parts.send(Err(error.into())).await),

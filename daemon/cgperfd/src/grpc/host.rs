@@ -7,7 +7,7 @@ use cgperf_proto as api;
 
 use crate::auth::Caller;
 use crate::error::Error;
-use crate::sessions::Registry;
+use crate::sessions::Sessions;
 
 fn capabilities(
     host: &Host,
@@ -149,8 +149,8 @@ fn capabilities(
     all.map(describe).into()
 }
 
-pub fn info(registry: &Registry) -> api::GetHostInfoResponse {
-    let (host, hierarchy) = (registry.host.refreshed(), Hierarchy::find());
+pub fn info(sessions: &Sessions, instance: String) -> api::GetHostInfoResponse {
+    let (host, hierarchy) = (sessions.env.host.refreshed(), Hierarchy::find());
     let layout = |hierarchy: &Hierarchy| match hierarchy.layout() {
         Layout::V2 => "v2",
         Layout::Hybrid => "hybrid",
@@ -158,7 +158,7 @@ pub fn info(registry: &Registry) -> api::GetHostInfoResponse {
     };
     api::GetHostInfoResponse {
         version: env!("CARGO_PKG_VERSION").into(),
-        instance: registry.instance.clone(),
+        instance,
         cpus: host.cpus.to_string(),
         cgroup_layout: hierarchy.as_ref().map_or("", layout).into(),
         cgroup_mount: hierarchy
@@ -166,9 +166,9 @@ pub fn info(registry: &Registry) -> api::GetHostInfoResponse {
             .map_or(String::new(), |hierarchy| hierarchy.mount().directory.display().to_string()),
         pmus: host.pmus.iter().map(|pmu| pmu.name.clone()).collect(),
         max_sample_rate: host.max_sample_rate,
-        presets: registry.config().presets.keys().cloned().collect(),
-        capabilities: capabilities(&host, hierarchy.as_ref().err(), registry.bpf.obstacle()),
-        host: registry.host.name.clone(),
+        presets: sessions.config().presets.keys().cloned().collect(),
+        capabilities: capabilities(&host, hierarchy.as_ref().err(), sessions.bpf.obstacle()),
+        host: sessions.env.host.name.clone(),
         kernel: host.kernel,
         architecture: host.architecture,
     }
@@ -193,19 +193,20 @@ pub fn events(host: &Host, pattern: &str) -> Vec<api::KnownEvent> {
 }
 
 pub fn cgroups(
-    registry: &Registry,
+    sessions: &Sessions,
     caller: &Caller,
     target: &str,
 ) -> Result<Vec<api::KnownCgroup>, Error> {
-    let paths = registry.cgroups_matching(&registry.selector_for(caller, target, None)?)?;
+    let targets = sessions.targets();
+    let paths = targets.cgroups_matching(&targets.selector_for(caller, target, None)?)?;
     if paths.is_empty() && !target.trim().is_empty() {
-        registry.check_exists(caller, target)?;
+        targets.check_exists(caller, target)?;
     }
     let hierarchy = Hierarchy::find().map_err(|error| Error::of_cgroup("cgroup", &error))?;
     let describe = |path| {
         let (id, processes) =
             (hierarchy.id_of(&path)?.0, hierarchy.processes_in(&path).len() as u64);
-        let labels = registry.catalog.labels_of(&path.to_string());
+        let labels = sessions.env.catalog.labels_of(&path.to_string());
         let labels = labels
             .iter()
             .filter(|(key, _)| *key != cgperf_profile::Key::CGROUP)

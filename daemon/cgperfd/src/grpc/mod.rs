@@ -13,17 +13,22 @@ use cgperf_proto::{self as api};
 use tokio_stream::{Stream, StreamExt};
 use tonic::{Request, Response, Status, Streaming};
 
-use crate::auth::Caller;
-use crate::config::Role;
+use crate::auth::{Caller, Permission};
 use crate::error::{Cause, Error, INTERNAL_ERROR, blocking};
-use crate::query;
-use crate::session::{SampleStream, Session};
-use crate::sessions::{Registry, StartRequest};
-use crate::sinks::stream::table_parts;
+use crate::query::{self, Queries};
+use crate::session::Session;
+use crate::sessions::{Sessions, StartRequest};
+use crate::sinks::stream::{SampleStream, table_parts};
+use crate::source::bind_filter;
 
 type Reply<T> = Result<Response<T>, Status>;
 
-pub struct Profiler(pub Arc<Registry>);
+pub struct Profiler {
+    sessions: Arc<Sessions>,
+    queries: Arc<Queries>,
+    /// Tells this run of the daemon from others.
+    instance: String,
+}
 
 type Parts<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;
 
@@ -32,8 +37,7 @@ struct Tether(Arc<Session>);
 
 impl Drop for Tether {
     fn drop(&mut self) {
-        let session = self.0.clone();
-        tokio::task::spawn_blocking(move || session.stop("its client went away"));
+        self.0.begin_to_stop("its client went away");
     }
 }
 
@@ -51,25 +55,45 @@ fn holding<T>(
 }
 
 fn to_control(
-    registry: &Registry,
+    sessions: &Sessions,
     caller: &Caller,
     name: &str,
     verb: &str,
 ) -> Result<Arc<Session>, Error> {
-    let session = registry.get(caller, name)?;
+    let session = sessions.get(caller, name)?;
     caller.check_control(&session.published().session)?;
     tracing::info!(session = session.name, by = caller.name, "asked to {verb}");
     Ok(session)
 }
 
+fn stream_existing(
+    sessions: &Sessions,
+    caller: &Caller,
+    name: &str,
+    filter: &str,
+) -> Result<SampleStream, Error> {
+    let session = sessions.get(caller, name)?;
+    let is_running = session.published().is_running();
+    if !is_running {
+        caller.require(Permission::ReplaySessions, "name")?;
+    }
+    caller.check_filter(filter, "filter")?;
+    session.stream(bind_filter(filter, "filter", is_running)?, &sessions.env)
+}
+
 impl Profiler {
+    pub fn new(queries: &Arc<Queries>) -> Self {
+        let instance = format!("{:016x}", fastrand::u64(..));
+        Self { sessions: queries.sessions.clone(), queries: queries.clone(), instance }
+    }
+
     async fn reply<In: Send + 'static, Out: Send + 'static>(
         &self,
         request: Request<In>,
-        work: impl FnOnce(&Arc<Registry>, &Caller, In) -> Result<Out, Error> + Send + 'static,
+        work: impl FnOnce(&Arc<Sessions>, &Caller, In) -> Result<Out, Error> + Send + 'static,
     ) -> Reply<Out> {
-        let (registry, (caller, message)) = (self.0.clone(), open(request)?);
-        Ok(Response::new(blocking(move || work(&registry, &caller, message)).await?))
+        let (sessions, (caller, message)) = (self.sessions.clone(), open(request)?);
+        Ok(Response::new(blocking(move || work(&sessions, &caller, message)).await?))
     }
 }
 
@@ -79,16 +103,17 @@ impl ProfilerService for Profiler {
         &self,
         request: Request<api::GetHostInfoRequest>,
     ) -> Reply<api::GetHostInfoResponse> {
-        self.reply(request, |registry, _, _| Ok(host::info(registry))).await
+        let instance = self.instance.clone();
+        self.reply(request, |sessions, _, _| Ok(host::info(sessions, instance))).await
     }
 
     async fn list_events(
         &self,
         request: Request<api::ListEventsRequest>,
     ) -> Reply<api::ListEventsResponse> {
-        self.reply(request, |registry, _, asked| {
+        self.reply(request, |sessions, _, asked| {
             Ok(api::ListEventsResponse {
-                events: host::events(&registry.host.refreshed(), &asked.pattern),
+                events: host::events(&sessions.env.host.refreshed(), &asked.pattern),
             })
         })
         .await
@@ -98,9 +123,9 @@ impl ProfilerService for Profiler {
         &self,
         request: Request<api::ListCgroupsRequest>,
     ) -> Reply<api::ListCgroupsResponse> {
-        self.reply(request, |registry, caller, asked| {
+        self.reply(request, |sessions, caller, asked| {
             Ok(api::ListCgroupsResponse {
-                cgroups: host::cgroups(registry, caller, &asked.cgroup)?,
+                cgroups: host::cgroups(sessions, caller, &asked.cgroup)?,
             })
         })
         .await
@@ -110,9 +135,9 @@ impl ProfilerService for Profiler {
         &self,
         request: Request<api::PlanSessionRequest>,
     ) -> Reply<api::PlanSessionResponse> {
-        self.reply(request, |registry, caller, asked| {
+        self.reply(request, |sessions, caller, asked| {
             Ok(api::PlanSessionResponse {
-                plan: Some(registry.plan(caller, &asked.spec.unwrap_or_default())?.describe()),
+                plan: Some(sessions.plan(caller, &asked.spec.unwrap_or_default())?.describe()),
             })
         })
         .await
@@ -122,14 +147,12 @@ impl ProfilerService for Profiler {
         &self,
         request: Request<api::StartSessionRequest>,
     ) -> Reply<api::StartSessionResponse> {
-        self.reply(request, |registry, caller, api::StartSessionRequest { name, spec }| {
-            let started = registry.start(
+        self.reply(request, |sessions, caller, api::StartSessionRequest { name, spec }| {
+            let started = sessions.start(
                 caller,
                 StartRequest { name, spec: spec.unwrap_or_default(), ..StartRequest::default() },
             )?;
-            Ok(api::StartSessionResponse {
-                session: Some(started.session.published().session.clone()),
-            })
+            Ok(api::StartSessionResponse { session: Some(started.session.status()) })
         })
         .await
     }
@@ -138,11 +161,9 @@ impl ProfilerService for Profiler {
         &self,
         request: Request<api::StopSessionRequest>,
     ) -> Reply<api::StopSessionResponse> {
-        self.reply(request, |registry, caller, asked| {
-            let session =
-                Some(to_control(registry, caller, &asked.name, "stop")?.stop("it was stopped"));
-            registry.save_roster();
-            Ok(api::StopSessionResponse { session })
+        self.reply(request, |sessions, caller, asked| {
+            let session = to_control(sessions, caller, &asked.name, "stop")?;
+            Ok(api::StopSessionResponse { session: Some(sessions.stop(&session)?) })
         })
         .await
     }
@@ -151,9 +172,9 @@ impl ProfilerService for Profiler {
         &self,
         request: Request<api::GetSessionRequest>,
     ) -> Reply<api::GetSessionResponse> {
-        self.reply(request, |registry, caller, asked| {
+        self.reply(request, |sessions, caller, asked| {
             Ok(api::GetSessionResponse {
-                session: Some(registry.get(caller, &asked.name)?.refresh()),
+                session: Some(sessions.get(caller, &asked.name)?.refresh()),
             })
         })
         .await
@@ -164,9 +185,10 @@ impl ProfilerService for Profiler {
         request: Request<api::WaitSessionRequest>,
     ) -> Reply<api::WaitSessionResponse> {
         let (caller, asked) = open(request)?;
-        let (session, _slot) = (self.0.get(&caller, &asked.name)?, self.0.admit_stream()?);
+        let (session, _slot) =
+            (self.sessions.get(&caller, &asked.name)?, self.queries.admit_stream()?);
         let tether = || {
-            to_control(&self.0, &caller, &asked.name, "stop with its client")
+            to_control(&self.sessions, &caller, &asked.name, "stop with its client")
                 .inspect(|session| session.tether())
                 .map(Tether)
         };
@@ -178,13 +200,11 @@ impl ProfilerService for Profiler {
         &self,
         request: Request<api::ListSessionsRequest>,
     ) -> Reply<api::ListSessionsResponse> {
-        self.reply(request, |registry, caller, _| {
-            let sessions = registry
-                .visible_to(caller)
-                .iter()
-                .map(|session| session.published().session.clone())
-                .collect();
-            let stored = registry.history.contents().into_iter().filter(|_| !caller.is_confined());
+        self.reply(request, |sessions, caller, _| {
+            let visible =
+                sessions.visible_to(caller).iter().map(|session| session.status()).collect();
+            let stored =
+                sessions.env.history.contents().into_iter().filter(|_| !caller.is_confined());
             let histories = stored
                 .map(|(name, (start, bytes))| api::StoredHistory {
                     name,
@@ -192,7 +212,7 @@ impl ProfilerService for Profiler {
                     bytes,
                 })
                 .collect();
-            Ok(api::ListSessionsResponse { sessions, histories })
+            Ok(api::ListSessionsResponse { sessions: visible, histories })
         })
         .await
     }
@@ -201,44 +221,36 @@ impl ProfilerService for Profiler {
         &self,
         request: Request<api::DeleteSessionRequest>,
     ) -> Reply<api::DeleteSessionResponse> {
-        self.reply(request, |registry, caller, asked| {
-            registry.remove(to_control(registry, caller, &asked.name, "remove")?);
+        self.reply(request, |sessions, caller, asked| {
+            sessions.remove(to_control(sessions, caller, &asked.name, "remove")?);
             Ok(api::DeleteSessionResponse {})
         })
         .await
     }
 
-    type StreamSamplesStream = SampleStream;
+    type StreamSamplesStream = Parts<api::StreamSamplesResponse>;
 
     async fn stream_samples(
         &self,
         request: Request<api::StreamSamplesRequest>,
-    ) -> Reply<SampleStream> {
+    ) -> Reply<Self::StreamSamplesStream> {
+        let slot = self.queries.admit_stream()?;
         self.reply(
             request,
-            |registry, caller, api::StreamSamplesRequest { name, filter, start }| {
-                let slot = registry.admit_stream()?;
+            |sessions, caller, api::StreamSamplesRequest { name, filter, start }| {
                 let (stream, tether) = match start {
                     Some(spec) => {
-                        let started = registry.start(
+                        let started = sessions.start(
                             caller,
-                            StartRequest { name, spec, stream: Some(filter), resumed: None },
+                            StartRequest { name, spec, stream: Some(filter), restored: None },
                         )?;
+                        let tether = started.is_new.then(|| Tether(started.session));
                         (
-                            started.stream.unwrap_or_else(|| Box::pin(tokio_stream::empty())),
-                            started.is_new.then(|| Tether(started.session)),
+                            started.stream.ok_or_else(|| Cause::Internal.at("", INTERNAL_ERROR))?,
+                            tether,
                         )
                     }
-                    None => {
-                        if !registry.get(caller, &name)?.published().is_running() {
-                            caller.require(
-                                Role::Admin,
-                                "name",
-                                "replaying a session that has ended",
-                            )?;
-                        }
-                        (registry.stream(caller, &name, &filter)?, None)
-                    }
+                    None => (stream_existing(sessions, caller, &name, &filter)?, None),
                 };
                 let caller = caller.clone();
                 let mask = move |mut message: Result<_, Status>| {
@@ -257,8 +269,9 @@ impl ProfilerService for Profiler {
         &self,
         request: Request<api::StreamAggregatesRequest>,
     ) -> Reply<Self::StreamAggregatesStream> {
-        self.reply(request, |registry, caller, asked| {
-            Ok(holding(registry.admit_stream()?, aggregates::follow(registry, caller, &asked)?))
+        let slot = self.queries.admit_stream()?;
+        self.reply(request, |sessions, caller, asked| {
+            Ok(holding(slot, aggregates::follow(sessions, caller, &asked)?))
         })
         .await
     }
@@ -266,23 +279,26 @@ impl ProfilerService for Profiler {
     type QueryStream = Parts<api::QueryResponse>;
 
     async fn query(&self, request: Request<api::QueryRequest>) -> Reply<Self::QueryStream> {
-        let ((caller, asked), slot) = (open(request)?, self.0.admit_stream()?);
-        let (table, status) =
-            query::run(&self.0, move |registry| query::answer(registry, &caller, asked)).await?;
+        let ((caller, asked), slot) = (open(request)?, self.queries.admit_stream()?);
+        let answer = self.queries.run(move |context| {
+            let (table, status) = query::answer(context, &caller, asked)?;
+            Ok((context.turn.hand_over(table.bytes()), table, status))
+        });
+        let (memory, table, status) = answer.await?;
         let parts = table_parts(table, status)
             .map(|(table, session)| Ok(api::QueryResponse { table: Some(table), session }));
-        Ok(Response::new(holding(slot, tokio_stream::iter(parts))))
+        Ok(Response::new(holding((slot, memory), tokio_stream::iter(parts))))
     }
 
     async fn import_recording(
         &self,
         request: Request<Streaming<api::ImportRecordingRequest>>,
     ) -> Reply<api::ImportRecordingResponse> {
-        let ((caller, parts), _slot) = (open(request)?, self.0.admit_stream()?);
+        let ((caller, parts), _slot) = (open(request)?, self.queries.admit_stream()?);
         // A recording has the daemon read whichever of the host's files it names.
         caller.check_cgroup(&cgperf_kernel::cgroup::CgroupPath::root(), "")?;
         Ok(Response::new(api::ImportRecordingResponse {
-            session: Some(transfer::import(self.0.clone(), caller, parts).await?),
+            session: Some(transfer::import(self.sessions.clone(), caller, parts).await?),
         }))
     }
 
@@ -294,8 +310,8 @@ impl ProfilerService for Profiler {
     ) -> Reply<Self::ExportRecordingStream> {
         let (caller, asked) = open(request)?;
         Ok(Response::new(holding(
-            self.0.admit_stream()?,
-            transfer::export(self.0.get(&caller, &asked.name)?).await?,
+            self.queries.admit_stream()?,
+            transfer::export(self.sessions.get(&caller, &asked.name)?).await?,
         )))
     }
 }

@@ -12,20 +12,21 @@ use tonic::{Status, Streaming};
 use crate::auth::Caller;
 use crate::error::{Cause, Error, blocking};
 use crate::plan::parse_filter;
-use crate::session::Session;
-use crate::sessions::Registry;
-use crate::sinks::recording::{outcome, unreadable_spool};
+use crate::session::{Session, Upload};
+use crate::sessions::Sessions;
+use crate::sinks::recording::unreadable_spool;
 
 const PART_BYTES: usize = 1 << 20;
+const LONGEST_WRITE: Duration = Duration::from_secs(30);
 
 pub async fn import(
-    registry: Arc<Registry>,
+    sessions: Arc<Sessions>,
     caller: Caller,
     mut parts: Streaming<api::ImportRecordingRequest>,
 ) -> Result<api::Session, Status> {
     let api::ImportRecordingRequest { name, filter, size, data, modified_unix_ns } =
         parts.message().await?.unwrap_or_default();
-    let limit: ByteSize = registry.config().limits.upload;
+    let limit: ByteSize = sessions.config().limits.upload;
     let check_size = |bytes: u64| {
         let message = || {
             format!(
@@ -36,21 +37,26 @@ pub async fn import(
     };
     check_size(size.unwrap_or(0))?;
     parse_filter(&filter, "filter")?;
-    let (name, disk) = (registry.free_name(&name)?, registry.disk.clone());
+    let (name, disk) = (sessions.free_name(&name)?, sessions.env.disk.clone());
     let file = blocking(move || disk.create()).await?;
     let (mut next, mut written) = (Some(data), 0);
     while let Some(data) = next {
         let offset = written;
         written += data.len() as u64;
         check_size(written)?;
-        let (done, part) = tokio::join!(registry.disk.write(&file, offset, data), parts.message());
-        outcome(done).map_err(|error| registry.disk.error(&error))?;
+        let (disk, write) =
+            (sessions.env.disk.clone(), sessions.env.disk.write(&file, offset, data));
+        let written =
+            blocking(move || write.wait(LONGEST_WRITE).map_err(|error| disk.error(&error)));
+        let (written, part) = tokio::join!(written, parts.message());
+        written?;
         next = part?.map(|part| part.data);
     }
     let modified = modified_unix_ns.map(|ns| SystemTime::UNIX_EPOCH + Duration::from_nanos(ns));
     let (client, _waiting) = oneshot::channel::<()>();
     Ok(blocking(move || {
-        registry.import(&caller, &name, &filter, (&file, modified), || client.is_closed())
+        let upload = Upload { file: &file, written: modified, filter: &filter };
+        sessions.import(&caller, &name, &upload, || client.is_closed())
     })
     .await?)
 }
@@ -58,8 +64,7 @@ pub async fn import(
 pub async fn export(
     session: Arc<Session>,
 ) -> Result<ReceiverStream<Result<api::ExportRecordingResponse, Status>>, Status> {
-    let reading =
-        session.readers.clone().try_acquire_owned().map_err(|_| session.too_many_streams())?;
+    let reading = session.admit_reader()?;
     let (kept, status) = blocking(move || session.kept()).await?;
     let (parts, queued) = mpsc::channel(2);
     let send_all = move || {

@@ -6,7 +6,7 @@ use cgperf_record::{PmuType, Rate, SampleFields as F};
 
 use super::{Group, Planner};
 use crate::error::{Cause, Error};
-use crate::schema::Schema;
+use cgperf_pipeline::Schema;
 
 /// `None` for blank text.
 pub fn parse(text: &str, field: &'static str) -> Result<Option<Filter>, Error> {

@@ -22,12 +22,13 @@ use cgperf_proto::{Attach, Cost, FilterPlace, ImpliedField, SessionSpec};
 use cgperf_record::{Attr, BranchCounters, BranchFilter, Rate, SampleFields};
 
 pub use filter::check_recorded_fields;
+pub use rings::{prompt_ring_bytes, sideband_ring_bytes, tracker_ring_bytes};
 pub use spe::TURN_TIMER;
 pub use spec::{check_name, with_preset};
 
 use crate::config::Limits;
 use crate::error::{Cause, Error};
-use crate::schema::{EventLayout, Schema};
+use cgperf_pipeline::{EventLayout, Schema};
 
 /// What is to be profiled, as it was when the plan was asked for.
 #[derive(Clone, Debug)]

@@ -6,7 +6,7 @@ use cgperf_record::{AttrFlags, SampleFields as F};
 
 use super::{Group, Member, Planner, Role};
 use crate::error::{Cause, Error};
-use crate::schema::OffCpuRole;
+use cgperf_pipeline::OffCpuRole;
 
 pub(super) const OFF_CPU: &str = "off-cpu";
 pub(super) const SWITCHES: &str = "context-switches/name=off-cpu,period=1/";

@@ -9,7 +9,6 @@ use cgperf_record::{PmuType, Rate, SampleFields as F};
 use super::attach::{CLONE_TIME, events_per_owner};
 use super::{Member, Planner, Role};
 use crate::error::{Cause, Error};
-use crate::tracker::sideband_ring_bytes;
 
 const SMALLEST_RING: u64 = 64 << 10;
 /// For an event whose rate only the workload knows.
@@ -23,6 +22,22 @@ const SPE_BYTES_A_SECOND: u64 = 64 * 8_000_000_000;
 const EVENT_KERNEL_BYTES: u64 = 1400;
 const TYPICAL_STACK_WORDS: u64 = 48;
 const TYPICAL_BRANCH_WORDS: u64 = 4 * 32;
+
+/// For each CPU. A large host can do with smaller ones, since each CPU has less of the news.
+pub fn sideband_ring_bytes(cpus: &CpuList) -> usize {
+    ((8 << 20) / cpus.len().next_power_of_two()).clamp(64 << 10, 256 << 10)
+}
+
+/// For each CPU, of the ring that tells at once of news in profiled cgroups.
+pub fn prompt_ring_bytes() -> usize {
+    rustix::param::page_size().max(16 << 10)
+}
+
+/// What is locked once for all sessions.
+pub fn tracker_ring_bytes(host: &cgperf_kernel::Host) -> u64 {
+    (host.cpus.len() * (sideband_ring_bytes(&host.cpus) + prompt_ring_bytes() + 2 * host.page_size))
+        as u64
+}
 
 impl Member {
     fn record_bytes(&self, group_size: usize) -> u64 {
@@ -147,8 +162,8 @@ impl Planner<'_> {
         else {
             return Ok(wanted);
         };
-        let sideband = host.cpus.len() as u64 * (sideband_ring_bytes(&host.cpus) as u64 + page);
-        let free = lockable.saturating_sub(self.context.load.locked_bytes + sideband);
+        let free =
+            lockable.saturating_sub(self.context.load.locked_bytes + tracker_ring_bytes(host));
         let fitting = previous_power_of_two((free / rings).saturating_sub(page));
         if fitting >= wanted {
             return Ok(wanted);

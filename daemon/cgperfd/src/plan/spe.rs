@@ -10,14 +10,18 @@ use cgperf_record::spe::decoded_attr;
 use cgperf_record::{Attr, AttrFlags, Rate};
 
 use super::{Group, Member, Planner, check_recorded_fields};
-use crate::collect::TURN_FIELDS;
+
 use crate::error::{Cause, Error};
-use crate::schema::EventLayout;
+use cgperf_pipeline::EventLayout;
 
 /// Stands for whatever this host samples memory accesses with.
 pub(super) const MEMORY_ACCESSES: &str = "memory-accesses";
 /// Some thousands of records a second from a busy CPU.
 pub(super) const DEFAULT_PERIOD: u64 = 1 << 20;
+/// What each record on SPE's own ring has, so that it tells whose turn on the CPU has ended.
+const TURN_FIELDS: cgperf_record::SampleFields = cgperf_record::SampleFields::TID
+    .union(cgperf_record::SampleFields::TIME)
+    .union(cgperf_record::SampleFields::CGROUP);
 /// How long a record can wait to be told whose it is, where its task is never switched out.
 pub const TURN_TIMER: Duration = Duration::from_millis(10);
 const PERIOD_STEP: u64 = 256;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use cgperf_kernel::event::Software;
 use cgperf_proto::CallGraph;
 use cgperf_record::{Rate, SampleFields as F};
-use cgperf_symbols::Architecture;
+use cgperf_unwind::Architecture;
 
 use super::{Member, Planner, TargetKind};
 

@@ -1,6 +1,7 @@
 //! Sends the history's windows to a fleet's store. The history is the queue, so an outage takes no memory.
 
 mod backoff;
+mod messages;
 mod otlp;
 mod pusher;
 mod pyroscope;
@@ -22,7 +23,7 @@ use pusher::Pusher;
 use receiver::Receiver;
 
 use crate::config::Push;
-use crate::sessions::Registry;
+use crate::sessions::Sessions;
 
 /// Counted in windows, but for the failures.
 #[derive(Clone, Copy, Default)]
@@ -59,8 +60,8 @@ pub fn check(name: &str, push: &Push) -> Result<(), String> {
 }
 
 impl Pushers {
-    pub fn configure(&self, registry: &Arc<Registry>) {
-        let (wanted, running) = (&registry.config().push, &mut *self.0.lock());
+    pub fn configure(&self, sessions: &Arc<Sessions>) {
+        let (wanted, running) = (&sessions.config().push, &mut *self.0.lock());
         let outdated = running.extract_if(.., |name, it| wanted.get(name) != Some(&it.config));
         let mut ending: BTreeMap<_, _> = outdated
             .map(|(name, Running { leash, thread, .. })| (name, (drop(leash), thread).1))
@@ -73,7 +74,7 @@ impl Pushers {
             let pusher = Pusher {
                 name: name.clone(),
                 config: config.clone(),
-                registry: registry.clone(),
+                sessions: sessions.clone(),
                 progress: progress.clone(),
                 stop,
             };

@@ -7,8 +7,8 @@ use cgperf_profile::{Frame, Row, Table, Value};
 use indexmap::IndexSet;
 use prost::Message;
 
+use super::messages::otlp::*;
 use super::series::{Origin, Part};
-use crate::foreign::otlp::*;
 use crate::query::PROCESS_CPU;
 
 /// Its first entry is the zero value, as OTLP wants of every table.

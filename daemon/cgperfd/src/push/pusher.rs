@@ -14,7 +14,7 @@ use super::series::{Origin, requests};
 use super::{Progress, otlp, pyroscope};
 use crate::config::{Protocol, Push};
 use crate::disk::state;
-use crate::sessions::Registry;
+use crate::sessions::Sessions;
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 /// A refusal may mean that we send too fast. This keeps us under Pyroscope's 4 MB a second.
@@ -25,7 +25,7 @@ const IDLE_TIME: Duration = Duration::from_secs(60);
 pub struct Pusher {
     pub name: String,
     pub config: Push,
-    pub registry: Arc<Registry>,
+    pub sessions: Arc<Sessions>,
     pub progress: Arc<Mutex<Progress>>,
     pub stop: mpsc::Receiver<()>,
 }
@@ -51,8 +51,8 @@ impl Pusher {
     }
 
     pub fn run(&self) -> Option<()> {
-        let store = &self.registry.history;
-        let file = self.registry.config().state_dir.join(format!("push/{}.json", self.name));
+        let store = &self.sessions.env.history;
+        let file = self.sessions.config().state_dir.join(format!("push/{}.json", self.name));
         let mut positions = state::load::<BTreeMap<String, u64>>(&file);
         let mut refused = RefusedWindows::load(file.with_extension("refused"));
         let mut followed = BTreeMap::new();
@@ -101,7 +101,7 @@ impl Pusher {
     }
 
     fn is_expired(&self, session: &str, window: Span) -> bool {
-        self.registry.history.age_of(session, window, Moment::now()) > self.config.max_age
+        self.sessions.env.history.age_of(session, window, Moment::now()) > self.config.max_age
     }
 
     /// Sends one refused window, if that is due. Returns whether one has left the queue.
@@ -110,7 +110,7 @@ impl Pusher {
         self.progress.lock().expired += expired;
         let Some(due) = refused.take_due() else { return Some(false) };
         let mut found = None;
-        self.registry.history.select(&due.session, due.span()).read(|window| {
+        self.sessions.env.history.select(&due.session, due.span()).read(|window| {
             if window.span == due.span() {
                 found = Some(window);
             }
@@ -140,9 +140,9 @@ impl Pusher {
         is_wanted: impl Fn(usize) -> bool,
     ) -> Option<Option<RefusedWindow>> {
         self.progress.lock().sending = Some(window.span.end);
-        let is_always_on = crate::query::always_on(&self.registry).as_deref() == Some(session);
+        let is_always_on = crate::query::always_on(&self.sessions).as_deref() == Some(session);
         let origin = Origin {
-            host: &self.registry.host.name,
+            host: &self.sessions.env.host.name,
             name: crate::query::profile_name(session, is_always_on, &window.columns),
             session,
             window,

@@ -7,8 +7,8 @@ use aws_lc_rs::digest::{SHA256, digest};
 use cgperf_profile::export::{PprofOptions, pprof_message};
 use prost::Message;
 
+use super::messages::push::{LabelPair, PushRequest, RawProfileSeries, RawSample};
 use super::series::{Origin, Part};
-use crate::foreign::push::{LabelPair, PushRequest, RawProfileSeries, RawSample};
 
 pub fn encode(origin: &Origin<'_>, series: &[Part<'_>]) -> Vec<u8> {
     let one = |Part { labels, table, start }: &Part<'_>| {

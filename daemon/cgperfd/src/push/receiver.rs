@@ -8,8 +8,8 @@ use prost::Message;
 use ureq::http::{Request, Uri};
 use ureq::tls::{Certificate, ClientCert, PrivateKey, RootCerts, TlsConfig};
 
+use super::messages::otlp;
 use crate::config::{Protocol, Push};
-use crate::foreign::otlp;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_ANSWER_BYTES: u64 = 4096;

@@ -7,10 +7,10 @@ use cgperf_profile::export::pprof_messages::Profile;
 use cgperf_profile::{Counts, Event, Key, Stack};
 use prost::Message;
 
+use super::messages::otlp::ExportRequest;
+use super::messages::push::PushRequest;
 use super::series::{Origin, requests};
 use super::{otlp, pyroscope};
-use crate::foreign::otlp::ExportRequest;
-use crate::foreign::push::PushRequest;
 
 const PERIOD: u64 = 10_101_010;
 

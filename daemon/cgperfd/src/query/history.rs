@@ -6,49 +6,52 @@ use cgperf_history::{Column, Coverage, Selector, Span, Summary, Window};
 use cgperf_profile::{Key, Query, Table};
 use cgperf_proto::{self as api, State};
 
-use super::Question;
-use super::parse_keys;
+use super::{Context, Question, parse_keys};
 use crate::auth::Caller;
 use crate::error::{Cause, Error};
+use crate::io_pool::{self, Resource};
 use crate::session::{Session, describe_starvation, ratios};
-use crate::sessions::Registry;
 use crate::sinks::history::accounting_of;
 
 const MAX_GAPS: usize = 100;
 
 pub struct HistoryReader<'a> {
     pub name: String,
-    registry: &'a Registry,
+    context: &'a Context<'a>,
     session: Option<Arc<Session>>,
 }
 
 impl<'a> HistoryReader<'a> {
     /// What it reads must still be narrowed to the caller's cgroups.
-    pub fn of(registry: &'a Registry, caller: &Caller, name: &str) -> Result<Self, Error> {
-        let session = registry.find(name);
+    pub fn of(context: &'a Context<'a>, caller: &Caller, name: &str) -> Result<Self, Error> {
+        let sessions = context.sessions;
+        let session = sessions.find(name);
         session.iter().try_for_each(|session| caller.check_sums(&session.published().session))?;
         let writes = |session: &Arc<Session>| session.published().services.is_some();
-        match (registry.history.contents().contains_key(name), session) {
-            (false, None) => Err(registry.no_such_session(caller, name)),
+        match (sessions.env.history.contents().contains_key(name), session) {
+            (false, None) => Err(sessions.no_such_session(caller, name)),
             (false, Some(session)) if !writes(&session) => Err(Cause::Precondition.at("since_unix_ns", format!("the session `{name}` has no history; leave out the times, or start one with --history"))),
-            (_, session) => Ok(Self { name: name.to_owned(), registry, session: session.filter(writes) }),
+            (_, session) => Ok(Self { name: name.to_owned(), context, session: session.filter(writes) }),
         }
     }
 
     /// Each that the caller may read.
-    pub fn all(registry: &'a Registry, caller: &Caller) -> Vec<Self> {
-        let running = registry.all().into_iter().map(|session| session.name.clone());
+    pub fn all(context: &'a Context<'a>, caller: &Caller) -> Vec<Self> {
+        let sessions = context.sessions;
+        let running = sessions.all().into_iter().map(|session| session.name.clone());
         let names: std::collections::BTreeSet<_> =
-            registry.history.contents().into_keys().chain(running).collect();
+            sessions.env.history.contents().into_keys().chain(running).collect();
         // Nothing says whose a history is once its session has gone.
         let is_listed = |history: &Self| history.session.is_some() || !caller.is_confined();
-        names.iter().flat_map(|name| Self::of(registry, caller, name)).filter(is_listed).collect()
+        names.iter().flat_map(|name| Self::of(context, caller, name)).filter(is_listed).collect()
     }
 
     /// Its latest events, and whether it takes no samples.
     pub fn columns(&self) -> (Vec<Column>, bool) {
         let Some(session) = &self.session else {
-            let window = self.registry.history.recent_window(&self.name).unwrap_or_default();
+            let (store, name) = (self.context.sessions.env.history.clone(), self.name.clone());
+            let window =
+                self.ask_disk(move || store.recent_window(&name)).flatten().unwrap_or_default();
             let is_counting = !window.entries.is_empty() && window.samples() == 0;
             return (window.columns, is_counting);
         };
@@ -61,19 +64,54 @@ impl<'a> HistoryReader<'a> {
         )
     }
 
-    /// Returns a sentence for each damaged file.
+    /// Fails the query if the state directory has stalled.
+    fn ask_disk<T: Send + 'static>(&self, read: impl FnOnce() -> T + Send + 'static) -> Option<T> {
+        let outcome = io_pool::call(Resource::StateDirectory, read);
+        if outcome.is_err() {
+            self.context.turn.fail(Cause::Unavailable.at("", "the state directory does not answer, so the history cannot be read; check the disk that holds it"));
+        }
+        outcome.ok()
+    }
+
+    /// Those that may not be in the store yet: the open one, and those that wait for the disk.
+    fn windows_in_memory(&self, span: Span) -> Result<Vec<Arc<Window>>, Error> {
+        let Some(session) = &self.session else { return Ok(Vec::new()) };
+        let snapshot = session.snapshot(&|| self.context.turn.proceeds())?;
+        let mut windows = snapshot.unwritten_windows;
+        windows.retain(|window| window.span.overlaps(span));
+        if let Some(open) = snapshot.open_window.filter(|open| open.span.overlaps(span)) {
+            windows.push(Arc::new(open.build(&snapshot.sums, &self.context.sessions.env.catalog)));
+        }
+        Ok(windows)
+    }
+
+    /// Returns a sentence for each damaged file. If it stops early, the query's turn has failed.
     pub fn read(&self, span: Span, mut visit: impl FnMut(Window)) -> Vec<String> {
-        let store = &self.registry.history;
-        let (stored, open) = self.session.as_ref().map_or_else(
-            || (store.select(&self.name, span), None),
-            |session| session.windows(store, span),
+        let Context { sessions, turn, damaged_reads } = self.context;
+        // Memory comes first, so that a window on its way to the store is seen in one or both.
+        let mut unwritten = self.windows_in_memory(span).unwrap_or_else(|error| {
+            turn.fail(error);
+            Vec::new()
+        });
+        let stored = sessions.env.history.select(&self.name, span);
+        if !stored.is_empty() {
+            let probed = stored.clone();
+            self.ask_disk(move || probed.probe());
+        }
+        let damage = stored.read_while(
+            || turn.proceeds(),
+            |window| {
+                unwritten.retain(|other| other.span.start != window.span.start);
+                visit(window);
+            },
         );
-        let damage = stored.read(&mut visit);
-        damage.iter().for_each(|damage| tracing::warn!("{damage}"));
-        self.registry
-            .damaged_reads
-            .fetch_add(damage.len() as u64, std::sync::atomic::Ordering::Relaxed);
-        open.into_iter().for_each(visit);
+        for sentence in &damage {
+            tracing::warn!("{sentence}");
+        }
+        damaged_reads.fetch_add(damage.len() as u64, std::sync::atomic::Ordering::Relaxed);
+        for window in unwritten.into_iter().take_while(|_| turn.proceeds()) {
+            visit(Arc::unwrap_or_clone(window));
+        }
         damage
     }
 
@@ -82,11 +120,20 @@ impl<'a> HistoryReader<'a> {
         span: Span,
         query: &Query,
         selector: &Selector,
-    ) -> (Table, api::Session) {
-        let config = self.registry.config();
-        let mut summary = Summary::new(query, selector, config.limits.session_memory.0 as usize);
-        let damage = self.read(span, |window| summary.add(window));
+    ) -> Result<(Table, api::Session), Error> {
+        let Context { sessions, turn, .. } = self.context;
+        let config = sessions.config();
+        let most = (config.limits.session_memory.0 as usize)
+            .min(sessions.env.budget.limits().largest_sums());
+        let mut summary = Summary::new(query, selector, most);
+        let damage = self.read(span, |window| {
+            summary.add(window);
+            // The table that is made of them takes about half as much again.
+            turn.reserve(summary.bytes() / 2 * 3);
+        });
+        turn.outcome()?;
         let (mut table, coverage) = summary.finish();
+        turn.outcome()?;
         table.remarks.is_exact =
             self.session.as_ref().is_some_and(|it| it.schema.is_exact(query.has_code()));
         table.ratios = ratios(
@@ -99,7 +146,7 @@ impl<'a> HistoryReader<'a> {
         );
         let mut session = self.describe(coverage, damage);
         super::describe(&table, &mut session, !selector.is_everything());
-        (table, session)
+        Ok((table, session))
     }
 
     fn describe(&self, coverage: Coverage, damage: Vec<String>) -> api::Session {
@@ -111,6 +158,7 @@ impl<'a> HistoryReader<'a> {
         };
         let published = self.session.as_ref().map(|session| session.published());
         let mut session = published.as_ref().map_or_else(stored, |it| it.session.clone());
+        session.notes.extend(self.session.as_ref().and_then(|it| it.stall()));
         session.notes.retain(|note| published.iter().all(|it| !it.passing_notes.contains(note)));
         let range =
             coverage.span.map_or("The history has no window in that range.".into(), |span| {
@@ -145,7 +193,7 @@ impl<'a> HistoryReader<'a> {
             .into_iter()
             .chain(Summary::KEYS)
             .map(|key| key.to_string())
-            .chain(self.registry.catalog.label_names());
+            .chain(self.context.sessions.env.catalog.label_names());
         let known: Vec<_> = keys.collect::<indexmap::IndexSet<_>>().into_iter().collect();
         let is_live_key = |session: &Arc<Session>| {
             parse_keys(&question.by, &session.published().session.keys).is_ok()
@@ -154,8 +202,11 @@ impl<'a> HistoryReader<'a> {
             true => Cause::Invalid.at("by", format!("the history keeps only the keys {}; for others use `perfctl top` or `perfctl record`", known.join(", "))),
             false => error,
         })?;
-        let (table, session) =
-            self.summarize(span, &question.query(keys), &question.selection.cgroups);
+        let (table, session) = self.summarize(
+            span,
+            &question.query(self.context, &keys),
+            &question.selection.cgroups,
+        )?;
         Ok((table, api::Session { keys: known, ..session }))
     }
 }

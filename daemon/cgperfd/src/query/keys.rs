@@ -3,8 +3,8 @@
 use cgperf_profile::Key;
 use cgperf_record::spelling::suggest;
 
-use crate::digest::flag_for;
 use crate::error::{Cause, Error};
+use cgperf_pipeline::flag_for;
 
 const MAX_KEYS: usize = 16;
 

@@ -1,207 +1,125 @@
-//! Answers a query from a session's memory or from its history, narrowed to what was asked and may be seen.
+//! Answers a query from a session's snapshot or from its history, narrowed to what was asked and may be seen.
 
 mod history;
 mod keys;
+mod names;
 mod narrowing;
+mod question;
 mod timeline;
+mod turn;
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
-use cgperf_history::{Span, UnixMs};
-use cgperf_profile::{Key, Query, SymbolsOnly, Table};
+use cgperf_history::UnixMs;
+use cgperf_profile::{Key, Query, Table};
 use cgperf_proto as api;
-use cgperf_record::{Pid, Tid};
+use tokio::sync::Semaphore;
 
 pub use history::HistoryReader;
 pub use keys::parse_keys;
+pub use names::{PROCESS_CPU, always_on, name_of, profile_name, session_of};
 pub use narrowing::{Narrowing, Selection};
+pub use question::{Question, answer};
 pub use timeline::Timeline;
+use turn::{Scheduler, Turn};
 
-use crate::auth::Caller;
 use crate::error::{Cause, Error, blocking};
-use crate::session::Session;
-use crate::sessions::Registry;
+use crate::sessions::Sessions;
 
-const ALWAYS_ON: &str = "always-on";
-/// What Pyroscope calls the profile of CPU time.
-pub const PROCESS_CPU: &str = "process_cpu";
-const DEFAULT_RANGE: Duration = Duration::from_hours(1);
+/// Each has a thread. Large ones can take only about half of them.
+const QUERIES_AT_ONCE: usize = 128;
 
 /// Where a range without an end ends. What a clock that was ahead stamped later is left out.
 pub fn present() -> UnixMs {
     UnixMs::now().plus(crate::sinks::history::WINDOW)
 }
 
-/// Waits its turn, and then runs off the runtime's threads.
-pub async fn run<T: Send + 'static>(
-    registry: &Arc<Registry>,
-    work: impl FnOnce(&Registry) -> Result<T, Error> + Send + 'static,
-) -> Result<T, Error> {
-    let (turn, registry) = (registry.queries.clone().acquire_owned().await, registry.clone());
-    blocking(move || (work(&registry), turn).0).await
+/// What all who read the sessions share.
+pub struct Queries {
+    pub sessions: Arc<Sessions>,
+    /// Files of the history that a query could not read to their end.
+    pub damaged_reads: AtomicU64,
+    scheduler: Arc<Scheduler>,
+    threads: Arc<Semaphore>,
+    /// Each open stream holds a clone.
+    streams: Arc<()>,
 }
 
-/// A session with history that samples: the config's before others, and then the one of that name.
-pub fn always_on(registry: &Registry) -> Option<String> {
-    let mut sessions = registry.all();
-    sessions.retain(|session| !session.schema.counting && session.published().services.is_some());
-    let best = sessions.iter().min_by_key(|session| {
-        (!session.owner.is_config(), session.name != ALWAYS_ON, !session.published().is_running())
-    });
-    let stored = || registry.history.contents().into_keys().min_by_key(|name| name != ALWAYS_ON);
-    best.map(|session| session.name.clone()).or_else(stored)
+/// What one query works with.
+pub struct Context<'a> {
+    pub sessions: &'a Sessions,
+    pub turn: Arc<Turn>,
+    damaged_reads: &'a AtomicU64,
 }
 
-/// Only one session may be `process_cpu`, or the same time would be counted twice.
-pub fn profile_name(
-    session: &str,
-    is_always_on: bool,
-    columns: &[cgperf_history::Column],
-) -> String {
-    match columns.first() {
-        Some(first) if is_always_on && first.is_cpu_clock() => PROCESS_CPU.into(),
-        _ => cgperf_profile::Event::counting(session).identifier(),
+impl Context<'_> {
+    /// A query that stops early when its turn says so.
+    pub fn query_by(&self, keys: &[Key]) -> Query {
+        let turn = self.turn.clone();
+        Query { proceeds: Some(Arc::new(move || turn.proceeds())), ..Query::by(keys) }
     }
 }
 
-/// An empty name stands for the always-on session.
-pub fn name_of(registry: &Registry, typed: &str) -> Result<String, Error> {
-    let message = "the daemon has no always-on session; name a session, use `perfctl record`, or start cgperfd with the shipped config and see its log";
-    Some(typed.trim().to_owned())
-        .filter(|name| !name.is_empty())
-        .or_else(|| always_on(registry))
-        .ok_or_else(|| Cause::Precondition.at("name", message))
+struct CancelOnDrop(Arc<AtomicBool>);
+
+impl Drop for CancelOnDrop {
+    fn drop(&mut self) {
+        self.0.store(true, Ordering::Relaxed);
+    }
 }
 
-/// One that exists now, and whose sums the caller may read.
-pub fn session_of(
-    registry: &Registry,
-    caller: &Caller,
-    typed: &str,
-) -> Result<Arc<Session>, Error> {
-    let name = name_of(registry, typed)?;
-    let session = registry.find(&name).ok_or_else(|| registry.no_such_session(caller, &name))?;
-    caller.check_sums(&session.published().session).map(|()| session)
-}
-
-pub struct Question {
-    pub name: String,
-    pub by: Vec<String>,
-    pub callers: bool,
-    pub symbols_only: SymbolsOnly,
-    pub selection: Selection,
-    pub span: Option<Span>,
-}
-
-impl Question {
-    fn query(&self, keys: Vec<Key>) -> Query {
-        Query {
-            keys,
-            callers: self.callers,
-            symbols_only: self.symbols_only.clone(),
-            selects: None,
-        }
+impl Queries {
+    pub fn new(sessions: &Arc<Sessions>) -> Arc<Self> {
+        Arc::new(Self {
+            sessions: sessions.clone(),
+            damaged_reads: AtomicU64::new(0),
+            scheduler: Scheduler::new(&sessions.env.budget),
+            threads: Arc::new(Semaphore::new(QUERIES_AT_ONCE)),
+            streams: Arc::default(),
+        })
     }
 
-    fn ask_memory(
-        &self,
-        registry: &Registry,
-        caller: &Caller,
-        session: &Session,
-    ) -> Result<Option<(Table, api::Session)>, Error> {
-        let keys = parse_keys(&self.by, &session.published().session.keys)?;
-        if self.span.is_some() || keys.contains(&Key::TIME) {
-            return Ok(None);
+    /// The stream counts for as long as this is held.
+    pub fn admit_stream(&self) -> Result<Arc<()>, Error> {
+        let (slot, most) = (self.streams.clone(), self.sessions.config().limits.streams);
+        if Arc::strong_count(&slot) > most + 1 {
+            return Err(Cause::Limit.at(
+                "",
+                format!("the daemon has {most} streams; close one, or raise limits.streams"),
+            ));
         }
-        let narrowing =
-            Narrowing::new(registry, caller, session, self.query(keys), self.selection.clone())?;
-        Ok(session
-            .query(&narrowing.asked, narrowing.merges())
-            .map(|answer| narrowing.apply(answer)))
+        Ok(slot)
     }
 
-    pub fn ask(
-        &self,
-        registry: &Registry,
-        caller: &Caller,
-    ) -> Result<(Table, api::Session), Error> {
-        let name = name_of(registry, &self.name)?;
-        let session = registry.find(&name);
-        if let Some(session) = session.as_ref().filter(|session| !session.has_rolled()) {
-            caller.check_sums(&session.published().session)?;
-            if let Some(answer) = self.ask_memory(registry, caller, session)? {
-                return Ok(answer);
-            }
-        }
-        let whole = match session {
-            _ if registry.config().sessions.contains_key(&name) => {
-                Span { start: UnixMs::now().minus(DEFAULT_RANGE), end: present() }
-            }
-            Some(session) => Span { start: session.born, end: UnixMs::MAX },
-            None => Span::ALL,
+    /// Runs `work` off the runtime's threads. It stops when this future is dropped.
+    pub async fn run<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Context<'_>) -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
+        let thread = self.threads.clone().acquire_owned().await;
+        let (queries, is_cancelled) = (self.clone(), Arc::<AtomicBool>::default());
+        let _cancel = CancelOnDrop(is_cancelled.clone());
+        let run = move || {
+            let _thread = thread;
+            let turn = Arc::new(Turn::new(&queries.scheduler, is_cancelled));
+            let context = Context {
+                sessions: &queries.sessions,
+                turn,
+                damaged_reads: &queries.damaged_reads,
+            };
+            let answer = work(&context);
+            // Work that was cut short has only some of the rows.
+            context.turn.outcome().and(answer)
         };
-        let history = HistoryReader::of(registry, caller, &name)?;
-        self.selection.check_has_no_task("the history has no pids")?;
-        history.answer(self, self.span.unwrap_or(whole))
+        blocking(run).await
     }
-}
-
-pub fn answer(
-    registry: &Registry,
-    caller: &Caller,
-    request: api::QueryRequest,
-) -> Result<(Table, api::Session), Error> {
-    let time = |ns: u64| UnixMs(ns / 1_000_000);
-    let span = Span {
-        start: request.since_unix_ns.map_or(UnixMs(0), time),
-        end: request.until_unix_ns.map_or_else(present, time),
-    };
-    if request.until_unix_ns.is_some() && span.start > span.end {
-        return Err(Cause::Invalid
-            .at("until_unix_ns", "the range ends before it starts; give the earlier time first"));
-    }
-    let selection = Selection {
-        cgroups: registry.selector_for(caller, &request.target, request.pid)?,
-        process: request.process.map(Pid),
-        thread: request.thread.map(Tid),
-    };
-    let symbols_only = match request.symbols_only_files {
-        files if files.is_empty() => SymbolsOnly::None,
-        files => SymbolsOnly::Files(files.into_iter().collect()),
-    };
-    let question = Question {
-        name: request.name,
-        by: request.by,
-        callers: request.callers,
-        symbols_only,
-        selection,
-        span: request.since_unix_ns.or(request.until_unix_ns).map(|_| span),
-    };
-    let (table, mut session) = question.ask(registry, caller)?;
-    if request.process.or(request.thread).is_some() {
-        let spec = session.spec.get_or_insert_default();
-        (spec.process, spec.thread) = (request.process, request.thread);
-    }
-    if let (Some(id), true) = (request.process.or(request.thread), table.rows.is_empty()) {
-        session.notes.push(format!(
-            "The session has no samples of {id}; `--by pid,tid,comm` lists those that it has."
-        ));
-    }
-    if !request.target.trim().is_empty() {
-        // A mistyped target must not look like an idle one.
-        if table.rows.is_empty() {
-            registry.check_exists(caller, &request.target)?;
-            session.notes.extend((session.elapsed_ns > 0).then(|| "It has no samples in that time. `perfctl record --preset off-cpu` shows what a service waits for.".into()));
-        }
-        session.cgroup = request.target.trim().to_owned();
-    }
-    Ok((table, session))
 }
 
 /// Makes the accounting and the notes those of the table's own samples.
 fn describe(table: &Table, session: &mut api::Session, is_part: bool) {
-    let (remarks, it) = (&table.remarks, session.accounting.get_or_insert_default());
+    let remarks = &table.remarks;
+    let it = session.accounting.get_or_insert_default();
     it.unattributed.values_mut().for_each(|count| *count = 0);
     it.unattributed
         .extend(remarks.unattributed.iter().map(|(event, count)| (event.to_string(), *count)));
@@ -209,9 +127,11 @@ fn describe(table: &Table, session: &mut api::Session, is_part: bool) {
     if !is_part {
         return;
     }
-    (it.samples, it.truncated_stacks, it.folded) =
-        (table.sum().samples, remarks.truncated, remarks.folded);
-    (it.counted, it.streams) = Default::default();
+    it.samples = table.sum().samples;
+    it.truncated_stacks = remarks.truncated;
+    it.folded = remarks.folded;
+    it.counted.clear();
+    it.streams.clear();
     if remarks.unselectable > 0 {
         session.notes.push(format!("Up to {} of its samples are missing, having been folded into [other] with those of others. Raise limits.session_memory.", remarks.unselectable));
     }

@@ -11,7 +11,7 @@ use crate::auth::Caller;
 use crate::discovery::Catalog;
 use crate::error::{Cause, Error};
 use crate::session::Session;
-use crate::sessions::Registry;
+use crate::sessions::Sessions;
 
 /// The samples that a query is about.
 #[derive(Clone, Default)]
@@ -78,13 +78,13 @@ pub struct Narrowing {
 
 impl Narrowing {
     pub fn new(
-        registry: &Registry,
+        sessions: &Sessions,
         caller: &Caller,
         session: &Session,
         wanted: Query,
         mut selection: Selection,
     ) -> Result<Self, Error> {
-        let (own, status) = (session.own_keys(), &session.published().session);
+        let (own, status) = (&session.own_keys, &session.published().session);
         let mut keys: Vec<_> =
             wanted.keys.iter().filter(|key| own.contains(key)).cloned().collect();
         caller.check_keys(&keys, &session.schema)?;
@@ -105,14 +105,14 @@ impl Narrowing {
                 Cause::Invalid.at("by", "each interval is one time already; leave out `time`")
             );
         }
-        let selects = selection.into_test(registry.catalog.clone());
+        let selects = selection.into_test(sessions.env.catalog.clone());
         if wanted.keys.contains(&Key::SPE_EVENT) && selects.is_some() {
             return Err(Cause::Invalid.at("target", "a record counts under several SPE events, so a part has no total; use --by cgroup,spe_event without a target"));
         }
         Ok(Self {
             asked: Query { keys, selects, ..wanted.clone() },
             wanted: wanted.keys,
-            catalog: registry.catalog.clone(),
+            catalog: sessions.env.catalog.clone(),
             caller: caller.clone(),
         })
     }

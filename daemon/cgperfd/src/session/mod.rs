@@ -1,37 +1,55 @@
-//! One session, from its start to its removal. Its methods block, and take turns. `registry` has them all.
+//! One session, from its start to its removal.
+//!
+//! A running session is a worker: a thread that owns all of its state. Everyone else has a
+//! [`Session`], which sends it commands and gets immutable snapshots back. Once it has ended, its last
+//! snapshot is all that is left.
 
-pub mod live;
-mod recipe;
+mod environment;
+mod import;
+mod live;
+mod snapshot;
 mod starvation;
-pub mod streams;
-mod sums;
+mod streams;
+mod tap;
+mod worker;
 
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::sync::{Arc, Weak};
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant};
 
-use cgperf_history::{Starvations, UnixMs};
+use cgperf_history::UnixMs;
+use cgperf_pipeline::{CgroupTotals, Schema};
 use cgperf_profile::Key;
 use cgperf_proto::{self as api, State};
 use parking_lot::Mutex;
-use tokio::sync::{Notify, Semaphore, watch};
+use tokio::sync::{Semaphore, watch};
 
-use crate::sessions::Footprint;
-use crate::sinks::Sinks;
-pub use live::{Freshness, Live};
-pub use recipe::Recipe;
+pub use environment::Environment;
+pub use import::{Upload, import};
+pub use live::Footprint;
+pub use snapshot::{Snapshot, ratios};
 pub use starvation::describe_starvation;
-pub use streams::SampleStream;
-pub use sums::{Interval, Tap, ratios};
+pub use streams::live_reader;
+pub use tap::{Interval, Tap};
+use worker::Command;
+pub use worker::{Pause, Restored, Start};
 
 use crate::auth::Caller;
+use crate::budget::Share;
 use crate::config::Config;
-use crate::digest::{Aggregator, CgroupTotals};
-use crate::error::INTERNAL_ERROR;
-use crate::schema::Schema;
+use crate::error::{Cause, Error};
 use crate::sinks::history::{HistoryWriter, Services};
+use crate::sinks::recording::Kept;
+use crate::sinks::stream::Queue;
+
+/// A worker that takes longer over one thing makes no progress.
+const LONGEST_ROUND: Duration = Duration::from_secs(15);
+const LONGEST_WAIT: Duration = Duration::from_secs(90);
+const WAIT_STEP: Duration = Duration::from_millis(50);
 
 /// The session as its last round left it, for readers that must not wait.
+#[derive(Clone)]
 pub struct Published {
     pub session: api::Session,
     /// Those of its notes that hold only for some of its samples, or of its time.
@@ -43,7 +61,19 @@ pub struct Published {
     pub footprint: Option<Footprint>,
     pub slowdown: u64,
     pub misses_cpus: bool,
-    pub aggregate_bytes: usize,
+    /// Its sums have only the open window, and the rest is in the history.
+    pub has_rolled: bool,
+    /// How many files' names are late.
+    pub late_files: usize,
+    /// Its new rows fold for want of memory that others have.
+    pub is_short_of_memory: bool,
+    ended: Option<Ended>,
+}
+
+#[derive(Clone)]
+struct Ended {
+    snapshot: Snapshot,
+    kept: Option<Kept>,
 }
 
 impl Published {
@@ -52,16 +82,12 @@ impl Published {
     }
 }
 
-pub struct Work {
-    pub aggregator: Aggregator,
-    pub sinks: Sinks,
-    pub live: Option<Live>,
-    pub journal: Option<HistoryWriter>,
-    /// Its digest has only the open window, and the rest is in the history.
-    pub has_rolled: bool,
-    pub taps: Vec<Weak<Mutex<Tap>>>,
-    pub starvation: Starvations,
-    pub status: api::Session,
+/// What a worker lets others see of its work as it goes.
+#[derive(Default)]
+struct Progress {
+    busy_since: Mutex<Option<Instant>>,
+    /// Spent on samples, and not on readers.
+    sampling_cpu_ns: AtomicU64,
 }
 
 pub struct Session {
@@ -70,243 +96,141 @@ pub struct Session {
     pub owner: Caller,
     /// When it first started, which may be before this daemon did.
     pub born: UnixMs,
-    /// It ends with some call, and so is not worth restoring.
-    pub is_tethered: AtomicBool,
-    /// Bounds the streams that no subscriber stands for: aggregates, replays and exports.
-    pub readers: Arc<Semaphore>,
+    /// The keys that its rows have of their own, unlike labels.
+    pub own_keys: Vec<Key>,
+    /// As it was at the start.
     pub config: Arc<Config>,
-    pub work: Mutex<Work>,
-    pub published: watch::Sender<Arc<Published>>,
-    pub wake: Arc<Notify>,
-}
-
-impl Work {
-    pub fn new(aggregator: Aggregator, sinks: Sinks, status: api::Session) -> Self {
-        Self {
-            aggregator,
-            sinks,
-            live: None,
-            journal: None,
-            has_rolled: false,
-            taps: Vec::new(),
-            starvation: Starvations::default(),
-            status,
-        }
-    }
-
-    /// Hands on what the meter has read to all who sum it.
-    pub fn take_starvation(&mut self) {
-        let Some(live) = &mut self.live else { return };
-        let rises = live.starvation().take();
-        if rises.iter().len() == 0 {
-            return;
-        }
-        self.starvation.merge(&rises);
-        self.journal.iter_mut().for_each(|journal| journal.starvation.merge(&rises));
-        self.taps
-            .iter()
-            .filter_map(Weak::upgrade)
-            .for_each(|tap| tap.lock().starvation.merge(&rises));
-        self.status.cpu = describe_starvation(&self.starvation);
-    }
-
-    /// Each window says so for itself, since the rate changes.
-    pub fn note_slowdown(&mut self) {
-        if let (Some(journal), Some(live)) = (&mut self.journal, &self.live) {
-            journal.notes.extend(live.recipe.slowdown_note());
-        }
-    }
-
-    pub fn describe(&mut self) -> Arc<Published> {
-        let (aggregator, accounting) =
-            (&self.aggregator, self.status.accounting.get_or_insert_default());
-        accounting.samples = aggregator.samples();
-        accounting.filtered = aggregator.tally.filtered;
-        accounting.pmu_throttled = aggregator.tally.throttles;
-        accounting.pmu_dropped = aggregator.tally.pmu_dropped;
-        accounting.folded = aggregator.folded();
-        accounting.truncated_stacks = aggregator.remarks.truncated;
-        accounting.foreign = aggregator.tally.foreign;
-        accounting.undecided = aggregator.tally.undecided;
-        accounting.malformed = aggregator.tally.malformed;
-        accounting.aux_truncated = aggregator.tally.aux_truncated;
-        accounting.aux_collisions = aggregator.tally.aux_collisions;
-        accounting.aux_partial = aggregator.tally.aux_partial;
-        accounting.aux_unknown_packets = aggregator.tally.aux_unknown_packets;
-        accounting.history_dropped = self.journal.as_ref().map_or(0, |journal| journal.dropped);
-        self.sinks.account(accounting);
-        self.live.iter().for_each(|live| live.describe(aggregator, &mut self.status));
-        self.status.notes.extend(aggregator.remarks.sentences());
-        let trouble = self.sinks.spool.as_ref().and_then(|spool| spool.trouble.as_ref());
-        self.status
-            .notes
-            .extend(trouble.map(|why| format!("Some samples were not kept, because {why}.")));
-        let trouble = self.journal.as_ref().and_then(|journal| journal.trouble.as_ref());
-        self.status.notes.extend(trouble.map(|why| {
-            format!("History cannot be written: {why}. Make room in the state directory.")
-        }));
-        self.publication()
-    }
-
-    pub fn publication(&mut self) -> Arc<Published> {
-        let running = self.live.as_ref().filter(|_| self.status.state() == State::Running);
-        Arc::new(Published {
-            session: self.status.clone(),
-            passing_notes: self
-                .aggregator
-                .remarks
-                .sentences()
-                .chain(running.and_then(|live| live.recipe.slowdown_note()))
-                .collect(),
-            cgroups: self.aggregator.cgroup_totals(),
-            services: self.journal.as_ref().map(|journal| journal.services.clone()),
-            footprint: running
-                .map(|live| Footprint::of(&live.plan, Arc::as_ptr(&live.source).addr())),
-            slowdown: running.map_or(1, |live| live.recipe.slowdown),
-            misses_cpus: running.is_some_and(|live| live.misses_cpus),
-            aggregate_bytes: self.aggregator.profile().bytes(),
-        })
-    }
+    /// Bounds the streams that no subscriber stands for: aggregates, replays and exports.
+    readers: Arc<Semaphore>,
+    /// It ends with some call, and so is not worth restoring.
+    is_tethered: AtomicBool,
+    commands: Sender<Command>,
+    published: watch::Receiver<Arc<Published>>,
+    progress: Arc<Progress>,
+    history: Option<Arc<HistoryWriter>>,
+    stream_queues: Mutex<Vec<Weak<Queue>>>,
+    _sums_memory: Arc<Mutex<Share>>,
 }
 
 impl Session {
-    pub fn new(
-        schema: Arc<Schema>,
-        config: &Arc<Config>,
-        mut work: Work,
-        wake: Arc<Notify>,
-        (owner, born): (Caller, UnixMs),
-    ) -> Arc<Self> {
-        work.status.events = schema.events.iter().map(|event| event.name.to_string()).collect();
-        let labels = config.discovery.label_names().into_iter().filter(|_| work.live.is_some());
-        let keys = work
-            .aggregator
-            .keys()
-            .into_iter()
-            .chain(labels.map(Key::new))
-            .chain(work.journal.as_ref().map(|_| Key::TIME));
-        work.status.keys = keys
-            .map(|key| key.to_string())
-            .collect::<indexmap::IndexSet<_>>()
-            .into_iter()
-            .collect();
-        work.take_starvation();
-        work.status.owner = owner.name.clone();
-        work.status.start_unix_ns =
-            SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
-        Arc::new(Self {
-            name: work.status.name.clone(),
-            readers: Arc::new(Semaphore::new(config.limits.streams_per_session)),
-            config: config.clone(),
-            published: watch::Sender::new(work.describe()),
-            work: Mutex::new(work),
-            is_tethered: AtomicBool::new(false),
-            owner,
-            born,
-            schema,
-            wake,
-        })
-    }
-
     pub fn published(&self) -> Arc<Published> {
         self.published.borrow().clone()
     }
 
+    /// Why it makes no progress, if it does not.
+    pub fn stall(&self) -> Option<String> {
+        let busy = self.progress.busy_since.lock().map(|since| since.elapsed());
+        if let Some(time) = busy.filter(|time| *time >= LONGEST_ROUND) {
+            return Some(format!(
+                "It has made no progress for {} s, so its numbers are that old. Lower its rate, or see the daemon's log.",
+                time.as_secs()
+            ));
+        }
+        let time = self.history.as_ref()?.stall()?;
+        Some(format!(
+            "Its history has made no progress for {} s, and windows wait in memory. Check the disk that holds the state directory.",
+            time.as_secs()
+        ))
+    }
+
+    /// As its last round left it.
+    pub fn status(&self) -> api::Session {
+        let mut status = self.published().session.clone();
+        status.notes.extend(self.stall());
+        status
+    }
+
+    pub fn sampling_cpu_time(&self) -> Duration {
+        Duration::from_nanos(self.progress.sampling_cpu_ns.load(Ordering::Relaxed))
+    }
+
+    pub fn tether(&self) {
+        self.is_tethered.store(true, Ordering::Relaxed);
+    }
+
+    pub fn is_tethered(&self) -> bool {
+        self.is_tethered.load(Ordering::Relaxed)
+    }
+
     pub async fn ended(&self) -> api::Session {
-        let _ = self.published.subscribe().wait_for(|published| !published.is_running()).await;
-        self.published().session.clone()
+        let _ = self.published.clone().wait_for(|published| !published.is_running()).await;
+        self.status()
     }
 
-    /// Brings a running session up to date, and ends it if `ending` or its circumstances say so.
-    pub fn round(&self, work: &mut Work, freshness: Freshness, ending: Option<(State, String)>) {
-        let Some(live) = &mut work.live else { return };
-        let ending = live.reason_to_end().or(ending);
-        live.round(
-            if ending.is_some() { Freshness::Final } else { freshness },
-            &mut work.aggregator,
-            &mut work.sinks,
-        );
-        work.sinks.flush_streams();
-        live.serve(&work.sinks);
-        let counted = live.counted(&work.aggregator);
-        work.take_starvation();
-        let Some((state, reason)) = ending else {
-            let published = work.describe();
-            work.sinks
-                .subscribers
-                .iter_mut()
-                .for_each(|subscriber| subscriber.tell_of_losses(&published.session));
-            self.published.send_replace(published);
-            return;
+    /// Sends a command, and waits for its reply for as long as `proceeds`. `None` once the session
+    /// has ended.
+    fn ask<T>(
+        &self,
+        command: impl FnOnce(Sender<T>) -> Command,
+        proceeds: &dyn Fn() -> bool,
+    ) -> Result<Option<T>, Error> {
+        let (reply, replies) = mpsc::channel();
+        if !self.published().is_running() || self.commands.send(command(reply)).is_err() {
+            return Ok(None);
+        }
+        let deadline = Instant::now() + LONGEST_WAIT;
+        while Instant::now() < deadline && proceeds() {
+            match replies.recv_timeout(WAIT_STEP) {
+                Ok(reply) => return Ok(Some(reply)),
+                Err(RecvTimeoutError::Disconnected) => return Ok(None),
+                Err(RecvTimeoutError::Timeout) => {}
+            }
+        }
+        Err(Cause::Unavailable.at(
+            "name",
+            format!(
+                "the session `{}` makes no progress; try again later, and see the daemon's log",
+                self.name
+            ),
+        ))
+    }
+
+    fn last_words(&self) -> Result<Ended, Error> {
+        self.published()
+            .ended
+            .clone()
+            .ok_or_else(|| Cause::Internal.at("", crate::error::INTERNAL_ERROR))
+    }
+
+    /// With everything that happened before this call.
+    pub fn snapshot(&self, proceeds: &dyn Fn() -> bool) -> Result<Snapshot, Error> {
+        let mut snapshot = match self.ask(Command::Snapshot, proceeds)? {
+            Some(snapshot) => snapshot,
+            None => self.last_words()?.snapshot,
         };
-        tracing::info!(session = self.name, "ended: {reason}");
-        work.aggregator.settle(&counted);
-        work.sinks.spool.iter_mut().for_each(|spool| spool.flush());
-        (work.status.state, work.status.reason) = (state.into(), reason);
-        work.describe();
-        work.close_window(&self.schema, true);
-        let last = work.describe();
-        self.finish(work, &last.session);
+        snapshot.status.notes.extend(self.stall());
+        Ok(snapshot)
     }
 
-    pub fn finish(&self, work: &mut Work, last: &api::Session) {
-        work.live = None;
-        work.status = last.clone();
-        work.status.accounting.iter_mut().for_each(|accounting| accounting.streams.clear());
-        self.published.send_replace(work.publication());
-        work.journal = None;
-        work.sinks.close_streams(last);
-        self.wake.notify_one();
-        cgperf_kernel::release_free_memory();
-    }
-
-    /// Does a round if one is wanted, and returns when the next is due. `None` once it has ended.
-    pub fn tick(&self, is_woken: bool) -> Option<Duration> {
-        let work = &mut *self.work.lock();
-        let time_to_close =
-            |work: &Work| work.journal.as_ref().map_or(Duration::MAX, HistoryWriter::time_to_close);
-        let is_window_over = time_to_close(work).is_zero();
-        let live = work.live.as_mut()?;
-        live.starvation().poll();
-        if is_window_over {
-            self.round(work, Freshness::Now, None);
-        } else if is_woken || live.time_to_next_round(&work.sinks).is_zero() {
-            self.round(work, Freshness::Routine, None);
-        }
-        if is_window_over && work.live.is_some() {
-            work.close_window(&self.schema, false);
-            self.published.send_replace(work.describe());
-        }
-        let to_close = time_to_close(work);
-        let live = work.live.as_mut()?;
-        let to_poll = live.starvation().poll_interval().unwrap_or(Duration::MAX);
-        Some(live.time_to_next_round(&work.sinks).min(to_poll).min(to_close))
-    }
-
-    /// For when a round has panicked, and another might too.
-    pub fn abort(&self) {
-        let reason = INTERNAL_ERROR.into();
-        let mut last = api::Session {
-            state: State::Failed.into(),
-            reason,
-            ..self.published().session.clone()
-        };
-        let work = &mut *self.work.lock();
-        if let (Some(journal), Some(accounting)) = (&work.journal, &mut last.accounting) {
-            accounting.history_dropped = accounting.samples.saturating_sub(journal.written);
-        }
-        self.finish(work, &last);
-    }
-
+    /// Up to date, unless it makes no progress, which its notes then say.
     pub fn refresh(&self) -> api::Session {
-        let work = &mut *self.work.lock();
-        self.round(work, Freshness::Now, None);
-        work.status.clone()
+        let is_responsive =
+            || self.progress.busy_since.lock().is_none_or(|it| it.elapsed() < LONGEST_ROUND);
+        let _ = self.ask(Command::Refresh, &is_responsive);
+        self.status()
     }
 
-    pub fn stop(&self, reason: &str) -> api::Session {
-        let work = &mut *self.work.lock();
-        self.round(work, Freshness::Final, Some((State::Stopped, reason.into())));
-        work.status.clone()
+    /// Does not wait for the end.
+    pub fn begin_to_stop(&self, reason: &str) {
+        let _ =
+            self.commands.send(Command::Stop { reason: reason.into(), done: mpsc::channel().0 });
+    }
+
+    pub fn stop(&self, reason: &str) -> Result<api::Session, Error> {
+        self.ask(|done| Command::Stop { reason: reason.into(), done }, &|| true)?;
+        Ok(self.status())
+    }
+
+    /// Closes its events, so that they can be opened anew. `None` if it has ended, or makes no progress.
+    pub fn pause(&self) -> Option<Pause> {
+        self.ask(Command::Pause, &|| true).ok()?
+    }
+
+    /// For a session that has been removed: nothing more is kept for readers that are stuck.
+    pub fn abandon(&self) {
+        let _ = self.commands.send(Command::Abandon);
+        for queue in self.stream_queues.lock().drain(..) {
+            tokio::spawn(Queue::discard_once_stuck(queue));
+        }
     }
 }

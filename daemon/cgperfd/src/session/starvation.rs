@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use cgperf_history::{Pressure, Quota, Starvation, Starvations};
 use cgperf_kernel::cgroup::{CgroupPath, CpuPressure, Hierarchy, Throttling};
+use cgperf_pipeline::gather::CgroupSelection;
 use cgperf_proto as api;
 use cgperf_record::CgroupId;
 use hashbrown::{HashMap, HashSet};

@@ -1,109 +1,176 @@
 //! A session's samples, one by one: live, or replayed from its spool.
 
-use std::pin::Pin;
+use std::io;
+use std::sync::Arc;
 
+use cgperf_pipeline::gather::BoundFilter;
+use cgperf_pipeline::{Schema, Sink, SumLimits, Sums};
+use cgperf_profile::Counter;
 use cgperf_proto as api;
-use tokio::runtime::Handle;
+use cgperf_record::RawRecord;
+use tokio::sync::OwnedSemaphorePermit;
 
-use super::live::Freshness;
-use super::{Session, Work};
-use crate::collect::BoundFilter;
-use crate::digest::Sink;
+use super::worker::Command;
+use super::{Environment, Session};
+use crate::budget::{Priority, Use};
 use crate::error::{Cause, Error};
-use crate::schema::Schema;
-use crate::sinks::recording::{self, Kept};
-use crate::sinks::stream::{Subscriber, WhenFull};
+use crate::loader::Lookup;
+use crate::sinks::recording::{Kept, unreadable_spool};
+use crate::sinks::stream::{SampleStream, Subscriber, WhenFull};
+use crate::source::recorded::{Destination, GroupReads, Playback, header};
 
 const REPLAY_QUEUE_BYTES: usize = 4 << 20;
 
-pub type SampleStream = Pin<
-    Box<dyn tokio_stream::Stream<Item = Result<api::StreamSamplesResponse, tonic::Status>> + Send>,
->;
-
 impl Session {
-    pub fn too_many_streams(&self) -> Error {
+    fn too_many_streams(&self) -> Error {
         let most = self.config.limits.streams_per_session;
         Cause::Limit.at("name", format!("the session `{}` has {most} streams; close one, or raise limits.streams_per_session", self.name))
     }
 
-    fn kept_in(&self, work: &mut Work) -> Result<(Kept, api::Session), Error> {
-        let spool = work.sinks.spool.as_mut().ok_or_else(|| {
-            let state = if work.live.is_some() { "keeps" } else { "has ended and kept" };
-            Cause::Precondition.at("name", format!("the session `{}` {state} no samples; use `perfctl report`, or start one with --keep-samples", self.name))
-        })?;
-        Ok((spool.kept(), work.status.clone()))
+    /// For aggregates, a replay or an export, which count for as long as the result is held.
+    pub fn admit_reader(&self) -> Result<OwnedSemaphorePermit, Error> {
+        self.readers.clone().try_acquire_owned().map_err(|_| self.too_many_streams())
     }
 
+    /// Its kept samples so far.
     pub fn kept(&self) -> Result<(Kept, api::Session), Error> {
-        let work = &mut *self.work.lock();
-        self.round(work, Freshness::Now, None);
-        self.kept_in(work)
+        let (kept, state) = match self.ask(Command::Kept, &|| true)? {
+            Some(kept) => (kept, "keeps"),
+            None => (self.last_words()?.kept, "has ended and kept"),
+        };
+        let message = || {
+            format!(
+                "the session `{}` {state} no samples; use `perfctl report`, or start one with --keep-samples",
+                self.name
+            )
+        };
+        Ok((kept.ok_or_else(|| Cause::Precondition.at("name", message()))?, self.status()))
     }
 
     /// From this moment on or, once the session has ended, a replay of its kept samples.
-    pub fn stream(&self, filter: Option<BoundFilter>) -> Result<SampleStream, Error> {
+    pub fn stream(
+        &self,
+        filter: Option<BoundFilter>,
+        env: &Arc<Environment>,
+    ) -> Result<SampleStream, Error> {
         check_streamable(&self.schema)?;
-        let work = &mut *self.work.lock();
-        self.round(work, Freshness::Now, None);
-        let Some(live) = &work.live else { return self.replay(work, filter) };
-        if work.sinks.subscribers.len() >= self.config.limits.streams_per_session {
-            return Err(self.too_many_streams());
+        if self.published().is_running() {
+            let (subscriber, stream) =
+                live_reader(&self.schema, filter.clone(), &self.config, env)?;
+            let queue = Arc::downgrade(&subscriber.queue);
+            match self.ask(|reply| Command::Subscribe(Box::new(subscriber), reply), &|| true)? {
+                Some(true) => {
+                    let mut queues = self.stream_queues.lock();
+                    queues.retain(|queue| queue.strong_count() > 0);
+                    queues.push(queue);
+                    return Ok(stream);
+                }
+                Some(false) => return Err(self.too_many_streams()),
+                None => {}
+            }
         }
-        let (mut subscriber, stream) = live_reader(&self.schema, filter, &self.config.limits)?;
-        subscriber.announce(&work.status);
-        work.sinks.subscribe(subscriber);
-        live.serve(&work.sinks);
-        Ok(stream)
+        self.replay(filter, env)
     }
 
-    fn replay(&self, work: &mut Work, filter: Option<BoundFilter>) -> Result<SampleStream, Error> {
-        let (kept, status) = self.kept_in(work)?;
+    fn replay(
+        &self,
+        filter: Option<BoundFilter>,
+        env: &Arc<Environment>,
+    ) -> Result<SampleStream, Error> {
+        let (kept, status) = self.kept()?;
         if let Some(bound) = &filter {
             crate::plan::check_recorded_fields(&bound.filter, &self.schema, false)?;
         }
-        let reading =
-            self.readers.clone().try_acquire_owned().map_err(|_| self.too_many_streams())?;
-        let (mut subscriber, stream) = Subscriber::new(
-            &self.schema,
-            filter,
-            REPLAY_QUEUE_BYTES,
-            WhenFull::Wait(Handle::current()),
-        );
-        let (schema, config) = (self.schema.clone(), self.config.clone());
-        let replay = move || {
-            let _reading = reading;
+        let permit = self.admit_reader()?;
+        let memory = env.budget.share(Use::Streams, Priority::Ordinary);
+        let (mut subscriber, stream) =
+            Subscriber::new(&self.schema, filter, REPLAY_QUEUE_BYTES, memory, WhenFull::Wait);
+        let (schema, env) = (self.schema.clone(), env.clone());
+        let run = move || {
+            let _permit = permit;
             subscriber.missed(
                 status.accounting.as_ref().map_or(0, |accounting| accounting.spool_dropped),
             );
             subscriber.announce(&status);
-            match recording::replay(&kept, &schema, &config.limits, &mut subscriber) {
+            match replay(&kept, &schema, &env, &mut subscriber) {
                 Ok(()) => subscriber.announce(&status),
-                Err(error) => subscriber.fail(recording::unreadable_spool(&error).into()),
+                Err(error) => subscriber.fail(unreadable_spool(&error).into()),
             }
         };
         std::thread::Builder::new()
             .name("cgperf-replay".into())
-            .spawn(replay)
+            .spawn(run)
             .map_err(Error::out_of_resources)?;
-        Ok(Box::pin(stream))
+        Ok(stream)
     }
 }
 
+/// Sends every kept sample to one reader, at that reader's pace.
+fn replay(
+    kept: &Kept,
+    original: &Schema,
+    env: &Environment,
+    subscriber: &mut Subscriber,
+) -> io::Result<()> {
+    let mut reads = GroupReads::new();
+    for layout in original.samplers().filter(|layout| layout.reads_group()) {
+        let ids = layout.reads.iter().flatten().map(|&event| Some(header::id_of(event)));
+        reads.extend(layout.event.map(|event| (event, ids.collect())));
+    }
+    let schema = Arc::new(Schema {
+        symbols_only: original.symbols_only,
+        ..header::schema_of(&kept.header, &reads)
+    });
+    // The session has its sums already, so these fold at once.
+    let mut sums = Sums::new(&schema, None, SumLimits { bytes: 0, cgroups: 0 });
+    let mut memory = env.budget.share(Use::Sums, Priority::Ordinary);
+    let queue = subscriber.queue.clone();
+    let to = Destination { sums: &mut sums, memory: &mut memory, sink: subscriber };
+    let mut playback = Playback::new(
+        &kept.header,
+        &kept.files,
+        Lookup::recorded(&env.loader, &kept.files),
+        None,
+        to,
+    );
+    for chunk in kept.read().take_while(|_| queue.has_reader()) {
+        let chunk = chunk?;
+        let mut rest = &chunk[..];
+        while let Ok((raw, after)) = RawRecord::split(rest) {
+            playback.record(raw);
+            rest = after;
+        }
+    }
+    playback.finish();
+    subscriber.missed(sums.counters()[Counter::Malformed]);
+    subscriber.flush();
+    Ok(())
+}
+
 pub fn live_reader(
-    schema: &std::sync::Arc<Schema>,
+    schema: &Arc<Schema>,
     filter: Option<BoundFilter>,
-    limits: &crate::config::Limits,
+    config: &crate::config::Config,
+    env: &Environment,
 ) -> Result<(Subscriber, SampleStream), Error> {
     check_streamable(schema)?;
-    filter
-        .iter()
-        .try_for_each(|bound| crate::plan::check_recorded_fields(&bound.filter, schema, true))?;
-    let (subscriber, stream) =
-        Subscriber::new(schema, filter, limits.stream_buffer.0 as usize, WhenFull::Drop);
-    Ok((subscriber, Box::pin(stream)))
+    if let Some(bound) = &filter {
+        crate::plan::check_recorded_fields(&bound.filter, schema, true)?;
+    }
+    let memory = env.budget.share(Use::Streams, Priority::Ordinary);
+    Ok(Subscriber::new(
+        schema,
+        filter,
+        config.limits.stream_buffer.0 as usize,
+        memory,
+        WhenFull::Drop,
+    ))
 }
 
 fn check_streamable(schema: &Schema) -> Result<(), Error> {
-    let message = "a counting session takes no samples; stream it with --aggregates";
-    (!schema.counting).then_some(()).ok_or_else(|| Cause::Precondition.at("name", message))
+    if schema.counting {
+        return Err(Cause::Precondition
+            .at("name", "a counting session takes no samples; stream it with --aggregates"));
+    }
+    Ok(())
 }

@@ -1,32 +1,20 @@
-//! From a request to a running session.
+//! From a request to a session.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use cgperf_history::{Appender, UnixMs};
 use cgperf_kernel::Host;
 use cgperf_kernel::cgroup::Hierarchy;
-use cgperf_proto::{self as api, Attach, FilterPlace, SessionSpec, State};
-use cgperf_symbols::RecordedFiles;
-use tokio::sync::Notify;
+use cgperf_proto::{self as api, Attach, FilterPlace, SessionSpec};
 
-use super::Registry;
-use super::saved::Resumed;
-use super::target::bind_filter;
+use super::{Sessions, admission};
 use crate::auth::Caller;
-use crate::collect::BoundFilter;
-use crate::config::Limits;
-use crate::digest::Aggregator;
+use crate::budget::Priority;
 use crate::error::{Cause, Error};
 use crate::plan::{self, Plan, PlanContext};
-use crate::schema::{EventLayout, Schema};
-use crate::session::Recipe;
-use crate::session::streams::live_reader;
-use crate::session::{SampleStream, Session, Work};
-use crate::sinks::Sinks;
-use crate::sinks::history::HistoryWriter;
-use crate::sinks::recording::Spool;
-use crate::source::Part;
+use crate::session::{self, Footprint, Restored, Session, Start, Upload, live_reader};
+use crate::sinks::stream::SampleStream;
+use crate::source::{Capture, Definition, Part, bind_filter};
 
 #[derive(Default)]
 pub struct StartRequest {
@@ -35,7 +23,7 @@ pub struct StartRequest {
     pub spec: SessionSpec,
     /// The filter of a stream that is to have the very first sample.
     pub stream: Option<String>,
-    pub resumed: Option<Resumed>,
+    pub restored: Option<Restored>,
 }
 
 pub struct Started {
@@ -44,7 +32,7 @@ pub struct Started {
     pub is_new: bool,
 }
 
-impl Registry {
+impl Sessions {
     /// The spec as it will run, if the caller may ask for it.
     fn complete(&self, caller: &Caller, spec: &SessionSpec) -> Result<SessionSpec, Error> {
         let config = self.config();
@@ -52,150 +40,101 @@ impl Registry {
         caller.check_spec(&spec)?;
         let is_path =
             !spec.cgroup.trim().is_empty() && !cgperf_proto::text::is_labels(&spec.cgroup);
-        if let (true, Ok(path)) =
-            (is_path, Hierarchy::find().and_then(|all| all.parse_path(&spec.cgroup)))
+        if is_path && let Ok(path) = Hierarchy::find().and_then(|all| all.parse_path(&spec.cgroup))
         {
             spec.cgroup = path.to_string();
         }
-        spec.duration_ns = spec
-            .duration_ns
-            .or(caller.is_remote.then_some(config.limits.remote_duration.as_nanos() as u64));
+        if caller.is_remote && spec.duration_ns.is_none() {
+            spec.duration_ns = Some(config.limits.remote_duration.as_nanos() as u64);
+        }
         Ok(spec)
     }
 
-    fn recipe(&self, caller: &Caller, spec: &SessionSpec) -> Result<Recipe, Error> {
-        let (target, mut spec) = (self.resolve(caller, spec)?, spec.clone());
+    fn define(&self, caller: &Caller, spec: &SessionSpec) -> Result<Definition, Error> {
+        let target = self.targets().resolve(caller, spec)?;
+        let mut spec = spec.clone();
         if matches!(target.part, Part::Selected(_)) {
             if !matches!(spec.attach(), Attach::Unspecified | Attach::Shared) {
                 return Err(Cause::Invalid.at("spec.attach", "those labels can match many cgroups, which only shared events cover; leave out --attach"));
             }
             spec.attach = Attach::Shared.into();
         }
-        Ok(Recipe { spec, target, is_declared: caller.is_config(), slowdown: 1 })
+        Ok(Definition { spec, target, is_declared: caller.is_config(), slowdown: 1 })
     }
 
-    pub(super) fn plan_on(&self, host: &Host, recipe: &Recipe) -> Result<Plan, Error> {
-        let (spec, target) = (&recipe.spec, recipe.target.for_planning());
+    pub(super) fn plan_on(&self, host: &Host, definition: &Definition) -> Result<Plan, Error> {
+        let spec = &definition.spec;
         let may_use_bpf = !spec.filter.trim().is_empty() && spec.filter_in() != FilterPlace::Daemon;
-        let bpf_obstacle = may_use_bpf.then(|| self.bpf.obstacle()).flatten();
         let context = PlanContext {
             host,
             limits: &self.config().limits,
-            target,
-            load: self.load(),
-            declared: recipe.is_declared,
-            bpf_obstacle,
+            target: definition.target.for_planning(),
+            load: admission::load(&self.all()),
+            declared: definition.is_declared,
+            bpf_obstacle: if may_use_bpf { self.bpf.obstacle() } else { None },
         };
         let mut plan = plan::plan(spec, &context)?;
-        plan.slow_down(recipe.slowdown);
+        plan.slow_down(definition.slowdown);
         Ok(plan)
+    }
+
+    fn admit(&self, capture: &Capture, plan: &Plan, definition: &Definition) -> Result<(), Error> {
+        let (budget, others) = (&self.env.budget, self.all());
+        admission::check_room_for_sums(budget, definition.priority())?;
+        admission::check_spe_is_free(&capture.rivals_for_spe(&plan.event_set), &others)?;
+        if capture.has_source_for(plan) {
+            return Ok(());
+        }
+        let needed = Footprint::of(plan, definition);
+        admission::check_limits(&needed, &admission::taken_by(&others), &self.config().limits)?;
+        admission::check_room_for_rings(&needed, budget, definition.priority())
     }
 
     pub fn plan(&self, caller: &Caller, spec: &SessionSpec) -> Result<Plan, Error> {
         let spec = self.complete(caller, spec)?;
-        let plan = self.plan_on(&self.host.refreshed(), &self.recipe(caller, &spec)?)?;
-        self.admit(&self.machinery.lock(), &plan)?;
-        bind_filter(&spec.filter, "spec.filter", true).map(|_| plan)
+        let definition = self.define(caller, &spec)?;
+        let plan = self.plan_on(&self.env.host.refreshed(), &definition)?;
+        self.admit(&self.capture.lock(), &plan, &definition)?;
+        bind_filter(&spec.filter, "spec.filter", true)?;
+        Ok(plan)
     }
 
-    /// `reader` is the filter of the first stream, if there is one.
-    fn sinks_for(
-        &self,
-        schema: &Arc<Schema>,
-        spec: &SessionSpec,
-        reader: Option<Option<BoundFilter>>,
-    ) -> Result<(Sinks, Option<SampleStream>), Error> {
-        let config = self.config();
-        let files = || Arc::new(RecordedFiles::of_this_boot(config.symbol_roots.clone()));
-        let spool = spec
-            .keep_samples
-            .then(|| Spool::new(schema, files(), &self.disk, config.limits.spool.0));
-        let mut sinks = Sinks::with_spool(spool.transpose()?);
-        let Some(filter) = reader else { return Ok((sinks, None)) };
-        let (subscriber, stream) = live_reader(schema, filter, &config.limits)?;
-        sinks.subscribe(subscriber);
-        Ok((sinks, Some(stream)))
-    }
-
-    fn work_for(
-        &self,
-        name: String,
-        spec: &SessionSpec,
-        plan: &Plan,
-        recipe: &Recipe,
-        sinks: Sinks,
-    ) -> Work {
-        let (config, path) = (self.config(), &recipe.target.home);
-        // Its series are by service, since a host's cgroups come and go with every deploy.
-        let is_host_wide = spec.history
-            && path.parent().is_none()
-            && !plan.schema.samplers().any(EventLayout::is_spe);
-        let limits = Limits {
-            metric_cgroups: if is_host_wide { 1 } else { config.limits.metric_cgroups },
-            ..config.limits.clone()
-        };
-        let journal = spec.history.then(|| {
-            let disk = self.disk.clone();
-            let appender = Appender::new(
-                &self.history,
-                &name,
-                Box::new(move |file, offset, bytes| disk.write_and_wait(file, offset, bytes)),
-            );
-            HistoryWriter::new(appender, &self.catalog, limits.metric_series)
-        });
-        let status = api::Session {
-            name,
-            state: State::Running.into(),
-            cgroup: path.to_string(),
-            reach: Some(&recipe.target.reach.path)
-                .filter(|reach| *reach != path)
-                .map(ToString::to_string)
-                .unwrap_or_default(),
-            attach: plan.attach.into(),
-            filter_in: plan.filter_in.into(),
-            spec: Some(spec.clone()),
-            ..api::Session::default()
-        };
-        let aggregator =
-            Aggregator::new(&Arc::new(plan.schema.clone()), Some(path.clone()), &limits);
-        Work {
-            journal,
-            has_rolled: spec.history && recipe.is_declared,
-            ..Work::new(aggregator, sinks, status)
-        }
-    }
-
+    /// Asking again for a session that exists, with the same spec, gives that one.
     pub fn start(
         self: &Arc<Self>,
         caller: &Caller,
         request: StartRequest,
     ) -> Result<Started, Error> {
+        let config = self.config();
         let spec = self.complete(caller, &request.spec)?;
-        let bind = |text| {
-            caller.check_filter(text, "filter").and_then(|()| bind_filter(text, "filter", true))
-        };
-        let reader = request.stream.as_deref().map(bind).transpose()?;
-        let mut machinery = self.machinery.lock();
+        let wants_stream = request.stream.is_some();
+        let mut stream_filter = None;
+        if let Some(text) = &request.stream {
+            caller.check_filter(text, "filter")?;
+            stream_filter = bind_filter(text, "filter", true)?;
+        }
+
+        let mut capture = self.capture.lock();
         if let Ok(session) = self.get(caller, &request.name)
             && session.published().session.spec.as_ref() == Some(&spec)
         {
-            drop(machinery);
-            let stream = reader.map(|filter| session.stream(filter)).transpose()?;
+            drop(capture);
+            let stream =
+                wants_stream.then(|| session.stream(stream_filter, &self.env)).transpose()?;
             return Ok(Started { session, stream, is_new: false });
         }
-        if !caller.is_config() && self.config().sessions.contains_key(request.name.trim()) {
+        let wanted = request.name.trim();
+        if !caller.is_config() && config.sessions.contains_key(wanted) {
             return Err(Cause::Exists.at(
                 "name",
-                format!(
-                    "the config declares a session `{}`; choose another name",
-                    request.name.trim()
-                ),
+                format!("the config declares a session `{wanted}`; choose another name"),
             ));
         }
-        let (recipe, name, host) =
-            (self.recipe(caller, &spec)?, self.free_name(&request.name)?, self.host.refreshed());
-        let mut plan = self.plan_on(&host, &recipe)?;
-        self.admit(&machinery, &plan)?;
+        let definition = self.define(caller, &spec)?;
+        let name = self.free_name(wanted)?;
+        let host = self.env.host.refreshed();
+        let mut plan = self.plan_on(&host, &definition)?;
+        self.admit(&capture, &plan, &definition)?;
         if let (true, None, Some(time)) =
             (caller.is_remote, request.spec.duration_ns, spec.duration_ns)
         {
@@ -204,32 +143,53 @@ impl Registry {
                 "It ends after {time}, unless it is started with another --duration."
             ));
         }
-        let (schema, wake) = (Arc::new(plan.schema.clone()), Arc::new(Notify::new()));
-        let (sinks, stream) = self.sinks_for(&schema, &spec, reader)?;
-        let mut work = self.work_for(name, &spec, &plan, &recipe, sinks);
-        let born =
-            request.resumed.map_or_else(UnixMs::now, |resumed| resumed.apply(&mut plan, &mut work));
-        work.live =
-            Some(self.open(&mut machinery, &host, (plan, recipe), None, &work.sinks, &wake)?);
-        let session = Session::new(schema, &self.config(), work, wake, (caller.clone(), born));
-        session
-            .work
-            .lock()
-            .sinks
-            .subscribers
-            .iter_mut()
-            .for_each(|first| first.announce(&session.published().session));
+
+        let reader = wants_stream.then(|| {
+            live_reader(&Arc::new(plan.schema.clone()), stream_filter, &config, &self.env)
+        });
+        let (subscriber, stream) = reader.transpose()?.unzip();
+        let start = Start {
+            name,
+            owner: caller.clone(),
+            spec,
+            definition,
+            plan,
+            subscriber,
+            restored: request.restored,
+        };
+        let session = start.run(&self.env, |plan, definition, hooks| {
+            capture.open(&host, &config.limits, plan, definition, hooks)
+        })?;
         tracing::info!(
             session = session.name,
             by = caller.to_string(),
             cgroup = session.published().session.cgroup,
             "started"
         );
-        self.add(&session);
-        if stream.is_some() {
+        if wants_stream {
             session.tether();
         }
-        self.save_roster();
+        self.add(&session);
+        drop(capture);
+        self.save();
         Ok(Started { session, stream, is_new: true })
+    }
+
+    /// `is_abandoned` is asked now and then.
+    pub fn import(
+        self: &Arc<Self>,
+        caller: &Caller,
+        name: &str,
+        upload: &Upload<'_>,
+        is_abandoned: impl Fn() -> bool,
+    ) -> Result<api::Session, Error> {
+        admission::check_room_for_sums(&self.env.budget, Priority::Ordinary)?;
+        let imported = session::import(&self.env, upload, || is_abandoned() || self.is_closing());
+        cgperf_kernel::release_free_memory();
+        let imported = imported?;
+        let _turn = self.capture.lock();
+        let session = imported.into_session(self.free_name(name)?, caller, &self.env);
+        self.add(&session);
+        Ok(session.status())
     }
 }

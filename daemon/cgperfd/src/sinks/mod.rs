@@ -1,4 +1,4 @@
-//! Everyone who wants to see a session's samples one by one.
+//! Where a session's samples go: streams and a recording see each one, and the history their sums.
 
 pub mod history;
 pub mod recording;
@@ -8,10 +8,11 @@ use std::sync::atomic::Ordering;
 
 use cgperf_proto as api;
 
-use crate::collect::SessionInput;
-use crate::digest::{NamedSample, Resolver, Sink};
 use crate::sinks::recording::Spool;
 use crate::sinks::stream::Subscriber;
+use cgperf_pipeline::gather::SessionInput;
+use cgperf_pipeline::{NamedSample, Resolver, Sink};
+use cgperf_profile::{Counter, Counters};
 
 #[derive(Default)]
 pub struct Sinks {
@@ -20,6 +21,8 @@ pub struct Sinks {
     subscribed: u64,
     /// By streams that have closed.
     dropped_earlier: u64,
+    /// What the spool had dropped when it closed, and why.
+    closed_spool: (u64, Option<String>),
 }
 
 impl Sinks {
@@ -35,10 +38,12 @@ impl Sinks {
 
     /// Tells the collectors what to keep of each sample.
     pub fn inform(&self, input: &SessionInput) {
-        input.wants_points.store(self.is_open(), Ordering::Relaxed);
-        input
-            .wants_credentials
-            .store(self.subscribers.iter().any(Subscriber::needs_credentials), Ordering::Relaxed);
+        input.wants_each_sample.store(self.is_open(), Ordering::Relaxed);
+        input.wants_credentials.store(self.needs_credentials(), Ordering::Relaxed);
+    }
+
+    pub fn needs_credentials(&self) -> bool {
+        self.subscribers.iter().any(Subscriber::needs_credentials)
     }
 
     /// Sends what has been encoded, and forgets readers that have left.
@@ -48,19 +53,34 @@ impl Sinks {
         self.subscribers.iter_mut().for_each(Subscriber::flush);
     }
 
-    pub fn account(&self, accounting: &mut api::Accounting) {
-        accounting.streams =
-            self.subscribers.iter().map(|subscriber| subscriber.accounting).collect();
-        accounting.stream_dropped = self.dropped_earlier
-            + accounting.streams.iter().map(|stream| stream.dropped).sum::<u64>();
-        accounting.spool_dropped = self.spool.as_ref().map_or(0, |spool| spool.dropped);
+    pub fn streams(&self) -> Vec<api::StreamAccounting> {
+        self.subscribers.iter().map(|subscriber| subscriber.accounting).collect()
     }
 
-    pub fn close_streams(&mut self, session: &api::Session) {
-        for mut subscriber in self.subscribers.drain(..) {
-            self.dropped_earlier += subscriber.accounting.dropped;
-            subscriber.announce(session);
-        }
+    pub fn count(&self, counters: &mut Counters) {
+        let of_open: u64 =
+            self.subscribers.iter().map(|subscriber| subscriber.accounting.dropped).sum();
+        counters[Counter::StreamDropped] = self.dropped_earlier + of_open;
+        counters[Counter::SpoolDropped] =
+            self.spool.as_ref().map_or(self.closed_spool.0, |spool| spool.dropped);
+    }
+
+    pub fn spool_trouble(&self) -> Option<&String> {
+        self.spool.as_ref().map_or(&self.closed_spool.1, |spool| &spool.trouble).as_ref()
+    }
+
+    pub fn close_spool(&mut self) -> Option<recording::Kept> {
+        let mut spool = self.spool.take()?;
+        let kept = spool.kept();
+        self.closed_spool = (spool.dropped, spool.trouble);
+        Some(kept)
+    }
+
+    /// What they have dropped stays counted.
+    pub fn take_subscribers(&mut self) -> Vec<Subscriber> {
+        self.dropped_earlier +=
+            self.subscribers.iter().map(|it| it.accounting.dropped).sum::<u64>();
+        std::mem::take(&mut self.subscribers)
     }
 }
 

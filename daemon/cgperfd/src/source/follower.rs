@@ -7,6 +7,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use cgperf_kernel::cgroup::MembershipWatch;
+use cgperf_pipeline::gather::CgroupSelection;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 
 use super::{Part, Target};
@@ -100,7 +101,7 @@ impl Follower {
                 .then(MembershipWatch::new)
                 .and_then(Result::ok),
             new_cgroups: is_named
-                .then(|| tracker.listen_for_cgroups())
+                .then(|| tracker.listeners.for_cgroups())
                 .transpose()
                 .map_err(Error::out_of_resources)?,
             labels_version: None,

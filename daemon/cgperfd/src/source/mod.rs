@@ -1,10 +1,13 @@
 //! A plan's events, open in the kernel, with the rings that they write to.
 
 mod bpf;
+mod capture;
 mod cgroups;
+mod definition;
 mod errors;
 mod follower;
 mod owner;
+pub mod recorded;
 mod target;
 mod threads;
 
@@ -19,21 +22,20 @@ use cgperf_record::{Attr, AttrFlags, CpuId, Rate, Tid};
 use hashbrown::HashMap;
 use parking_lot::Mutex;
 
+use crate::budget::Share;
+use crate::collect::{Collectors, CpuRing, RingReader, TracedCpu};
+use crate::error::{Cause, Error};
+use crate::plan::{EventSet, Member, Role};
+use crate::tracker::Tracker;
 pub use bpf::{Bpf, KernelFilter};
-pub use cgroups::CgroupCoverage;
-pub use errors::{OpenError, tracker_error};
-pub use follower::Follower;
+pub use capture::{Attachment, Capture, InputHooks};
+use cgperf_pipeline::Schema;
+use cgperf_pipeline::gather::{Batch, SessionInput};
+pub use definition::{Definition, bind_filter};
+use errors::OpenError;
 pub use owner::{EventTotal, Totals};
 use owner::{OpenGroup, Owner};
 pub use target::{Matches, Part, Target, Task};
-pub use threads::ThreadCoverage;
-
-use crate::collect::batch::Batch;
-use crate::collect::{Collectors, CpuRing, RingReader, SessionInput, TracedCpu};
-use crate::error::{Cause, Error};
-use crate::plan::{EventSet, Member, Role};
-use crate::schema::Schema;
-use crate::tracker::Tracker;
 
 /// The groups of one cgroup, of one thread and its descendants, or of the host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -53,6 +55,7 @@ pub struct Source {
     filter: Option<KernelFilter>,
     owners: Mutex<Owners>,
     readers: Vec<Arc<Mutex<RingReader>>>,
+    _ring_memory: Share,
 }
 
 /// An event that is never enabled, and only holds a ring or proves that its scope can be opened.
@@ -94,6 +97,7 @@ impl Source {
         filter: Option<KernelFilter>,
         tracker: &Arc<Tracker>,
         collectors: &Collectors,
+        ring_memory: Share,
     ) -> Result<Self, Error> {
         let map = |cpu| {
             if let Some(tracer) = event_set.tracer_on(cpu) {
@@ -124,6 +128,7 @@ impl Source {
             schema: schema.clone(),
             tracker: tracker.clone(),
             filter,
+            _ring_memory: ring_memory,
         })
     }
 
@@ -142,13 +147,13 @@ impl Source {
     }
 
     /// Drains the rings, and swaps what they held for a session for its spare batches.
-    pub fn take(&self, input: &Arc<SessionInput>, spare: &mut Vec<Batch>) -> Vec<Batch> {
+    pub fn take(&self, input: &Arc<SessionInput>, mut spare: impl FnMut() -> Batch) -> Vec<Batch> {
         let take = |reader: &Arc<Mutex<RingReader>>| {
             let mut reader = reader.lock();
             // It fails for a CPU that has gone offline, which the session notices by itself.
             let _ = reader.flush_traces();
             reader.drain();
-            reader.router.take(input, spare.pop().unwrap_or_default())
+            reader.router.take(input, spare())
         };
         self.readers.iter().map(take).collect()
     }

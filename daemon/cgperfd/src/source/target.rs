@@ -2,15 +2,17 @@
 
 use std::sync::Arc;
 
+use crate::procfs::{self, StartTime};
 use cgperf_kernel::CpuList;
 use cgperf_kernel::cgroup::{Cgroup, CgroupPath};
 use cgperf_record::{Pid, Tid};
-use cgperf_symbols::procfs::{self, StartTime};
 use parking_lot::Mutex;
 
 use crate::discovery::Membership;
 use crate::plan::{self, TargetKind};
-use crate::tracker::{Family, Tracker};
+use crate::tracker::Tracker;
+use cgperf_pipeline::gather::CgroupSelection;
+use cgperf_process::Family;
 
 #[derive(Clone)]
 pub struct Target {
@@ -50,7 +52,7 @@ impl Matches {
     /// Returns whether any came or went.
     pub fn refresh(&self, reach: &Cgroup, tracker: &Tracker) -> bool {
         let mut known: Vec<_> =
-            tracker.world.lock().cgroups.values().map(|(path, _)| path.clone()).collect();
+            tracker.processes.table().cgroups.values().map(|known| known.path.clone()).collect();
         known.retain(|path| {
             reach.path.contains(path) && self.membership.includes(path) == Some(true)
         });
@@ -76,9 +78,14 @@ impl Matches {
 impl Task {
     /// A process's first thread can exit before the others, and then stays as a zombie.
     fn has_exited(self, is_process: bool) -> bool {
-        let is_zombie = procfs::status(self.tid).is_none_or(|it| matches!(it.state, 'Z' | 'X'));
-        StartTime::of(self.tid) != Some(self.started)
-            || is_zombie && !(is_process && procfs::threads(self.pid).len() > 1)
+        if !cgperf_kernel::thread_exists(self.pid, self.tid) {
+            return true;
+        }
+        // What cannot be read just now is asked again in the next round.
+        let is_another =
+            StartTime::of(self.tid).is_ok_and(|now| now.is_some_and(|now| now != self.started));
+        let is_zombie = procfs::status(self.tid).is_some_and(|status| status.is_zombie());
+        is_another || is_zombie && !(is_process && procfs::threads(self.pid).len() > 1)
     }
 }
 

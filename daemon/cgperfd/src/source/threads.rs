@@ -7,9 +7,9 @@
 
 use std::sync::Arc;
 
+use crate::procfs;
 use cgperf_kernel::{Scope, now};
 use cgperf_record::{Tid, Timestamp};
-use cgperf_symbols::procfs;
 use hashbrown::{HashMap, HashSet};
 
 use super::follower::Coverage;
@@ -55,7 +55,7 @@ impl ThreadCoverage {
         Self {
             source: source.clone(),
             target: target.clone(),
-            lineage: source.tracker.listen(),
+            lineage: source.tracker.listeners.for_lineage(),
             max_families: max_descriptors / each.max(1),
             families,
             members,
@@ -170,7 +170,7 @@ impl ThreadCoverage {
         // It runs only afterwards.
         let is_born = status.switches > 0
             || procfs::has_cpu_time(tid)
-            || self.source.tracker.world.lock().processes.saw_birth(tid);
+            || self.source.tracker.processes.table().saw_birth(tid);
         // So this, coming second, finds its fork record. Its own forks that are announced by now
         // are not in doubt: they did not copy these events.
         self.follow_lineage();
@@ -191,10 +191,7 @@ impl ThreadCoverage {
         }
         let id = match self.source.attach(Scope::Thread(tid)) {
             Ok(id) => id,
-            Err(error)
-                if error.is_gone
-                    || procfs::status(tid).is_none_or(|it| matches!(it.state, 'Z' | 'X')) =>
-            {
+            Err(error) if error.is_gone || procfs::status(tid).is_none_or(|it| it.is_zombie()) => {
                 return Ok(false);
             }
             Err(error) => return Err(error.error),

@@ -1,75 +1,73 @@
 //! Follows every process and cgroup of the host, for as long as some session runs.
 //!
-//! It is host-wide because a cgroup's own events say nothing of a process before it is moved in.
+//! The record of who mapped what is host-wide, because a cgroup's own events say nothing of a process
+//! before it is moved in. But it is read lazily. Only what happens in profiled cgroups is heard at
+//! once, and only their files are opened.
 
 mod arrivals;
-mod debuginfod;
-mod family;
-mod namespace;
+mod cgroups;
+mod interests;
+mod listeners;
 mod sideband;
 mod threads;
-mod world;
 
 use std::io;
-use std::os::fd::OwnedFd;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::mpsc::SyncSender;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 
-use cgperf_kernel::cgroup::{CgroupPath, Hierarchy};
+use cgperf_filter::Credentials;
+use cgperf_kernel::cgroup::Hierarchy;
 use cgperf_kernel::{Host, now};
-use cgperf_record::{Record, TaskChange, Tid, Timestamp};
-use cgperf_symbols::{AddressSpace, Backing, Layer, Settings, Symbolizer, procfs};
+use cgperf_process::{Change, Layer, Maps, ProcFs, ProcessTable, Processes};
+use cgperf_record::{Pid, Record, Tid, Timestamp};
+use cgperf_symbols::Shortfall;
 use parking_lot::Mutex;
-use rustix::event::{EventfdFlags, epoll, eventfd};
+use rustix::event::epoll;
 
-pub use family::Family;
-use namespace::MountedPart;
-pub use sideband::sideband_ring_bytes;
+use arrivals::Arrivals;
+use cgroups::Cgroups;
+use interests::Interests;
+pub use interests::{Interest, InterestLease};
+pub use listeners::{Lineage, LineageQueue, Listeners};
 use sideband::{News, Sideband};
-use threads::Chore;
-pub use world::ProcessTable;
 
-use crate::collect::Collectors;
-use crate::config::Config;
+use crate::budget::{Budget, Priority, Share, Use};
+use crate::loader::Holds;
+use crate::procfs;
 
-/// What `tasks` mode needs to know of who descends from whom.
-#[derive(Clone, Copy, Debug)]
-pub enum Lineage {
-    Fork {
-        parent: Tid,
-        child: Tid,
-        time: Timestamp,
-    },
-    Exit(Tid),
-    /// The thread mapped or executed something, so it was not in the middle of a fork.
-    Busy(Tid, Timestamp),
-    /// Some of these are missing.
-    Gap,
+/// Rings whose samples must be read before the processes that they are of can be forgotten.
+pub trait SampleRings: Send + Sync {
+    fn read_until(&self, horizon: Timestamp);
 }
 
-pub type LineageQueue = Mutex<Vec<Lineage>>;
-const MAX_QUEUED_LINEAGE: usize = 1 << 18;
+/// How many sessions want mappings of data, and since when those have been followed.
+#[derive(Default)]
+struct DataMappings {
+    leases: usize,
+    since: Timestamp,
+}
 
 pub struct Tracker {
-    pub world: Arc<Mutex<ProcessTable>>,
-    pub symbolizer: Arc<Symbolizer>,
-    /// Counts the times that a module came or went.
-    pub kernel_changes: AtomicU64,
-    pub has_own_pid_namespace: bool,
-    hierarchy: Hierarchy,
-    mounted: MountedPart,
+    pub processes: Processes,
+    pub listeners: Listeners,
+    cgroups: Cgroups,
+    holds: Arc<Holds>,
     sideband: Mutex<Sideband>,
+    interests: Interests,
+    arrivals: Mutex<Option<Arrivals>>,
+    sample_rings: Mutex<Vec<Weak<dyn SampleRings>>>,
     started: Timestamp,
-    /// How many sessions want mappings of data, and since when they have been followed.
-    data: Mutex<(usize, Timestamp)>,
-    listeners: Mutex<Vec<Weak<LineageQueue>>>,
-    families: Mutex<Vec<Weak<Family>>>,
-    cgroup_listeners: Mutex<Vec<Weak<OwnedFd>>>,
-    arrivals: Mutex<Option<arrivals::Arrivals>>,
-    chores: SyncSender<Chore>,
+    data: Mutex<DataMappings>,
     had_gap: AtomicBool,
-    _threads: threads::Threads,
+    table_memory: Mutex<Share>,
+    _ring_memory: Share,
+    threads: threads::Threads,
+}
+
+impl Drop for Tracker {
+    fn drop(&mut self) {
+        self.holds.end_all();
+    }
 }
 
 /// Mappings of data are followed until this is dropped.
@@ -78,10 +76,49 @@ pub struct DataLease(Arc<Tracker>);
 impl Drop for DataLease {
     fn drop(&mut self) {
         let mut data = self.0.data.lock();
-        data.0 -= 1;
-        if data.0 == 0 {
+        data.leases -= 1;
+        if data.leases == 0 {
             let _ = self.0.sideband.lock().follow_data(false);
         }
+    }
+}
+
+/// The host's own /proc.
+struct HostProcFs(Weak<Tracker>);
+
+impl ProcFs for HostProcFs {
+    fn maps(&self, pid: Pid, tid: Tid) -> Result<Maps, Shortfall> {
+        // Without records, nothing would tell that the process has run another program since.
+        self.0.upgrade().ok_or(Shortfall::Gone)?;
+        procfs::maps(pid, tid)
+    }
+
+    fn comm(&self, pid: Pid, tid: Tid) -> Option<Arc<str>> {
+        procfs::comm(pid, tid)
+    }
+
+    fn threads(&self, pid: Pid) -> Vec<Tid> {
+        procfs::threads(pid)
+    }
+
+    fn credentials(&self, pid: Pid, tid: Tid) -> Option<Credentials> {
+        let status = procfs::status(tid).filter(|status| status.pid == pid)?;
+        Some(Credentials { uid: status.uid, gid: status.gid })
+    }
+
+    fn followed_since(&self, layer: Layer) -> Timestamp {
+        match (self.0.upgrade(), layer) {
+            (Some(tracker), Layer::Code) => tracker.started,
+            (Some(tracker), Layer::Data) => tracker.data.lock().since,
+            (None, _) => Timestamp(0),
+        }
+    }
+
+    fn catch_up(&self) -> Timestamp {
+        if let Some(tracker) = self.0.upgrade() {
+            tracker.catch_up();
+        }
+        now()
     }
 }
 
@@ -89,188 +126,134 @@ impl Tracker {
     pub fn start(
         host: &Host,
         hierarchy: &Hierarchy,
-        config: &Config,
-        collectors: &Arc<Collectors>,
+        holds: &Arc<Holds>,
+        budget: &Arc<Budget>,
     ) -> io::Result<Arc<Self>> {
         let wakeups = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         let sideband = Sideband::open(&host.cpus, &wakeups)?;
-        let open_files = (host.max_descriptors / 4).min(8192) as usize;
-        let symbolizer = Arc::new(Symbolizer::new(Settings {
-            memory: config.limits.symbol_memory.0 as usize,
-            open_files,
-            debug_server: debuginfod::server(config),
-            attach_to_jvms: config.attach_to_jvms,
-            recorded: None,
-        }));
-        let arrivals = Mutex::new(arrivals::Arrivals::new(&wakeups));
-        let (threads, chores, begin) = threads::spawn(wakeups, &symbolizer, collectors)?;
-        let tracker = Arc::new(Self {
-            world: Arc::default(),
-            symbolizer,
-            kernel_changes: AtomicU64::new(0),
-            has_own_pid_namespace: host.has_own_pid_namespace,
-            hierarchy: hierarchy.clone(),
-            mounted: MountedPart::new(hierarchy),
-            families: Mutex::default(),
-            cgroup_listeners: Mutex::default(),
+        let interests = Interests::open(&host.cpus, &wakeups)?;
+        let arrivals = Arrivals::new(&wakeups);
+        let (threads, idle) = threads::prepare(wakeups)?;
+        let mut ring_memory = budget.share(Use::Rings, Priority::Declared);
+        ring_memory.set(crate::plan::tracker_ring_bytes(host) as usize);
+        let tracker = Arc::new_cyclic(|own| Self {
+            processes: Processes::live(Arc::new(HostProcFs(own.clone()))),
+            listeners: Listeners::default(),
+            cgroups: Cgroups::new(hierarchy),
+            holds: holds.clone(),
             sideband: Mutex::new(sideband),
+            interests,
+            arrivals: Mutex::new(arrivals),
+            sample_rings: Mutex::default(),
             started: now(),
             data: Mutex::default(),
-            listeners: Mutex::default(),
-            arrivals,
-            chores,
             had_gap: AtomicBool::new(false),
-            _threads: threads,
+            table_memory: Mutex::new(budget.share(Use::Processes, Priority::Declared)),
+            _ring_memory: ring_memory,
+            threads,
         });
-        let _ = begin.send(Arc::downgrade(&tracker));
+        idle.start(&tracker)?;
         tracker.scan_cgroups();
         tracker.list_kernel_code(Timestamp(0));
         Ok(tracker)
     }
 
-    /// Brings the world up to this moment.
+    /// Brings the process table up to this moment.
     pub fn catch_up(&self) {
         let mut sideband = self.sideband.lock();
-        let (mut world, mut lineage) = (None, Vec::new());
+        let mut table = None;
+        let mut lineage = Vec::new();
         sideband.read(|news| {
-            let world = world.get_or_insert_with(|| self.world.lock());
+            let table = table.get_or_insert_with(|| self.processes.table());
             match news {
-                News::Record(Record::Cgroup { id, path }, time) => {
-                    let path = CgroupPath::from_bytes(path)
-                        .and_then(|path| self.mounted.path_of(&self.hierarchy, id, &path));
-                    world.cgroups.extend(path.map(|path| (id, (path, time))));
-                    self.announce_cgroup();
-                }
                 News::Record(record, time) => {
-                    if let Record::Fork(fork) = &record
-                        && fork.pid != fork.parent_pid
-                    {
-                        self.families
-                            .lock()
-                            .iter()
-                            .filter_map(Weak::upgrade)
-                            .for_each(|family| family.hear_fork(fork));
-                    }
-
-                    if let Some(backing) = world.apply(&record, time) {
-                        // A file that misses its turn is opened when a sample needs it.
-                        let _ = self.chores.try_send(Chore::Open(backing));
-                    }
+                    self.apply(table, &record, time);
                     lineage.extend(Lineage::of(&record, time));
                 }
                 News::Gap(span) => {
-                    world.processes.distrust(span);
-                    world.processes.kernel_code.remove_all(span.from);
+                    table.distrust(span);
                     self.had_gap.store(true, Ordering::Relaxed);
                     lineage.push(Lineage::Gap);
                 }
             }
         });
-        drop(world);
-        self.listeners.lock().retain(|listener| {
-            let Some(queue) = listener.upgrade() else { return false };
-            let mut queue = queue.lock();
-            queue.extend(&lineage);
-            if queue.len() > MAX_QUEUED_LINEAGE {
-                *queue = vec![Lineage::Gap];
+        drop(table);
+        self.listeners.tell_lineage(&lineage);
+    }
+
+    fn apply(&self, table: &mut ProcessTable, record: &Record<'_>, time: Timestamp) {
+        match *record {
+            Record::Cgroup { id, path } => {
+                self.cgroups.add(table, id, path, time);
+                return self.listeners.tell_of_cgroup();
             }
-            true
-        });
+            Record::Fork(ref fork) if fork.pid != fork.parent_pid => {
+                self.listeners.tell_of_fork(fork)
+            }
+            _ => {}
+        }
+        match table.apply(record, time) {
+            Some(Change::MappedFile { space, backing }) => {
+                self.interests.note_mapping(space, backing)
+            }
+            Some(Change::Forked { parent, child }) => self.holds.inherit(&parent, &child),
+            Some(Change::MayHaveEnded(space)) => self.holds.may_have_ended(&space),
+            None => {}
+        }
     }
 
     pub fn lost(&self) -> u64 {
         self.sideband.lock().lost
     }
 
-    pub fn listen(&self) -> Arc<LineageQueue> {
-        let queue = Arc::default();
-        self.listeners.lock().push(Arc::downgrade(&queue));
-        queue
+    pub fn add_sample_rings(&self, rings: Weak<dyn SampleRings>) {
+        let mut all = self.sample_rings.lock();
+        all.retain(|known| known.strong_count() > 0);
+        all.push(rings);
     }
 
-    /// An eventfd that becomes readable when a cgroup is made.
-    pub fn listen_for_cgroups(&self) -> io::Result<Arc<OwnedFd>> {
-        let listener = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
-        self.cgroup_listeners.lock().push(Arc::downgrade(&listener));
-        Ok(listener)
-    }
-
-    fn announce_cgroup(&self) {
-        self.cgroup_listeners.lock().retain(|listener| {
-            listener
-                .upgrade()
-                .inspect(|listener| _ = rustix::io::write(listener, &1_u64.to_ne_bytes()))
-                .is_some()
-        });
+    pub fn follow_data(self: &Arc<Self>) -> io::Result<DataLease> {
+        let mut data = self.data.lock();
+        if data.leases == 0 {
+            self.sideband.lock().follow_data(true)?;
+            data.since = now();
+        }
+        data.leases += 1;
+        Ok(DataLease(self.clone()))
     }
 
     /// Adds the BPF programs that no record has told of, as if they were there from `since`.
     fn list_kernel_code(&self, since: Timestamp) {
         let programs = cgperf_kernel::bpf::loaded_code();
         self.catch_up();
-        let known = &mut self.world.lock().processes.kernel_code;
-        programs.into_iter().for_each(|code| known.add_listed(code.addresses, &code.name, since));
-    }
-
-    pub fn follow_data(self: &Arc<Self>) -> io::Result<DataLease> {
-        let mut data = self.data.lock();
-        if data.0 == 0 {
-            self.sideband.lock().follow_data(true)?;
-            data.1 = now();
+        let known = &mut self.processes.table().kernel_code;
+        for code in programs {
+            known.add_listed(code.addresses, &code.name, since);
         }
-        data.0 += 1;
-        Ok(DataLease(self.clone()))
     }
 
-    /// Reads from /proc what no record has told, and returns the files that it found.
-    pub fn complete(&self, space: &AddressSpace, tid: Tid, layer: Layer) -> Vec<Arc<Backing>> {
-        let since = if layer == Layer::Code { self.started } else { self.data.lock().1 };
-        if !space.needs_procfs(layer, since) {
-            return Vec::new();
-        }
-        let Some(regions) = procfs::regions(space.pid, tid, layer) else { return Vec::new() };
-        self.catch_up();
-        space.complete(layer, &regions, since, now());
-        regions
-            .into_iter()
-            .map(|region| region.backing)
-            .filter(|backing| backing.is_file())
-            .collect()
-    }
-
-    /// Removal is silent, and a creation record can be lost.
     fn scan_cgroups(&self) {
-        const KEPT_AFTER_REMOVAL_NS: u64 = 10_000_000_000;
-        let time = now();
-        let paths = self.hierarchy.subtree(&CgroupPath::root());
-        let found: Vec<_> = paths
-            .into_iter()
-            .filter_map(|path| Some((self.hierarchy.id_of(&path)?, path)))
-            .collect();
-        let cgroups = &mut self.world.lock().cgroups;
-        let previous_scan = cgroups
-            .values()
-            .filter(|(path, _)| path.parent().is_none())
-            .map(|(_, seen)| *seen)
-            .max();
-        cgroups.extend(found.into_iter().map(|(id, path)| (id, (path, time))));
-        // One that the previous scan saw may have been removed only just now.
-        let oldest = previous_scan.unwrap_or_default().0.saturating_sub(KEPT_AFTER_REMOVAL_NS);
-        cgroups.retain(|_, (_, seen)| seen.0 >= oldest);
-        self.announce_cgroup();
+        self.cgroups.scan(&self.processes);
+        self.listeners.tell_of_cgroup();
     }
-}
 
-impl Lineage {
-    fn of(record: &Record<'_>, time: Timestamp) -> Option<Self> {
-        match *record {
-            Record::Fork(TaskChange { parent_tid, tid, .. }) => {
-                Some(Self::Fork { parent: parent_tid, child: tid, time })
-            }
-            Record::Exit(TaskChange { tid, .. }) => Some(Self::Exit(tid)),
-            Record::Mapping(mapping) => Some(Self::Busy(mapping.tid, time)),
-            Record::Comm { tid, exec: true, .. } => Some(Self::Busy(tid, time)),
-            _ => None,
+    /// Forgets what has ended. With `is_thorough` it also finds what no record has told of.
+    fn tidy(&self, is_thorough: bool) {
+        // A sample is stamped a little before it is published.
+        const SLACK_NS: u64 = 100_000_000;
+        let is_thorough = self.had_gap.swap(false, Ordering::Relaxed) || is_thorough;
+        if is_thorough {
+            self.scan_cgroups();
+            self.list_kernel_code(now());
         }
+        let horizon = Timestamp(now().0.saturating_sub(SLACK_NS));
+        self.catch_up();
+        let all_rings = self.sample_rings.lock().clone();
+        for rings in all_rings.iter().filter_map(Weak::upgrade) {
+            rings.read_until(horizon);
+        }
+        let mut table = self.processes.table();
+        table.forget(horizon, now(), is_thorough, cgperf_kernel::thread_exists);
+        self.table_memory.lock().set(table.bytes());
     }
 }

@@ -5,19 +5,16 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use cgperf_kernel::event::Software;
 use cgperf_kernel::{CLOCK, CpuList, PerfEvent, Ring, Scope, now};
+use cgperf_process::Span;
 use cgperf_record::{
     Attr, AttrFlags as A, CpuId, Rate, RawRecord, Record, SampleFields, Timestamp,
 };
-use cgperf_symbols::Span;
 use rustix::event::epoll;
+
+use crate::plan::sideband_ring_bytes;
 
 /// A path of PATH_MAX and the rest of its record.
 const LARGEST_RECORD: usize = 4096 + 128;
-
-/// For each CPU. They are read at once, so a large host can do with smaller ones.
-pub fn sideband_ring_bytes(cpus: &CpuList) -> usize {
-    ((8 << 20) / cpus.len().next_power_of_two()).clamp(64 << 10, 256 << 10)
-}
 
 pub enum News<'a> {
     Record(Record<'a>, Timestamp),
@@ -43,13 +40,12 @@ pub struct Sideband {
     pub lost: u64,
 }
 
-fn attr(reports: A) -> Attr {
+pub fn attr(reports: A) -> Attr {
     Attr {
         rate: Rate::Period(1),
         fields: SampleFields::TID | SampleFields::TIME,
         flags: reports | A::SAMPLE_ID_ALL | A::USE_CLOCKID | A::WATERMARK,
-        // A short-lived program's files can be opened only if we hear of them at once.
-        wakeup_watermark: 1,
+
         clock: CLOCK,
         ..Software::Dummy.attr()
     }
@@ -58,8 +54,10 @@ fn attr(reports: A) -> Attr {
 impl Sideband {
     /// `wakeups` is an epoll instance that is to report new records.
     pub fn open(cpus: &CpuList, wakeups: &OwnedFd) -> io::Result<Self> {
-        let attr =
-            attr(A::MMAP | A::MMAP2 | A::COMM | A::COMM_EXEC | A::TASK | A::CGROUP | A::KSYMBOL);
+        let reports =
+            A::MMAP | A::MMAP2 | A::COMM | A::COMM_EXEC | A::TASK | A::CGROUP | A::KSYMBOL;
+        // Whoever needs the news reads it first, so this is only to keep the ring from filling up.
+        let attr = Attr { wakeup_watermark: sideband_ring_bytes(cpus) as u32 / 8, ..attr(reports) };
         let open = |cpu| {
             let ring = Ring::map(
                 PerfEvent::open(&attr, Scope::Host, cpu, None)?,

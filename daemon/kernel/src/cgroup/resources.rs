@@ -86,6 +86,15 @@ impl super::Hierarchy {
         })
     }
 
+    /// The tightest limit on this process's memory, on its own cgroup or above.
+    pub fn own_memory_limit(&self) -> Option<u64> {
+        let mount = self.mount_for("memory")?;
+        let file = if mount.is_v2() { "memory.max" } else { "memory.limit_in_bytes" };
+        let own = mount.path_of(cgperf_record::Pid(std::process::id())).ok()?;
+        // No limit reads as `max` in v2, and as a huge number in v1.
+        own.ancestry().filter_map(|path| read_value(mount.directory_of(&path).join(file))).min()
+    }
+
     pub fn cpu_pressure(&self, path: &CgroupPath) -> Option<CpuPressure> {
         // Pressure is no controller, so this finds the v2 mount.
         let file = self.mount_for("pressure")?.directory_of(path).join("cpu.pressure");

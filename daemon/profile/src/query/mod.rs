@@ -16,6 +16,10 @@ use crate::{Frame, Hasher, Key, Labels, Profile, Remarked, Remarks, Snapshot, St
 /// Whether a task's rows are wanted. `None` if that depends on a label that has been folded away.
 pub type TaskTest = Arc<dyn Fn(&Labels) -> Option<bool> + Send + Sync>;
 
+/// Asked now and then during a query. Once it says no, the query ends early, and its table is void.
+pub type Proceeds = Arc<dyn Fn() -> bool + Send + Sync>;
+const ROWS_BETWEEN_CHECKS: usize = 256;
+
 /// The files whose inlined calls are to count as their callers, and whose source lines are left out.
 #[derive(Clone, Debug, Default)]
 pub enum SymbolsOnly {
@@ -45,11 +49,21 @@ pub struct Query {
     pub callers: bool,
     pub selects: Option<TaskTest>,
     pub symbols_only: SymbolsOnly,
+    pub proceeds: Option<Proceeds>,
 }
 
 impl Query {
     pub fn by(keys: &[Key]) -> Self {
         Self { keys: keys.to_vec(), ..Self::default() }
+    }
+
+    /// Passes the rows on for as long as the query is wanted.
+    fn while_wanted<T>(&self, rows: impl Iterator<Item = T>) -> impl Iterator<Item = T> {
+        let is_wanted = |index: usize| {
+            !index.is_multiple_of(ROWS_BETWEEN_CHECKS)
+                || self.proceeds.as_ref().is_none_or(|it| it())
+        };
+        rows.enumerate().take_while(move |(index, _)| is_wanted(*index)).map(|(_, row)| row)
     }
 
     pub fn has_code(&self) -> bool {
@@ -80,7 +94,7 @@ impl Shown {
                 return stored.clone();
             }
             let mut frames = Vec::new();
-            for frame in stored.frames().iter().map(|frame| profile.named(frame)) {
+            for frame in stored.frames().iter().flat_map(|frame| profile.named(frame)) {
                 if !query.symbols_only.covers(frame) {
                     frames.push(frame.clone());
                 } else if !frame.inlined {
@@ -133,8 +147,10 @@ impl Profile {
             .iter()
             .zip(sums.chunks(self.stride()))
             .zip(rises(&self.folded, &since.folded));
-        for ((row, sums), folded) in rows.filter(|((_, sums), _)| sums.iter().any(|&sum| sum != 0))
-        {
+        for ((row, sums), folded) in query.while_wanted(rows) {
+            if sums.iter().all(|&sum| sum == 0) {
+                continue;
+            }
             match shown.selects(self, query, row) {
                 None => remarks.unselectable += sums[0],
                 Some(false) => {}
@@ -164,7 +180,8 @@ impl Profile {
         let mut grouping = Grouping::new(self, &shown, query);
         if grouping.is_by_access() {
             let of_accesses = rises(&self.accesses.sums, &since.accesses);
-            for (access, sums) in self.accesses.stored.iter().zip(of_accesses.chunks(stride)) {
+            let accesses = self.accesses.stored.iter().zip(of_accesses.chunks(stride));
+            for (access, sums) in query.while_wanted(accesses) {
                 let row = access.row as usize;
                 for (left, sum) in left[row * stride..].iter_mut().zip(sums) {
                     *left = left.wrapping_sub(*sum);
@@ -172,7 +189,7 @@ impl Profile {
                 grouping.add(&self.rows[row], Some(access), sums);
             }
         }
-        for (row, sums) in self.rows.iter().zip(left.chunks(stride)) {
+        for (row, sums) in query.while_wanted(self.rows.iter().zip(left.chunks(stride))) {
             grouping.add(row, None, sums);
         }
         Table { remarks, ..grouping.into_table(&query.keys) }

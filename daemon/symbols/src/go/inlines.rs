@@ -2,8 +2,8 @@
 
 use super::{GoFunction, GoTable, word};
 use crate::Call;
+use crate::Missing;
 use crate::binary::Binary;
-use crate::cache::Missing;
 use crate::demangle::demangle;
 use crate::table::name_at;
 

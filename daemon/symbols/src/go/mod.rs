@@ -7,8 +7,8 @@ use cgperf_record::SourceLine;
 
 pub use inlines::GoInlines;
 
+use crate::Missing;
 use crate::binary::Binary;
-use crate::cache::Missing;
 use crate::table::name_at;
 
 const GO_1_18: u32 = 0xffff_fff0;

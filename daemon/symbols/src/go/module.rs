@@ -5,8 +5,8 @@
 
 use cgperf_record::Words;
 
+use crate::Missing;
 use crate::binary::Binary;
-use crate::cache::Missing;
 
 /// Words of `runtime.moduledata`.
 const MODULE_WORDS: usize = 48;

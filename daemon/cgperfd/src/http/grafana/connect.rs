@@ -11,27 +11,13 @@ use prost::Message;
 use prost_reflect::{DescriptorPool, DeserializeOptions, DynamicMessage, MethodDescriptor};
 
 use super::Querier;
+use super::querier::DESCRIPTORS;
 use crate::auth::Caller;
-use crate::error::{Cause, Error};
-use crate::foreign::querier::DESCRIPTORS;
-use crate::sessions::Registry;
+use crate::error::{Cause, Error, connect_response};
+use crate::query::Queries;
 
 const JSON: &str = "application/json";
 const PROTO: &str = "application/proto";
-
-fn error_response(status: StatusCode, code: &str, message: &str) -> Response {
-    (
-        status,
-        [(header::CONTENT_TYPE, JSON)],
-        serde_json::json!({"code": code, "message": message}).to_string(),
-    )
-        .into_response()
-}
-
-pub fn connect_error(error: &Error) -> Response {
-    let (code, status) = error.cause.over_http();
-    error_response(status, code, &error.message)
-}
 
 fn malformed(error: impl std::fmt::Display) -> Error {
     Cause::Invalid
@@ -75,7 +61,7 @@ impl Querier<'_> {
 }
 
 pub async fn call(
-    State(registry): State<Arc<Registry>>,
+    State(queries): State<Arc<Queries>>,
     Extension(caller): Extension<Caller>,
     Path(name): Path<String>,
     headers: HeaderMap,
@@ -83,18 +69,18 @@ pub async fn call(
 ) -> Response {
     static POOL: LazyLock<DescriptorPool> =
         LazyLock::new(|| DescriptorPool::decode(DESCRIPTORS).unwrap_or_default());
-    let Ok(bytes) = to_bytes(body, registry.config().limits.message_size.0 as usize).await else {
-        return connect_error(&Cause::Limit.at(
-            "",
-            "the request is cut short, or over limits.message_size; send less, or raise the limit",
-        ));
+    let Ok(bytes) = to_bytes(body, queries.sessions.config().limits.message_size.0 as usize).await
+    else {
+        let message =
+            "the request is cut short, or over limits.message_size; send less, or raise the limit";
+        return Cause::Limit.at("", message).to_connect_response();
     };
     let Some(method) = POOL
         .services()
         .flat_map(|service| service.methods().collect::<Vec<_>>())
         .find(|method| method.name() == name)
     else {
-        return error_response(
+        return connect_response(
             StatusCode::NOT_IMPLEMENTED,
             "unimplemented",
             "cgperfd has no such method; it keeps no spans or exemplars",
@@ -106,14 +92,14 @@ pub async fn call(
         .unwrap_or_default()
         .to_lowercase();
     let Some(kind) = [JSON, PROTO].into_iter().find(|kind| given.starts_with(kind)) else {
-        return error_response(
+        return connect_response(
             StatusCode::UNSUPPORTED_MEDIA_TYPE,
             "invalid_argument",
             "the content type is not Connect's; send application/json or application/proto",
         );
     };
-    let answer = crate::query::run(&registry, move |registry| {
-        let querier = Querier { registry, caller: &caller };
+    let answer = queries.run(move |context| {
+        let querier = Querier { context, caller: &caller };
         if kind == JSON {
             querier.answer_json(&method, &bytes)
         } else {
@@ -121,7 +107,7 @@ pub async fn call(
         }
     });
     answer.await.map_or_else(
-        |error| connect_error(&error),
+        |error| error.to_connect_response(),
         |bytes| ([(header::CONTENT_TYPE, kind)], bytes).into_response(),
     )
 }

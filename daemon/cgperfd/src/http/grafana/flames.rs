@@ -6,9 +6,9 @@ use cgperf_profile::export::pprof_messages::Profile;
 use cgperf_profile::export::{CallTree, PprofOptions, pprof_message};
 use cgperf_profile::{Key, Stack, Table, Value};
 
+use super::querier::v1::*;
 use super::{Querier, span_of};
 use crate::error::{Cause, Error};
-use crate::foreign::querier::v1::*;
 
 const DEFAULT_NODES: usize = 8192;
 const MAX_NODES: usize = 1 << 20;
@@ -77,9 +77,9 @@ impl Querier<'_> {
         };
         let (mut table, session) = history.summarize(
             span_of(asked.start, asked.end),
-            &cgperf_profile::Query::by(&[Key::STACK]),
+            &self.context.query_by(&[Key::STACK]),
             &selector,
-        );
+        )?;
         let (weight, call_site) = (
             table.events.iter().position(|event| Some(&event.name) == kind.event.as_ref()),
             asked.stack_trace_selector.clone().unwrap_or_default(),

@@ -7,10 +7,10 @@ use cgperf_history::Selector;
 use cgperf_profile::Key;
 use hashbrown::HashSet;
 
+use super::querier::v1::*;
 use super::types::TypeSelector;
 use super::{Querier, span_of};
 use crate::error::{Cause, Error};
-use crate::foreign::querier::v1::*;
 use crate::query::Timeline;
 
 const MAX_SETS: usize = 50_000;

@@ -3,6 +3,7 @@
 mod connect;
 mod flames;
 mod labels;
+mod querier;
 mod render;
 mod types;
 
@@ -12,15 +13,13 @@ use axum::Router;
 use axum::routing::{get, post};
 use cgperf_history::{Span, UnixMs};
 
-pub use connect::connect_error;
-
 use crate::auth::Caller;
-use crate::sessions::Registry;
+use crate::query::{Context, Queries};
 
 /// One caller's view of the history.
 #[derive(Clone, Copy)]
 struct Querier<'a> {
-    registry: &'a Registry,
+    context: &'a Context<'a>,
     caller: &'a Caller,
 }
 
@@ -33,7 +32,7 @@ fn span_of(start: i64, end: i64) -> Span {
     }
 }
 
-pub fn routes() -> Router<Arc<Registry>> {
+pub fn routes() -> Router<Arc<Queries>> {
     Router::new()
         .route(
             "/querier.v1.QuerierService/{method}",

@@ -9,11 +9,11 @@ use cgperf_history::UnixMs;
 use serde_json::{Value as Json, json};
 
 use super::Querier;
+use super::querier::v1::{DiffRequest, Level, SelectMergeStacktracesRequest};
 use crate::auth::Caller;
 use crate::error::{Cause, Error};
-use crate::foreign::querier::v1::{DiffRequest, Level, SelectMergeStacktracesRequest};
 use crate::http::page::{Parameters, json_response};
-use crate::sessions::Registry;
+use crate::query::Queries;
 
 /// `now`, `now-1h`, or seconds or milliseconds since 1970.
 fn time_of(typed: &str) -> Result<i64, Error> {
@@ -80,15 +80,14 @@ fn flamebearer(
 }
 
 pub async fn single(
-    State(registry): State<Arc<Registry>>,
+    State(queries): State<Arc<Queries>>,
     Extension(caller): Extension<Caller>,
     Query(given): Query<Parameters>,
 ) -> Result<Response, Error> {
     let asked = request(&given, ["query", "from", "until"])?;
     let id = asked.profile_type_id.clone();
-    let answer = crate::query::run(&registry, move |registry| {
-        Querier { registry, caller: &caller }.merge_stacktraces(asked)
-    });
+    let answer =
+        queries.run(move |context| Querier { context, caller: &caller }.merge_stacktraces(asked));
     let graph = answer.await?.flamegraph.unwrap_or_default();
     Ok(json_response(&flamebearer(
         &id,
@@ -100,7 +99,7 @@ pub async fn single(
 }
 
 pub async fn double(
-    State(registry): State<Arc<Registry>>,
+    State(queries): State<Arc<Queries>>,
     Extension(caller): Extension<Caller>,
     Query(given): Query<Parameters>,
 ) -> Result<Response, Error> {
@@ -109,8 +108,8 @@ pub async fn double(
         request(&given, ["rightQuery", "rightFrom", "rightUntil"])?,
     );
     let id = left.profile_type_id.clone();
-    let answer = crate::query::run(&registry, move |registry| {
-        Querier { registry, caller: &caller }
+    let answer = queries.run(move |context| {
+        Querier { context, caller: &caller }
             .diff(DiffRequest { left: Some(left), right: Some(right) })
     });
     let graph = answer.await?.flamegraph.unwrap_or_default();

@@ -5,8 +5,8 @@ use cgperf_profile::Text;
 use cgperf_profile::export::sample_types;
 
 use super::Querier;
+use super::querier::v1::{ProfileType, ProfileTypesRequest, ProfileTypesResponse};
 use crate::error::{Cause, Error};
-use crate::foreign::querier::v1::{ProfileType, ProfileTypesRequest, ProfileTypesResponse};
 use crate::query::{HistoryReader, always_on, profile_name};
 
 pub struct Kind {
@@ -17,7 +17,7 @@ pub struct Kind {
 
 impl<'a> Querier<'a> {
     pub fn histories(self) -> Vec<(HistoryReader<'a>, Vec<Kind>)> {
-        let always_on = always_on(self.registry);
+        let always_on = always_on(self.context.sessions);
         let kinds = |history: HistoryReader<'a>| {
             let (columns, is_counting) = history.columns();
             let (name, events) = (
@@ -49,7 +49,7 @@ impl<'a> Querier<'a> {
                     .collect(),
             ))
         };
-        HistoryReader::all(self.registry, self.caller).into_iter().filter_map(kinds).collect()
+        HistoryReader::all(self.context, self.caller).into_iter().filter_map(kinds).collect()
     }
 
     pub fn profile_types(self, _: ProfileTypesRequest) -> ProfileTypesResponse {

@@ -4,61 +4,112 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use prometheus::process_collector::ProcessCollector;
 
-use super::Scrape;
-use crate::app::Daemon;
+use super::{Scrape, Subjects};
+use crate::budget::{Budget, Use};
+use crate::io_pool;
 
 impl Scrape {
-    pub fn daemon(&self, daemon: &Daemon) -> prometheus::Result<()> {
-        let registry = &daemon.registry;
+    fn memory(&self, budget: &Budget) -> prometheus::Result<()> {
+        self.single(
+            "memory_limit_bytes",
+            "limits.memory, as it applies on this host.",
+            budget.limits().whole as f64,
+        )?;
+        for purpose in Use::ALL {
+            let (name, help) = match purpose {
+                Use::Program => (
+                    "program_bytes",
+                    "Memory in the daemon's own code, and what it takes to start.",
+                ),
+                Use::Processes => (
+                    "process_table_bytes",
+                    "Memory in what is known of processes and their mappings.",
+                ),
+                Use::Rings => {
+                    ("ring_bytes", "Memory locked in rings, which resident memory leaves out.")
+                }
+                Use::Symbols => {
+                    ("symbol_bytes", "Memory in cached symbols, unwind tables and source lines.")
+                }
+                Use::Batches => {
+                    ("batch_bytes", "Memory in samples on their way from the rings to the sums.")
+                }
+                Use::Names => ("name_bytes", "Memory in the addresses that sessions have named."),
+                Use::Sums => ("aggregate_bytes", "Memory in the sessions' sums."),
+                Use::History => {
+                    ("unwritten_history_bytes", "Memory in windows on their way to the disk.")
+                }
+                Use::Streams => ("stream_bytes", "Memory in what streams have yet to read."),
+                Use::Queries => {
+                    ("query_bytes", "Memory in queries, and in answers that have yet to be read.")
+                }
+            };
+            self.single(name, help, budget.used(purpose) as f64)?;
+        }
+        Ok(())
+    }
+
+    /// These have series only while they last.
+    fn stalls(&self, daemon: &Subjects<'_>) -> prometheus::Result<()> {
+        let stalled = self.gauge(
+            "stalled_operations",
+            "Reads and writes that have taken too long, by what they wait for.",
+            &["resource"],
+        )?;
+        for resource in io_pool::overdue() {
+            stalled.with_label_values(&[resource.kind()]).inc();
+        }
+        let unwritten = self.gauge(
+            "state_file_unwritten",
+            "1 while a file of the state directory cannot be written.",
+            &["file"],
+        )?;
+        if daemon.queries.sessions.saved.is_behind() {
+            unwritten.with_label_values(&["sessions.json"]).set(1.0);
+        }
+        if daemon.gate.owes_own_token() {
+            unwritten.with_label_values(&["http-token"]).set(1.0);
+        }
+        Ok(())
+    }
+
+    pub fn daemon(&self, daemon: &Subjects<'_>) -> prometheus::Result<()> {
+        let sessions = &daemon.queries.sessions;
         let declared = self.gauge(
             "declared_session_up",
             "1 while a session that the config declares is running.",
             &["session"],
         )?;
-        for name in registry
-            .config()
-            .sessions
-            .keys()
-            .filter(|name| !registry.forgone.lock().contains_key(*name))
+        for name in
+            sessions.config().sessions.keys().filter(|name| sessions.why_forgone(name).is_none())
         {
             declared
                 .with_label_values(&[name])
-                .set(registry.find(name).is_some_and(|it| it.published().is_running()).into());
+                .set(sessions.find(name).is_some_and(|it| it.published().is_running()).into());
         }
         let runtimes = self.gauge(
             "runtime_up",
             "1 if the container runtime answered when last asked for names.",
             &["runtime"],
         )?;
-        registry
+        sessions
+            .env
             .catalog
             .runtimes()
             .into_iter()
             .for_each(|(name, is_up)| runtimes.with_label_values(&[name]).set(is_up.into()));
-        self.single(
-            "ring_bytes",
-            "Memory locked in sessions' rings, which resident memory leaves out.",
-            registry.locked_bytes() as f64,
-        )?;
-        self.single(
-            "symbol_bytes",
-            "Memory in cached symbols, unwind tables and source lines.",
-            registry.symbol_bytes() as f64,
-        )?;
-        self.single(
-            "aggregate_bytes",
-            "Memory in the sessions' sums.",
-            registry.aggregate_bytes() as f64,
-        )?;
+        sessions.env.loader.bytes();
+        self.memory(&sessions.env.budget)?;
+        self.stalls(daemon)?;
         self.single(
             "history_bytes",
             "The history's size on disk.",
-            registry.history.contents().values().map(|(_, bytes)| bytes).sum::<u64>() as f64,
+            sessions.env.history.contents().values().map(|(_, bytes)| bytes).sum::<u64>() as f64,
         )?;
         self.single(
             "config_current",
             "0 if the last reload was refused.",
-            daemon.is_config_current.load(Relaxed).into(),
+            daemon.is_config_current.into(),
         )?;
         self.counter("requests_refused", "Requests and TLS handshakes that were refused.", &[])?
             .with_label_values::<&str>(&[])
@@ -70,7 +121,7 @@ impl Scrape {
             &[],
         )?
         .with_label_values::<&str>(&[])
-        .inc_by(registry.damaged_reads.load(Relaxed));
+        .inc_by(daemon.queries.damaged_reads.load(Relaxed));
 
         let windows = self.counter(
             "push_windows",

@@ -8,7 +8,18 @@ use prometheus::core::Collector;
 use prometheus::proto::{Metric, MetricFamily};
 use prometheus::{CounterVec, GaugeVec, IntCounterVec, Opts, TextEncoder};
 
-use crate::app::Daemon;
+use crate::auth::Gate;
+use crate::push::Pushers;
+use crate::query::Queries;
+
+/// All that has metrics.
+pub struct Subjects<'a> {
+    pub queries: &'a Queries,
+    pub gate: &'a Gate,
+    pub pushers: &'a Pushers,
+    /// The last reload worked.
+    pub is_config_current: bool,
+}
 
 #[derive(Default)]
 struct Scrape(prometheus::Registry);
@@ -84,17 +95,19 @@ fn trim(
     omitted
 }
 
-pub fn render(daemon: &Daemon) -> prometheus::Result<String> {
-    let (config, scrape, last) = (daemon.registry.config(), Scrape::default(), Scrape::default());
-    let published: Vec<_> =
-        daemon.registry.all().iter().map(|session| session.published()).collect();
+pub fn render(subjects: &Subjects<'_>) -> prometheus::Result<String> {
+    let config = subjects.queries.sessions.config();
+    let (scrape, last) = (Scrape::default(), Scrape::default());
+    let all = subjects.queries.sessions.all();
+    let published: Vec<_> = all.iter().map(|session| session.published()).collect();
     let sessions: Vec<_> = published.iter().map(|it| &**it).collect();
     scrape.sums(&sessions)?;
     scrape.spe_events(&sessions)?;
     scrape.accounting(&sessions)?;
     scrape.states(&sessions)?;
+    scrape.troubles(&all)?;
     scrape.services(&sessions)?;
-    scrape.daemon(daemon)?;
+    scrape.daemon(subjects)?;
     let mut families: Vec<_> =
         scrape.0.gather().into_iter().chain(sessions::latency_histograms(&sessions)).collect();
     let omitted = trim(&mut families, config.limits.metric_series - 1, |name| {

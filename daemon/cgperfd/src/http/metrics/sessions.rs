@@ -1,73 +1,14 @@
 //! The series of each session: its sums, its accounting and its state.
 
-use cgperf_profile::Value;
-use cgperf_proto::Accounting;
+use std::sync::Arc;
+
+use cgperf_profile::{Counter, Value};
 use cgperf_record::spe::event_names;
 use prometheus::proto::{Bucket, Histogram, LabelPair, Metric, MetricFamily, MetricType};
 
 use super::Scrape;
-use crate::digest::{CgroupSums, CgroupTotals, LATENCY_BUCKETS};
-use crate::session::Published;
-
-/// The others have no series until they happen.
-const SHOWN_AT_ZERO: [&str; 7] = [
-    "samples_lost",
-    "source_lost",
-    "samples_filtered",
-    "pmu_throttled",
-    "stream_dropped",
-    "samples_folded",
-    "history_dropped",
-];
-
-type Count = fn(&Accounting) -> u64;
-
-const ACCOUNTING: [(&str, &str, Count); 20] = [
-    ("history_dropped", "Kept samples whose window could not be written to the history.", |it| {
-        it.history_dropped
-    }),
-    ("stacks_truncated", "Samples whose stack could not be unwound to its start.", |it| {
-        it.truncated_stacks
-    }),
-    ("aux_truncated", "Times that SPE found its ring full and stopped for a moment.", |it| {
-        it.aux_truncated
-    }),
-    ("aux_collisions", "Stretches of SPE's output in which it skipped a sample.", |it| {
-        it.aux_collisions
-    }),
-    ("aux_partial", "SPE records that were cut short.", |it| it.aux_partial),
-    ("aux_unknown_packets", "SPE packets that the decoder skipped.", |it| it.aux_unknown_packets),
-    (
-        "samples_lost",
-        "Samples that did not fit in the session's own ring, or that the PMU's driver discarded.",
-        |it| it.lost,
-    ),
-    (
-        "source_lost",
-        "Records that did not fit in a ring that the session shares, whichever cgroup's they were.",
-        |it| it.source_lost,
-    ),
-    ("samples_filtered", "Samples that the filter rejected.", |it| it.filtered),
-    ("pmu_throttled", "Times that the kernel paused an event for interrupting too often.", |it| {
-        it.pmu_throttled
-    }),
-    ("pmu_dropped", "Lost samples that the PMU's driver discarded.", |it| it.pmu_dropped),
-    ("stream_dropped", "Samples that streams read too slowly to get.", |it| it.stream_dropped),
-    ("samples_folded", "Samples kept with [other] for some key.", |it| it.folded),
-    ("samples_foreign", "Samples from threads that had left the cgroup.", |it| it.foreign),
-    ("samples_undecided", "Samples whose cgroup or user could not be learnt.", |it| it.undecided),
-    ("records_malformed", "Records that could not be decoded.", |it| it.malformed),
-    ("sideband_lost", "Lost records of mappings, forks and the like.", |it| it.sideband_lost),
-    (
-        "late_threads",
-        "Threads that ran in the cgroup for a moment before they were covered.",
-        |it| it.late_threads,
-    ),
-    ("readings_lost", "Lost readings of counters at a context switch or timer.", |it| {
-        it.readings_lost
-    }),
-    ("spool_dropped", "Kept samples that are no longer on disk.", |it| it.spool_dropped),
-];
+use crate::session::{Published, Session};
+use cgperf_pipeline::{CgroupSums, CgroupTotals, LATENCY_BUCKETS};
 
 fn labelled(cgroups: &CgroupTotals) -> impl Iterator<Item = (String, &CgroupSums)> {
     let other = Some(&cgroups.other).filter(|other| {
@@ -162,13 +103,14 @@ impl Scrape {
                 .iter()
                 .filter_map(|it| Some((&it.session.name, it.session.accounting.as_ref()?)))
         };
-        for (name, help, count) in ACCOUNTING {
-            let family = self.counter(name, help, &["session"])?;
-            accounts()
-                .filter(|(_, accounting)| SHOWN_AT_ZERO.contains(&name) || count(accounting) > 0)
-                .for_each(|(session, accounting)| {
-                    family.with_label_values(&[session]).inc_by(count(accounting))
-                });
+        for facts in Counter::ALL.iter().map(|counter| counter.facts()) {
+            let family = self.counter(facts.metric, facts.help, &["session"])?;
+            for (session, accounting) in accounts() {
+                let count = accounting.count(facts.name);
+                if count > 0 || facts.is_shown_at_zero {
+                    family.with_label_values(&[session]).inc_by(count);
+                }
+            }
         }
         let running = self.gauge(
             "event_running_ratio",
@@ -187,6 +129,31 @@ impl Scrape {
             accounting.unattributed.iter().for_each(|(event, &count)| {
                 unattributed.with_label_values(&[session, event]).set(count as f64)
             });
+        }
+        Ok(())
+    }
+
+    /// These have series only while they last.
+    pub fn troubles(&self, sessions: &[Arc<Session>]) -> prometheus::Result<()> {
+        let gauge = |name, help| self.gauge(name, help, &["session"]);
+        let stalled =
+            gauge("session_stalled", "1 while the session, or its history, makes no progress.")?;
+        let late =
+            gauge("session_late_files", "Files whose names the session is still waiting for.")?;
+        let short = gauge(
+            "session_short_of_memory",
+            "1 while the session's new rows fold for want of memory that others have.",
+        )?;
+        for session in sessions {
+            let published = session.published();
+            let values = [
+                (&stalled, usize::from(session.stall().is_some())),
+                (&late, published.late_files),
+                (&short, usize::from(published.is_short_of_memory)),
+            ];
+            for (family, value) in values.into_iter().filter(|(_, value)| *value > 0) {
+                family.with_label_values(&[&session.name]).set(value as f64);
+            }
         }
         Ok(())
     }

@@ -15,7 +15,7 @@ use serde_json::Value as Json;
 
 use crate::auth::Caller;
 use crate::error::{Cause, Error};
-use crate::sessions::Registry;
+use crate::sessions::Sessions;
 
 #[derive(serde::Deserialize)]
 #[serde(transparent)]
@@ -35,15 +35,15 @@ impl Parameters {
     }
 
     /// The one named, or the always-on session, or any that the caller may see, running ones first.
-    fn session(&self, registry: &Registry, caller: &Caller) -> Result<String, Error> {
+    fn session(&self, sessions: &Sessions, caller: &Caller) -> Result<String, Error> {
         let any = || {
-            registry
+            sessions
                 .visible_to(caller)
                 .iter()
                 .min_by_key(|it| (it.schema.counting, !it.published().is_running()))
                 .map(|it| it.name.clone())
         };
-        crate::query::name_of(registry, self.text("session")).or_else(|error| any().ok_or(error))
+        crate::query::name_of(sessions, self.text("session")).or_else(|error| any().ok_or(error))
     }
 }
 
@@ -63,7 +63,7 @@ async fn page() -> impl IntoResponse {
     )
 }
 
-pub fn routes() -> Router<Arc<Registry>> {
+pub fn routes() -> Router<Arc<crate::query::Queries>> {
     Router::new()
         .route("/", get(page))
         .route("/api/view", get(view::show))

@@ -12,24 +12,26 @@ use cgperf_profile::export::{self, PprofOptions};
 
 use super::Parameters;
 use crate::auth::Caller;
+use crate::budget::{Priority, Use};
 use crate::error::{Cause, Error, blocking};
-use crate::query::{Narrowing, Selection, session_of};
-use crate::sessions::Registry;
+use crate::query::{Narrowing, Queries, Selection, session_of};
 
 const MAX_SECONDS: u64 = 600;
 
 pub async fn profile(
-    State(registry): State<Arc<Registry>>,
+    State(queries): State<Arc<Queries>>,
     Extension(caller): Extension<Caller>,
     Query(given): Query<Parameters>,
 ) -> Result<impl IntoResponse, Error> {
-    let (seconds, _slot) = (given.number("seconds")?.unwrap_or(30), registry.admit_stream()?);
+    let seconds = given.number("seconds")?.unwrap_or(30);
+    let _slot = queries.admit_stream()?;
+    let sessions = queries.sessions.clone();
     if !(1..=MAX_SECONDS).contains(&seconds) {
         return Err(Cause::Invalid
             .at("", format!("`seconds` is out of range; give from 1 to {MAX_SECONDS}")));
     }
     let begin = move || {
-        let session = session_of(&registry, &caller, &given.session(&registry, &caller)?)?;
+        let session = session_of(&sessions, &caller, &given.session(&sessions, &caller)?)?;
         if session.schema.counting || !session.published().is_running() {
             return Err(Cause::Precondition.at(
                 "",
@@ -40,25 +42,31 @@ pub async fn profile(
             ));
         }
         if !given.text("target").is_empty() {
-            registry.check_exists(&caller, given.text("target"))?;
+            sessions.targets().check_exists(&caller, given.text("target"))?;
         }
         let (keys, selector) = (
             [Key::SERVICE, Key::COMM, Key::STACK],
-            registry.selector_for(&caller, given.text("target"), None)?,
+            sessions.targets().selector_for(&caller, given.text("target"), None)?,
         );
         let narrowing = Narrowing::new(
-            &registry,
+            &sessions,
             &caller,
             &session,
             cgperf_profile::Query::by(&keys),
             Selection::of_cgroups(selector),
         )?;
-        Ok((session.tap(narrowing.asked.clone(), true), SystemTime::now(), session, narrowing))
+        let memory = sessions.env.budget.share(Use::Streams, Priority::Ordinary);
+        Ok((
+            session.tap(narrowing.asked.clone(), true, memory)?,
+            SystemTime::now(),
+            session,
+            narrowing,
+        ))
     };
     let (tap, start, session, narrowing) = blocking(begin).await?;
     let _ = tokio::time::timeout(Duration::from_secs(seconds), session.ended()).await;
     let finish = move || {
-        let (interval, mut bytes) = (session.next_interval(&tap), Vec::new());
+        let (interval, mut bytes) = (session.next_interval(&tap)?, Vec::new());
         let (table, status) = narrowing.apply((interval.table, interval.within));
         let lost =
             status.accounting.as_ref().map_or(0, |it| it.lost.saturating_add(it.source_lost));

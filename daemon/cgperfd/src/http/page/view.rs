@@ -14,8 +14,7 @@ use serde_json::{Value as Json, json};
 use super::{Parameters, json_response};
 use crate::auth::Caller;
 use crate::error::{Cause, Error};
-use crate::query::{self, HistoryReader, Question, Selection, Timeline};
-use crate::sessions::Registry;
+use crate::query::{Context, HistoryReader, Queries, Question, Selection, Timeline};
 use crate::sinks::history::WINDOW;
 
 const BARS: u32 = 120;
@@ -58,11 +57,12 @@ fn timeline(
     )
 }
 
-fn view(registry: &Registry, caller: &Caller, given: &Parameters) -> Result<Json, Error> {
-    let (name, service) = (given.session(registry, caller)?, given.text("service"));
-    let session = registry.find(&name);
+fn view(context: &Context<'_>, caller: &Caller, given: &Parameters) -> Result<Json, Error> {
+    let sessions = context.sessions;
+    let (name, service) = (given.session(sessions, caller)?, given.text("service"));
+    let session = sessions.find(&name);
     // An earlier session may have left history under the name.
-    let history = HistoryReader::of(registry, caller, &name)
+    let history = HistoryReader::of(context, caller, &name)
         .ok()
         .filter(|_| session.as_ref().is_none_or(|it| it.published().services.is_some()));
     let span = history.as_ref().map(|_| range(given)).transpose()?;
@@ -82,7 +82,7 @@ fn view(registry: &Registry, caller: &Caller, given: &Parameters) -> Result<Json
             selection: Selection::of_cgroups(selector.clone()),
             span,
         }
-        .ask(registry, caller)
+        .ask(context, caller)
     };
     let everything = caller.narrow(Selector::default());
     let chosen = if service.is_empty() {
@@ -102,21 +102,24 @@ fn view(registry: &Registry, caller: &Caller, given: &Parameters) -> Result<Json
     let of_services = services.events.iter().position(|known| Some(&*known.name) == event);
     services.sort(of_services);
     let stored =
-        HistoryReader::all(registry, caller).into_iter().map(|history| (history.name, "history"));
-    let readable = registry
+        HistoryReader::all(context, caller).into_iter().map(|history| (history.name, "history"));
+    let readable = sessions
         .all()
         .into_iter()
         .map(|it| it.published())
         .filter(|it| caller.check_sums(&it.session).is_ok());
-    let sessions: std::collections::BTreeMap<_, _> = stored
+    let states: std::collections::BTreeMap<_, _> = stored
         .chain(readable.map(|it| (it.session.name.clone(), it.session.state().name())))
         .collect();
 
     status.notes.extend(table.too_few_samples(weight));
     let mut view = export::view(&table, weight, given.text("searchable") == "true");
-    view["title"] =
-        format!("{} on {}", if service.is_empty() { &name } else { service }, registry.host.name)
-            .into();
+    view["title"] = format!(
+        "{} on {}",
+        if service.is_empty() { &name } else { service },
+        sessions.env.host.name
+    )
+    .into();
     view["timeline"] = history
         .zip(span)
         .map(|(history, span)| timeline(&history, span, &chosen, event))
@@ -128,17 +131,16 @@ fn view(registry: &Registry, caller: &Caller, given: &Parameters) -> Result<Json
         .map(|row| json!([row.cells[0].to_string(), row.own.weight(of_services)]))
         .collect();
     view["events"] = table.events.iter().map(|event| &*event.name).collect();
-    view["sessions"] = json!(sessions.into_iter().collect::<Vec<_>>());
+    view["sessions"] = json!(states.into_iter().collect::<Vec<_>>());
     (view["accounting"], view["notes"], view["session"]) =
         (json!(status.accounting), status.notes.into(), name.into());
     Ok(view)
 }
 
 pub async fn show(
-    State(registry): State<Arc<Registry>>,
+    State(queries): State<Arc<Queries>>,
     Extension(caller): Extension<Caller>,
     Query(given): Query<Parameters>,
 ) -> Result<Response, Error> {
-    query::run(&registry, move |registry| Ok(json_response(&view(registry, &caller, &given)?)))
-        .await
+    queries.run(move |context| Ok(json_response(&view(context, &caller, &given)?))).await
 }

@@ -5,13 +5,14 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 
+use crate::loader::{Lookup, RecordedFiles};
+use cgperf_process::{AddressSpace, Layer, Region};
 use cgperf_profile::Text;
 use cgperf_record::perf_data::write::{Bytes, Stamp};
 use cgperf_record::{Address, CgroupId, Mapping, Pid, Privilege, Tid};
-use cgperf_symbols::{AddressSpace, Layer, RecordedFiles, Region, Symbolizer};
 use hashbrown::{HashMap, HashSet};
 
-use crate::digest::{NamedSample, Resolver};
+use cgperf_pipeline::{NamedSample, Resolver};
 
 /// Beyond this many, all are forgotten and announced again.
 const MAX_TASKS: usize = 1 << 14;
@@ -32,12 +33,20 @@ pub struct Announcer {
     cgroups: HashSet<CgroupId>,
 }
 
+/// Tells the build ids of files, and keeps the files themselves for a replay.
+pub struct Files {
+    pub lookup: Arc<Lookup>,
+    pub kept: Arc<RecordedFiles>,
+}
+
 impl Process {
     fn announce(
         &mut self,
-        (layer, region): &(Layer, Region),
+        space: &Arc<AddressSpace>,
+        layer: Layer,
+        region: &Region,
         stamp: Stamp,
-        (symbolizer, files): (&Symbolizer, &RecordedFiles),
+        files: &Files,
         out: &mut Bytes,
     ) {
         let (backing, offset) = (&region.backing, region.offset_of(region.start));
@@ -51,11 +60,11 @@ impl Process {
             self.mapped.remove(&start);
         }
         self.mapped.insert(region.start, entry);
-        let executable = *layer == Layer::Code;
-        let build_id =
-            executable.then(|| symbolizer.build_id(backing)).flatten().map(|id| id.to_bytes());
+        let executable = layer == Layer::Code;
+        let mut build_id = None;
         if executable {
-            symbolizer.lend(backing, files);
+            build_id = files.lookup.build_id(space, backing).map(|id| id.to_bytes());
+            files.lookup.lend(space, backing, &files.kept);
         }
         let mapping = Mapping {
             pid: stamp.task.0,
@@ -78,7 +87,7 @@ impl Announcer {
         named: &NamedSample<'_>,
         stamp: Stamp,
         resolver: &Resolver,
-        files: &RecordedFiles,
+        files: &Files,
         out: &mut Bytes,
     ) {
         if self.comms.len() > MAX_TASKS {
@@ -101,8 +110,8 @@ impl Announcer {
         }
         let seen = if process.image.0 == image.serial { process.image.1 } else { 0 };
         process.image = (image.serial, image.used_regions.len());
-        image.used_regions[seen..]
-            .iter()
-            .for_each(|region| process.announce(region, stamp, (&resolver.symbolizer, files), out));
+        for (layer, region) in &image.used_regions[seen..] {
+            process.announce(&image.space, *layer, region, stamp, files, out);
+        }
     }
 }

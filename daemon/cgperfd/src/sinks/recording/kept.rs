@@ -1,6 +1,5 @@
 //! Reading a spool back.
 
-use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
@@ -8,54 +7,41 @@ use std::sync::Arc;
 use cgperf_record::perf_data::Header;
 use cgperf_record::perf_data::write::{Bytes, Stamp, read_offset};
 use cgperf_record::{
-    Address, BuildId, FileOffset, Mapping, Privilege, RawRecord, RecordKind, SampleFields,
-    Timestamp,
+    Address, FileOffset, Mapping, Privilege, RawRecord, RecordKind, SampleFields, Timestamp,
 };
-use cgperf_symbols::{KERNEL_PATH, KernelNames, RecordedFiles};
 
-use super::header::event_of;
+use crate::disk::StateFile;
+use crate::loader::{KERNEL_PATH, RecordedFiles, RunningKernel};
+use crate::source::recorded::KernelMap;
+use crate::source::recorded::header::event_of;
 
 /// Whole records, ending in a round.
 #[derive(Clone)]
 pub struct Chunk {
-    pub file: Arc<File>,
+    pub file: StateFile,
     pub offset: u64,
     pub bytes: u64,
 }
 
-/// Where the kernel's text or a module was.
-#[derive(Clone, Debug)]
-pub struct KernelMap {
-    pub start: Address,
-    pub length: u64,
-    /// For the text, the address of the symbol that ends its path.
-    pub reference: FileOffset,
-    pub path: Vec<u8>,
-    pub build_id: Option<BuildId>,
-}
-
-impl KernelMap {
-    fn of_running_kernel() -> Vec<Self> {
-        let kernel = KernelNames::new(None);
-        let parts = kernel
-            .kernel_parts()
-            .into_iter()
-            .enumerate()
-            .filter(|(_, (range, _))| !range.is_empty());
-        let map = |(index, (range, name)): (usize, (std::ops::Range<u64>, String))| {
-            let is_text = index == 0;
-            Self {
-                start: Address(range.start),
-                length: range.end - range.start,
-                reference: FileOffset(if is_text { range.start } else { 0 }),
-                path: if is_text { format!("{KERNEL_PATH}_stext") } else { name }.into_bytes(),
-                build_id: kernel.kernel_build_id().filter(|_| is_text).cloned(),
-            }
-        };
-        parts.map(map).collect()
+fn maps_of(kernel: &RunningKernel) -> Vec<KernelMap> {
+    let symbols = kernel.symbols().unwrap_or_default();
+    let mut maps = Vec::new();
+    for (index, (range, name)) in
+        symbols.parts.iter().enumerate().filter(|(_, part)| !part.0.is_empty())
+    {
+        let is_text = index == 0;
+        maps.push(KernelMap {
+            start: Address(range.start),
+            length: range.end - range.start,
+            reference: FileOffset(if is_text { range.start } else { 0 }),
+            path: if is_text { format!("{KERNEL_PATH}_stext") } else { name.clone() }.into_bytes(),
+            build_id: kernel.build_id.clone().filter(|_| is_text),
+        });
     }
+    maps
 }
 
+#[derive(Clone)]
 pub struct Kept {
     pub header: Arc<Header>,
     pub files: Arc<RecordedFiles>,
@@ -113,7 +99,7 @@ impl Kept {
     /// A whole perf.data file, in parts. `lost` samples are declared in it.
     pub fn as_file(&self, lost: u64) -> impl Iterator<Item = io::Result<Vec<u8>>> {
         let (mut first, stamp) = (Bytes::default(), Stamp { time: Timestamp(0), ..self.stamp });
-        for map in self.kernel.clone().unwrap_or_else(KernelMap::of_running_kernel) {
+        for map in self.kernel.clone().unwrap_or_else(|| maps_of(&RunningKernel::new())) {
             let ((pid, tid), build_id) = (stamp.task, map.build_id.map(|id| id.to_bytes()));
             let mapping = Mapping {
                 pid,

@@ -3,34 +3,45 @@
 //! It is a queue of segments that each stand alone, so that the oldest can go.
 
 use std::collections::VecDeque;
-use std::fs::File;
+
 use std::sync::Arc;
 
+use cgperf_pipeline::{NamedSample, Resolver, Schema, Sink};
 use cgperf_record::perf_data::Header;
 use cgperf_record::perf_data::write::{Bytes, Stamp};
 use cgperf_record::{Pid, Tid, Timestamp};
-use cgperf_symbols::RecordedFiles;
 
-use super::announcer::Announcer;
-use super::header::{header_for, id_of};
-use super::kept::{Chunk, Kept, KernelMap};
-use crate::digest::{NamedSample, Resolver, Sink};
-use crate::disk::{Disk, Written, outcome};
+use super::announcer::{Announcer, Files};
+use super::kept::{Chunk, Kept};
+use crate::disk::{Disk, StateFile, Write};
 use crate::error::Error;
-use crate::schema::Schema;
+use crate::io_pool::Stalled;
+use crate::loader::{Lookup, RecordedFiles};
+use crate::source::recorded::KernelMap;
+use crate::source::recorded::header::{header_for, id_of};
 
+/// For a spool that nobody waits for.
+const LONGEST_WRITE: std::time::Duration = std::time::Duration::from_secs(60);
 const SEGMENTS: u64 = 8;
 const CHUNK_BYTES: u64 = 1 << 20;
 
 #[derive(Default)]
 struct Segment {
-    file: Option<Arc<File>>,
+    file: Option<StateFile>,
     chunks: Vec<Chunk>,
     bytes: u64,
     samples: u64,
 }
 
+struct InFlight {
+    write: Write,
+    chunk: Chunk,
+    samples: u64,
+}
+
 pub struct Spool {
+    /// It waits for a slow disk, where a live session's drops samples.
+    pub is_patient: bool,
     /// Kept by the session, but not here.
     pub dropped: u64,
     /// Why the last write failed, if one has.
@@ -38,7 +49,7 @@ pub struct Spool {
     /// `None` for the running kernel.
     pub kernel: Option<Vec<KernelMap>>,
     header: Arc<Header>,
-    files: Arc<RecordedFiles>,
+    files: Files,
     disk: Arc<Disk>,
     cap: u64,
     full: VecDeque<Segment>,
@@ -46,8 +57,9 @@ pub struct Spool {
     announcer: Announcer,
     buffer: Bytes,
     buffered_samples: u64,
-    /// With the samples that it holds.
-    in_flight: Option<(Written, Chunk, u64)>,
+    in_flight: Option<InFlight>,
+    /// A write that was given up on. No other starts before it ends.
+    stalled: Option<Write>,
     first_time: Option<Timestamp>,
     last_time: Timestamp,
 }
@@ -55,29 +67,29 @@ pub struct Spool {
 impl Spool {
     pub fn new(
         schema: &Schema,
-        files: Arc<RecordedFiles>,
+        lookup: Arc<Lookup>,
+        kept: Arc<RecordedFiles>,
         disk: &Arc<Disk>,
         cap: u64,
     ) -> Result<Self, Error> {
-        let current = Segment { file: Some(disk.create()?), ..Segment::default() };
-        let (full, announcer, buffer, last_time) = Default::default();
-        let (header, disk) = (Arc::new(header_for(schema)), disk.clone());
         Ok(Self {
+            is_patient: false,
             dropped: 0,
             trouble: None,
             kernel: None,
-            header,
-            files,
-            disk,
+            header: Arc::new(header_for(schema)),
+            files: Files { lookup, kept },
+            disk: disk.clone(),
             cap,
-            full,
-            current,
-            announcer,
-            buffer,
+            full: VecDeque::new(),
+            current: Segment { file: Some(disk.create()?), ..Segment::default() },
+            announcer: Announcer::default(),
+            buffer: Bytes::default(),
             buffered_samples: 0,
             in_flight: None,
+            stalled: None,
             first_time: None,
-            last_time,
+            last_time: Timestamp(0),
         })
     }
 
@@ -93,8 +105,18 @@ impl Spool {
 
     /// Returns its buffer. After a failure, what is buffered lacks its side-band and goes too.
     fn finish_write(&mut self) -> Vec<u8> {
-        let Some((written, chunk, samples)) = self.in_flight.take() else { return Vec::new() };
-        match outcome(written.blocking_recv()) {
+        let Some(InFlight { write, chunk, samples }) = self.in_flight.take() else {
+            return Vec::new();
+        };
+        let outcome = if self.is_patient {
+            write.wait(LONGEST_WRITE)
+        } else {
+            write.wait_briefly().unwrap_or_else(|| {
+                self.stalled = Some(write);
+                Err(Stalled.into())
+            })
+        };
+        match outcome {
             Ok(buffer) => {
                 self.current.bytes += chunk.bytes;
                 self.current.samples += samples;
@@ -120,6 +142,10 @@ impl Spool {
         if self.buffer.0.is_empty() {
             return;
         }
+        self.stalled.take_if(|write| write.wait_briefly().is_some());
+        if self.stalled.is_some() {
+            return self.discard_buffer(self.disk.error(&Stalled.into()));
+        }
         let file = match self.current.file.clone().map_or_else(|| self.disk.create(), Ok) {
             Ok(file) => self.current.file.insert(file).clone(),
             Err(why) => return self.discard_buffer(why),
@@ -133,8 +159,9 @@ impl Spool {
         {
             self.dropped += oldest.samples;
         }
-        let written = self.disk.write(&chunk.file, chunk.offset, bytes);
-        self.in_flight = Some((written, chunk, std::mem::take(&mut self.buffered_samples)));
+        let write = self.disk.write(&chunk.file, chunk.offset, bytes);
+        self.in_flight =
+            Some(InFlight { write, chunk, samples: std::mem::take(&mut self.buffered_samples) });
         if end >= self.cap / SEGMENTS {
             self.buffer.0 = self.finish_write();
             self.full.push_back(std::mem::take(&mut self.current));
@@ -161,7 +188,7 @@ impl Spool {
         let stamp = self.stamp((Pid(u32::MAX), Tid(0)));
         Kept {
             header: self.header.clone(),
-            files: self.files.clone(),
+            files: self.files.kept.clone(),
             kernel: self.kernel.clone(),
             chunks,
             stamp,
@@ -183,13 +210,8 @@ impl Sink for Spool {
         self.first_time.get_or_insert(named.time);
         let task = named.sample.task.unwrap_or((Pid(u32::MAX), Tid::RELEASED));
         self.announcer.announce(named, self.stamp(task), resolver, &self.files, &mut self.buffer);
-        let rise = |event| {
-            named
-                .counters
-                .iter()
-                .find(|(counted, _)| *counted == event)
-                .map_or(0, |(_, rise)| *rise)
-        };
+        let rise =
+            |event| named.counters.iter().find(|it| it.event == event).map_or(0, |it| it.value);
         let rises: Vec<_> =
             named.layout.reads.iter().flatten().map(|&event| (id_of(event), rise(event))).collect();
         match self.buffer.sample(

@@ -51,7 +51,7 @@ impl CodeEncoder {
             function: frame.name.to_string(),
             dso,
             offset: frame.offset,
-            kernel: frame.kernel,
+            kernel: frame.is_kernel(),
             inlined: frame.inlined,
             source,
         });

@@ -1,36 +1,40 @@
 //! Samples and tables on their way to clients.
 
 mod code;
+mod queue;
 mod samples;
 mod table;
 
 use std::sync::Arc;
 
 use cgperf_filter::Context;
+use cgperf_pipeline::gather::BoundFilter;
 use cgperf_proto as api;
-use tokio::runtime::Handle;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
-use tokio_stream::wrappers::UnboundedReceiverStream;
-use tokio_stream::{Stream, StreamExt};
 use tonic::Status;
+
+pub use queue::{Queue, SampleStream};
 
 use samples::BatchEncoder;
 pub use table::table_parts;
 
-use crate::collect::BoundFilter;
-use crate::digest::{NamedSample, Resolver, Sink};
-use crate::schema::Schema;
+use crate::budget::Share;
+use cgperf_pipeline::Schema;
+use cgperf_pipeline::{NamedSample, Resolver, Sink};
 
 const MESSAGE_BYTES: usize = 512 << 10;
 /// What a message costs apart from its samples.
 const OVERHEAD_BYTES: usize = 2048;
 
-type Message = Result<api::StreamSamplesResponse, Status>;
+/// An encoder counts what its messages use, and their vectors and the allocator add to that.
+fn in_memory(encoded_bytes: usize) -> usize {
+    encoded_bytes + encoded_bytes / 2 + OVERHEAD_BYTES
+}
 
 /// What to do when the reader's queue is full.
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum WhenFull {
     Drop,
-    Wait(Handle),
+    Wait,
 }
 
 /// One reader of samples. Its queue is bounded in bytes, and nothing it does delays anyone else.
@@ -39,8 +43,9 @@ pub struct Subscriber {
     schema: Arc<Schema>,
     filter: Option<BoundFilter>,
     when_full: WhenFull,
-    queue: mpsc::UnboundedSender<(Message, Option<OwnedSemaphorePermit>)>,
-    room: Arc<Semaphore>,
+    pub queue: Arc<Queue>,
+    /// The queue had no room when last asked. It is not asked again for each sample.
+    is_stalled: bool,
     message_bytes: usize,
     encoder: BatchEncoder,
     /// Dropped, and the reader has not been told yet.
@@ -56,31 +61,38 @@ fn losses(session: &api::Session) -> u64 {
     session.accounting.as_ref().map_or(0, of)
 }
 
+impl Drop for Subscriber {
+    fn drop(&mut self) {
+        self.queue.close();
+    }
+}
+
 impl Subscriber {
     pub fn new(
         schema: &Arc<Schema>,
         filter: Option<BoundFilter>,
         queue_bytes: usize,
+        memory: Share,
         when_full: WhenFull,
-    ) -> (Self, impl Stream<Item = Message> + use<>) {
-        let (queue, queued) = mpsc::unbounded_channel();
+    ) -> (Self, SampleStream) {
+        let queue = Queue::new(queue_bytes, memory);
         let subscriber = Self {
             accounting: api::StreamAccounting::default(),
             schema: schema.clone(),
             filter,
             when_full,
-            queue,
-            room: Arc::new(Semaphore::new(queue_bytes)),
+            queue: queue.clone(),
+            is_stalled: false,
             message_bytes: MESSAGE_BYTES.min(queue_bytes / 4),
             encoder: BatchEncoder::default(),
             untold: 0,
             told_losses: 0,
         };
-        (subscriber, UnboundedReceiverStream::new(queued).map(|(message, _room)| message))
+        (subscriber, SampleStream(queue))
     }
 
     pub fn is_gone(&self) -> bool {
-        self.queue.is_closed()
+        !self.queue.has_reader()
     }
 
     pub fn needs_credentials(&self) -> bool {
@@ -91,16 +103,10 @@ impl Subscriber {
     fn send(&mut self, session: Option<&api::Session>) -> bool {
         let encoder = std::mem::take(&mut self.encoder);
         let samples = encoder.samples();
-        // One sample can be larger than a small queue, and must still get through an empty one.
-        let (room, bytes) = (
-            self.room.clone(),
-            (encoder.bytes() + OVERHEAD_BYTES).min(self.message_bytes * 4) as u32,
-        );
-        let permit = match &self.when_full {
-            WhenFull::Drop => room.try_acquire_many_owned(bytes).ok(),
-            WhenFull::Wait(runtime) => runtime.block_on(room.acquire_many_owned(bytes)).ok(),
-        };
-        if permit.is_none() {
+        let bytes = in_memory(encoder.bytes());
+        if self.when_full == WhenFull::Wait {
+            self.queue.wait_until_it_fits(bytes);
+        } else if !self.queue.fits(bytes) {
             self.missed(samples);
             return false;
         }
@@ -111,10 +117,12 @@ impl Subscriber {
             batch,
             session: session.cloned(),
         };
-        self.queue.send((Ok(message), permit)).is_ok()
+        self.queue.push(Ok(message), bytes);
+        true
     }
 
     pub fn flush(&mut self) {
+        self.is_stalled = false;
         if self.encoder.samples() > 0 || self.untold > 0 {
             self.send(None);
         }
@@ -135,11 +143,11 @@ impl Subscriber {
             batch: None,
             session: Some(session.clone()),
         };
-        let _ = self.queue.send((Ok(message), None));
+        self.queue.push(Ok(message), 0);
     }
 
     pub fn fail(self, status: Status) {
-        let _ = self.queue.send((Err(status), None));
+        self.queue.push(Err(status), 0);
     }
 }
 
@@ -151,21 +159,24 @@ impl Sink for Subscriber {
     fn sample(&mut self, named: &NamedSample<'_>, resolver: &mut Resolver) {
         if let Some(bound) = &self.filter {
             let context = Context {
-                credentials: named.credentials,
+                credentials: named.origin.credentials,
                 within: bound.within(named.task.cgroup.as_ref()),
             };
             if !bound.filter.accepts(named.sample, context) {
                 // With no user to compare, the reader cannot be told that it did not match.
-                let undecided = named.credentials.is_none() && bound.filter.needs_credentials();
+                let undecided =
+                    named.origin.credentials.is_none() && bound.filter.needs_credentials();
                 return self.missed(undecided.into());
             }
         }
-        let is_stalled = || {
-            matches!(self.when_full, WhenFull::Drop)
-                && self.room.available_permits() < self.message_bytes + 2 * OVERHEAD_BYTES
-        };
-        if self.encoder.samples() == 0 && is_stalled() {
-            return self.missed(1);
+        if self.when_full == WhenFull::Drop && self.encoder.samples() == 0 {
+            // A reader that catches up in the middle of a long round is noticed soon enough.
+            if !self.is_stalled || self.untold.is_multiple_of(256) {
+                self.is_stalled = !self.queue.fits(in_memory(self.message_bytes) + OVERHEAD_BYTES);
+            }
+            if self.is_stalled {
+                return self.missed(1);
+            }
         }
         self.encoder.add(named, &self.schema, resolver);
         if self.encoder.bytes() >= self.message_bytes {

@@ -8,8 +8,8 @@ use cgperf_record::{Branch, DataSource, Registers, SampleFields as F, spe};
 use hashbrown::HashMap;
 
 use super::code::CodeEncoder;
-use crate::digest::{NamedSample, NamedTask, Resolver, field_value};
-use crate::schema::Schema;
+use cgperf_pipeline::Schema;
+use cgperf_pipeline::{NamedSample, NamedTask, Resolver, field_value};
 
 #[derive(Default)]
 pub struct BatchEncoder {
@@ -49,13 +49,13 @@ impl BatchEncoder {
         let (sample, layout) = (named.sample, named.layout);
         let has_detail = layout.has_detail()
             || layout.kept_fields().intersects(F::BRANCH_STACK | F::STACK_USER | F::RAW | F::ID);
-        let count = |&(event, value): &(usize, u64)| api::Count {
+        let count = |&cgperf_pipeline::Count { event, value }| api::Count {
             event: event as u32,
             value,
             saturated: false,
         };
         // A spool has no other way to say that the counts are not known.
-        let is_known = named.counters.iter().any(|(_, value)| *value != 0);
+        let is_known = named.counters.iter().any(|count| count.value != 0);
         let encoded = api::Sample {
             event: named.event as u32,
             time: sample.exact_time().map(|time| time.0),

@@ -1,0 +1,189 @@
+//! What /proc says of processes. A process can hold up whoever reads its memory, its mappings or its
+//! `stat`, so those are for the I/O pool. The rest answers at once.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::sync::{Arc, LazyLock};
+use std::time::{Duration, SystemTime};
+
+use cgperf_process::Maps;
+use cgperf_record::{Address, Pid, Tid};
+use cgperf_symbols::{FileError, Shortfall};
+
+use crate::io_pool::{self, Resource};
+
+/// Whether /proc numbers processes as the kernel does for us. One from an outer pid namespace has
+/// other processes under our numbers.
+pub fn is_of_our_namespace() -> bool {
+    static IS_OURS: LazyLock<bool> = LazyLock::new(|| {
+        let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+        let numbers = status.lines().find_map(|line| line.strip_prefix("NSpid:"));
+        numbers.is_none_or(|numbers| numbers.split_whitespace().count() == 1)
+    });
+    *IS_OURS
+}
+
+/// The path of one of a thread's files.
+pub fn path(tid: Tid, file: impl std::fmt::Display) -> Option<String> {
+    is_of_our_namespace().then(|| format!("/proc/{tid}/{file}"))
+}
+
+pub fn read(tid: Tid, file: impl std::fmt::Display) -> Option<Vec<u8>> {
+    std::fs::read(path(tid, file)?).ok()
+}
+
+pub fn read_memory(pid: Pid, address: Address, size: usize) -> Option<Vec<u8>> {
+    let (memory, mut bytes) = (File::open(path(Tid::leader_of(pid), "mem")?).ok()?, vec![0; size]);
+    memory.read_exact_at(&mut bytes, address.0).ok().map(|()| bytes)
+}
+
+/// Reads a byte of each page. For one that was never used, the kernel maps its shared page of zeros,
+/// which takes no memory.
+pub fn bring_in(pid: Pid, addresses: std::ops::Range<u64>) {
+    for address in addresses.step_by(rustix::param::page_size()) {
+        if read_memory(pid, Address(address), 1).is_none() {
+            return;
+        }
+    }
+}
+
+fn read_maps(pid: Pid, tid: Tid) -> Result<Maps, FileError> {
+    // A main thread that has exited shows no mappings, so ask through the others too.
+    let others = std::iter::once_with(|| threads(pid)).flatten().take(4);
+    let attempts = [Tid::leader_of(pid), tid].into_iter().chain(others).map(|tid| {
+        let file = path(Tid::leader_of(pid), format_args!("task/{tid}/maps"));
+        let text = std::fs::read(file.ok_or(FileError::Absent)?)?;
+        if text.is_empty() {
+            Err(FileError::Absent)
+        } else {
+            Ok(Maps { pid, tid, text: Arc::new(text) })
+        }
+    });
+    cgperf_symbols::confined::first_found(attempts)
+}
+
+/// Waits for the I/O pool.
+pub fn maps(pid: Pid, tid: Tid) -> Result<Maps, Shortfall> {
+    Ok(io_pool::call_once(Resource::Process(pid), (), move || read_maps(pid, tid))??)
+}
+
+/// A process's first thread can exit before the others, and then stays as a zombie.
+pub fn has_exited(pid: Pid) -> bool {
+    let leader = Tid::leader_of(pid);
+    !cgperf_kernel::thread_exists(pid, leader)
+        || status(leader).is_some_and(|it| it.is_zombie()) && threads(pid).len() <= 1
+}
+
+/// What the daemon has in memory, apart from its rings.
+pub struct Resident {
+    pub anonymous: usize,
+    pub in_files: usize,
+}
+
+pub fn own_resident_memory() -> Option<Resident> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let bytes = |key: &str| {
+        let line = status.lines().find_map(|line| line.strip_prefix(key))?;
+        Some(line.split_whitespace().next()?.parse::<usize>().ok()? * 1024)
+    };
+    Some(Resident { anonymous: bytes("RssAnon:")?, in_files: bytes("RssFile:")? })
+}
+
+pub fn comm(pid: Pid, tid: Tid) -> Option<Arc<str>> {
+    let name = read(Tid::leader_of(pid), format_args!("task/{tid}/comm"))?;
+    Some(String::from_utf8_lossy(name.strip_suffix(b"\n")?).into())
+}
+
+pub fn threads(pid: Pid) -> Vec<Tid> {
+    let directory = path(Tid::leader_of(pid), "task").and_then(|path| std::fs::read_dir(path).ok());
+    let entries = directory.into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok().map(Tid)).collect()
+}
+
+/// What `/proc/TID/status` says of a thread.
+#[derive(Clone, Copy, Debug)]
+pub struct Status {
+    pub pid: Pid,
+    /// In its own pid namespace.
+    pub own_pid: Pid,
+    caught_signals: u64,
+    /// The letter that `ps` shows.
+    pub state: char,
+    pub uid: u32,
+    pub gid: u32,
+    pub resident_bytes: u64,
+    /// How often it has left a CPU.
+    pub switches: u64,
+}
+
+impl Status {
+    pub fn is_zombie(&self) -> bool {
+        matches!(self.state, 'Z' | 'X')
+    }
+
+    pub fn catches(&self, signal: rustix::process::Signal) -> bool {
+        self.caught_signals >> (signal.as_raw() - 1) & 1 == 1
+    }
+}
+
+/// Fields are numbered as in proc_pid_stat(5).
+fn stat_fields<const N: usize>(tid: Tid, numbers: [usize; N]) -> Option<[u64; N]> {
+    let stat = read(tid, format_args!("task/{tid}/stat"))?;
+    let after_name = std::str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?;
+    let field = |number: usize| after_name.split_whitespace().nth(number - 3)?.parse().ok();
+    numbers.into_iter().map(field).collect::<Option<Vec<_>>>()?.try_into().ok()
+}
+
+/// Whether the thread has had a clock tick's worth of user or system time.
+pub fn has_cpu_time(tid: Tid) -> bool {
+    let times =
+        io_pool::call_once(Resource::Process(Pid(tid.0)), (), move || stat_fields(tid, [14, 15]));
+    times.ok().flatten().is_some_and(|[user, system]| user > 0 || system > 0)
+}
+
+/// When a thread started, counted from the boot. It tells apart two uses of one id.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct StartTime(Duration);
+
+impl StartTime {
+    /// Waits for the I/O pool. `None` for a thread that is gone.
+    pub fn of(tid: Tid) -> Result<Option<Self>, io_pool::Stalled> {
+        io_pool::call_once(Resource::Process(Pid(tid.0)), (), move || Self::read(tid))
+    }
+
+    pub fn read(tid: Tid) -> Option<Self> {
+        let [ticks] = stat_fields(tid, [22])?;
+        Some(Self(Duration::from_millis(ticks * 1000 / rustix::param::clock_ticks_per_second())))
+    }
+
+    /// By the wall clock as it is set now.
+    pub fn wall(self) -> SystemTime {
+        let uptime = rustix::time::clock_gettime(rustix::time::ClockId::Boottime);
+        SystemTime::now() - Duration::try_from(uptime).unwrap_or_default().saturating_sub(self.0)
+    }
+}
+
+pub fn status(tid: Tid) -> Option<Status> {
+    let bytes = read(tid, "status")?;
+    let text = String::from_utf8_lossy(&bytes);
+    let field =
+        |key| text.lines().find_map(|line| line.strip_prefix(key)?.split_whitespace().next());
+    Some(Status {
+        pid: Pid(field("Tgid:")?.parse().ok()?),
+        own_pid: Pid(text
+            .lines()
+            .find_map(|line| line.strip_prefix("NStgid:"))
+            .or(field("Tgid:"))?
+            .split_whitespace()
+            .next_back()?
+            .parse()
+            .ok()?),
+        caught_signals: u64::from_str_radix(field("SigCgt:")?, 16).ok()?,
+        state: field("State:")?.chars().next()?,
+        uid: field("Uid:")?.parse().ok()?,
+        gid: field("Gid:")?.parse().ok()?,
+        resident_bytes: field("VmRSS:").and_then(|kib| kib.parse::<u64>().ok()).unwrap_or(0) * 1024,
+        switches: field("voluntary_ctxt_switches:")?.parse::<u64>().ok()?
+            + field("nonvoluntary_ctxt_switches:")?.parse::<u64>().ok()?,
+    })
+}

@@ -1,0 +1,151 @@
+//! One report: whether a snapshot or the history has its answer, and what to say with that.
+
+use std::time::Duration;
+
+use cgperf_history::{Span, UnixMs};
+use cgperf_profile::{Key, Query, SymbolsOnly, Table};
+use cgperf_proto as api;
+use cgperf_record::{Pid, Tid};
+
+use super::{Context, HistoryReader, Narrowing, Selection, name_of, parse_keys, present};
+use crate::auth::Caller;
+use crate::error::{Cause, Error};
+use crate::session::Session;
+
+const DEFAULT_RANGE: Duration = Duration::from_hours(1);
+
+pub struct Question {
+    pub name: String,
+    pub by: Vec<String>,
+    pub callers: bool,
+    pub symbols_only: SymbolsOnly,
+    pub selection: Selection,
+    pub span: Option<Span>,
+}
+
+impl Question {
+    pub(super) fn query(&self, context: &Context<'_>, keys: &[Key]) -> Query {
+        Query {
+            callers: self.callers,
+            symbols_only: self.symbols_only.clone(),
+            ..context.query_by(keys)
+        }
+    }
+
+    /// `None` where only the history has the answer.
+    fn ask_snapshot(
+        &self,
+        context: &Context<'_>,
+        caller: &Caller,
+        session: &Session,
+    ) -> Result<Option<(Table, api::Session)>, Error> {
+        let keys = parse_keys(&self.by, &session.published().session.keys)?;
+        if self.span.is_some() || keys.contains(&Key::TIME) {
+            return Ok(None);
+        }
+        let narrowing = Narrowing::new(
+            context.sessions,
+            caller,
+            session,
+            self.query(context, &keys),
+            self.selection.clone(),
+        )?;
+        let snapshot = session.snapshot(&|| context.turn.proceeds())?;
+        if snapshot.has_rolled {
+            return Ok(None);
+        }
+        context.turn.reserve(snapshot.query_bytes());
+        context.turn.outcome()?;
+        let answer = snapshot.query(&narrowing.asked, narrowing.merges());
+        context.turn.outcome()?;
+        Ok(Some(narrowing.apply(answer)))
+    }
+
+    pub fn ask(
+        &self,
+        context: &Context<'_>,
+        caller: &Caller,
+    ) -> Result<(Table, api::Session), Error> {
+        let sessions = context.sessions;
+        let name = name_of(sessions, &self.name)?;
+        let session = sessions.find(&name);
+        if let Some(session) = session.as_ref().filter(|session| !session.published().has_rolled) {
+            caller.check_sums(&session.published().session)?;
+            if let Some(answer) = self.ask_snapshot(context, caller, session)? {
+                return Ok(answer);
+            }
+        }
+        let whole = match session {
+            _ if sessions.config().sessions.contains_key(&name) => {
+                Span { start: UnixMs::now().minus(DEFAULT_RANGE), end: present() }
+            }
+            Some(session) => Span { start: session.born, end: UnixMs::MAX },
+            None => Span::ALL,
+        };
+        let history = HistoryReader::of(context, caller, &name)?;
+        self.selection.check_has_no_task("the history has no pids")?;
+        history.answer(self, self.span.unwrap_or(whole))
+    }
+}
+
+fn span_of(request: &api::QueryRequest) -> Result<Option<Span>, Error> {
+    let time = |ns: u64| UnixMs(ns / 1_000_000);
+    let span = Span {
+        start: request.since_unix_ns.map_or(UnixMs(0), time),
+        end: request.until_unix_ns.map_or_else(present, time),
+    };
+    if request.until_unix_ns.is_some() && span.start > span.end {
+        return Err(Cause::Invalid
+            .at("until_unix_ns", "the range ends before it starts; give the earlier time first"));
+    }
+    Ok(request.since_unix_ns.or(request.until_unix_ns).map(|_| span))
+}
+
+pub fn answer(
+    context: &Context<'_>,
+    caller: &Caller,
+    request: api::QueryRequest,
+) -> Result<(Table, api::Session), Error> {
+    let targets = context.sessions.targets();
+    let span = span_of(&request)?;
+    let selection = Selection {
+        cgroups: targets.selector_for(caller, &request.target, request.pid)?,
+        process: request.process.map(Pid),
+        thread: request.thread.map(Tid),
+    };
+    let symbols_only = match request.symbols_only_files {
+        files if files.is_empty() => SymbolsOnly::None,
+        files => SymbolsOnly::Files(files.into_iter().collect()),
+    };
+    let question = Question {
+        name: request.name,
+        by: request.by,
+        callers: request.callers,
+        symbols_only,
+        selection,
+        span,
+    };
+    let (table, mut session) = question.ask(context, caller)?;
+
+    if let Some(id) = request.process.or(request.thread) {
+        let spec = session.spec.get_or_insert_default();
+        spec.process = request.process;
+        spec.thread = request.thread;
+        if table.rows.is_empty() {
+            session.notes.push(format!(
+                "The session has no samples of {id}; `--by pid,tid,comm` lists those that it has."
+            ));
+        }
+    }
+    if !request.target.trim().is_empty() {
+        // A mistyped target must not look like an idle one.
+        if table.rows.is_empty() {
+            targets.check_exists(caller, &request.target)?;
+            if session.elapsed_ns > 0 {
+                session.notes.push("It has no samples in that time. `perfctl record --preset off-cpu` shows what a service waits for.".into());
+            }
+        }
+        session.cgroup = request.target.trim().to_owned();
+    }
+    Ok((table, session))
+}

@@ -1,0 +1,173 @@
+//! From a recording to a session that has ended.
+
+use std::fs::File;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use cgperf_history::UnixMs;
+use cgperf_pipeline::Sums;
+use cgperf_profile::Counter;
+use cgperf_proto::{self as api, FilterPlace, State};
+use parking_lot::Mutex;
+use tokio::sync::{Semaphore, watch};
+
+use super::worker::{set_counters, sum_limits};
+use super::{Ended, Environment, Published, Session, Snapshot};
+use crate::auth::Caller;
+use crate::budget::{Priority, Share, Use};
+use crate::error::{Cause, Error};
+use crate::loader::Lookup;
+use crate::plan;
+use crate::sinks::recording::{Kept, Spool};
+use crate::source::bind_filter;
+use crate::source::recorded::{Destination, Playback, RecordedSource};
+
+pub struct Upload<'a> {
+    pub file: &'a File,
+    /// When the client's file was last changed.
+    pub written: Option<SystemTime>,
+    pub filter: &'a str,
+}
+
+/// All of a session but its name.
+pub struct Imported {
+    sums: Sums,
+    memory: Share,
+    kept: Kept,
+    status: api::Session,
+}
+
+/// `is_abandoned` is asked now and then.
+pub fn import(
+    env: &Environment,
+    upload: &Upload<'_>,
+    is_abandoned: impl Fn() -> bool,
+) -> Result<Imported, Error> {
+    let config = env.config();
+    let filter = bind_filter(upload.filter, "filter", false)?;
+    let mut source =
+        RecordedSource::open(upload.file, upload.written, &env.host.refreshed(), &config)?;
+    let schema = source.schema.clone();
+    if let Some(bound) = &filter {
+        plan::check_recorded_fields(&bound.filter, &schema, false)?;
+    }
+    let filter_in = if filter.is_some() { FilterPlace::Daemon } else { FilterPlace::Unspecified };
+
+    let lookup = Lookup::recorded(&env.loader, &source.files);
+    // Each sample gains an id, each segment its own side-band, and an SPE record can double.
+    let mut spool = Spool::new(
+        &schema,
+        lookup.clone(),
+        source.files.clone(),
+        &env.disk,
+        config.limits.upload.0 * 4,
+    )?;
+    spool.is_patient = true;
+    let mut limits = sum_limits(&schema, &config.limits);
+    limits.bytes = limits.bytes.min(env.budget.limits().largest_sums());
+    let mut sums = Sums::new(&schema, None, limits);
+    let mut memory = env.budget.share(Use::Sums, Priority::Ordinary);
+    let to = Destination { sums: &mut sums, memory: &mut memory, sink: &mut spool };
+    let mut playback = Playback::new(&source.header, &source.files, lookup, filter, to);
+    source.play(&mut playback, is_abandoned)?;
+    let played = playback.finish();
+    sums.settle(&[]);
+    spool.kernel = Some(played.kernel);
+    let kept = spool.kept();
+    if let Some(trouble) = spool.trouble.take() {
+        return Err(Cause::Limit.at("", trouble));
+    }
+
+    let mut counters = sums.counters();
+    counters.add(Counter::Lost, counters[Counter::PmuDropped]);
+    counters[Counter::Lost] = counters[Counter::Lost].max(played.final_lost);
+    counters[Counter::SpoolDropped] = spool.dropped;
+    let mut accounting = api::Accounting { samples: sums.samples(), ..api::Accounting::default() };
+    set_counters(&mut accounting, &counters);
+    for (index, event) in
+        schema.events.iter().enumerate().filter(|(index, _)| schema.is_read(*index))
+    {
+        accounting.unattributed.insert(event.name.to_string(), sums.unattributed(index, None));
+    }
+
+    let mut notes = Vec::new();
+    notes.extend(
+        source
+            .damage()
+            .map(|damage| format!("Only what came before the damage was read, as {damage}.")),
+    );
+    if played.has_traces {
+        notes.push("The file has hardware traces other than Arm SPE, such as Intel PT, which were not decoded.".into());
+    }
+    if source.has_unreadable_counters() {
+        notes.push(
+            "The file does not say how its branch counters are packed, so they are left out."
+                .into(),
+        );
+    }
+    if sums.limit_growth(memory.room()) {
+        notes.push(format!(
+            "Some rows were folded into [other], to keep within {}.",
+            env.budget.limit_on_sums(Priority::Ordinary)
+        ));
+    }
+    notes.extend(sums.remarks.sentences());
+    let status = api::Session {
+        state: State::Stopped.into(),
+        reason: source.damage().unwrap_or("it was imported".into()),
+        filter_in: filter_in.into(),
+        elapsed_ns: spool.span_ns(),
+        events: schema.events.iter().map(|event| event.name.to_string()).collect(),
+        keys: sums.keys().iter().map(ToString::to_string).collect(),
+        notes,
+        accounting: Some(accounting),
+        ..api::Session::default()
+    };
+    Ok(Imported { sums, memory, kept, status })
+}
+
+impl Imported {
+    pub fn into_session(self, name: String, owner: &Caller, env: &Environment) -> Arc<Session> {
+        let Self { sums, memory, kept, status } = self;
+        let (config, born) = (env.config(), UnixMs::now());
+        let status = api::Session {
+            name: name.clone(),
+            owner: owner.name.clone(),
+            start_unix_ns: born.nanoseconds(),
+            ..status
+        };
+        let sums = Arc::new(sums);
+        let hints: Vec<_> = sums.remarks.sentences().collect();
+        let snapshot = Snapshot {
+            sums: sums.clone(),
+            status: status.clone(),
+            has_rolled: false,
+            open_window: None,
+            unwritten_windows: Vec::new(),
+            hints: hints.clone(),
+            counted: None,
+            starvation: Arc::default(),
+            generation: 0,
+            config: config.clone(),
+        };
+        let ended = Some(Ended { snapshot, kept: Some(kept) });
+        let published = Published { passing_notes: hints, ended, ..Published::of(&status, &sums) };
+        Arc::new(Session {
+            name,
+            schema: sums.schema.clone(),
+            owner: owner.clone(),
+            born,
+            own_keys: sums.keys(),
+            readers: Arc::new(Semaphore::new(config.limits.streams_per_session)),
+            config,
+            is_tethered: false.into(),
+            // It has no worker.
+            commands: std::sync::mpsc::channel().0,
+            published: watch::channel(Arc::new(published)).1,
+            progress: Arc::default(),
+            history: None,
+            stream_queues: Mutex::default(),
+            _sums_memory: Arc::new(Mutex::new(memory)),
+        })
+    }
+}

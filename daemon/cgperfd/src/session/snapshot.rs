@@ -1,0 +1,115 @@
+//! A session's sums at one moment, which any thread can query without holding up its worker.
+
+use std::sync::Arc;
+
+use cgperf_history::Starvations;
+use cgperf_pipeline::Sums;
+use cgperf_profile::{Key, Labels, Query, Ratio, Table};
+use cgperf_proto as api;
+use hashbrown::HashSet;
+
+use super::describe_starvation;
+use crate::config::Config;
+use crate::sinks::history::OpenWindow;
+
+/// The worker copies its sums only if a snapshot is still held when it next adds to them.
+#[derive(Clone)]
+pub struct Snapshot {
+    pub sums: Arc<Sums>,
+    pub status: api::Session,
+    /// Its sums have only the open window, and the rest is in the history.
+    pub has_rolled: bool,
+    pub open_window: Option<OpenWindow>,
+    /// Closed, and waiting for the disk. Some may be in the store by now.
+    pub unwritten_windows: Vec<Arc<cgperf_history::Window>>,
+    /// Those of its notes that each table has for itself.
+    pub(super) hints: Vec<String>,
+    /// While it runs, the kernel's own total of each event.
+    pub(super) counted: Option<Vec<Option<u64>>>,
+    pub(super) starvation: Arc<Starvations>,
+    /// How often it has forgotten its rows.
+    pub(super) generation: u64,
+    pub(super) config: Arc<Config>,
+}
+
+/// Each of the config's ratios whose two events are among these, given by name and generic name.
+pub fn ratios(config: &Config, events: &[(&str, &str)]) -> Vec<Ratio> {
+    let find = |wanted: &str| {
+        let named = events.iter().position(|(name, _)| name.eq_ignore_ascii_case(wanted.trim()));
+        named.or_else(|| {
+            events.iter().position(|(_, generic)| generic.eq_ignore_ascii_case(wanted.trim()))
+        })
+    };
+    let mut ratios = Vec::new();
+    for (name, rule) in &config.ratios {
+        if let (Some(numerator), Some(denominator)) =
+            (find(&rule.numerator), find(&rule.denominator))
+        {
+            ratios.push(Ratio {
+                name: name.as_str().into(),
+                numerator,
+                denominator,
+                scale: rule.scale,
+            });
+        }
+    }
+    ratios
+}
+
+impl Snapshot {
+    /// That of the cgroups which the query selects.
+    pub(super) fn starvation_for(
+        &self,
+        query: &Query,
+        all: &Starvations,
+    ) -> Option<api::Starvation> {
+        let Some(selects) = &query.selects else { return describe_starvation(all) };
+        // A process or a thread is held back where it ran.
+        let ran = self.sums.query(&Query { keys: vec![Key::CGROUP], ..query.clone() }, None);
+        let ran: HashSet<_> = ran.rows.iter().map(|row| row.cells[0].to_string()).collect();
+        let is_selected = |cgroup: &str| {
+            let task: Labels = [(Key::CGROUP, cgroup.into())].into_iter().collect();
+            ran.contains(cgroup) || selects(&task) == Some(true)
+        };
+        describe_starvation(&all.narrowed(is_selected))
+    }
+
+    /// Adds the ratios, and takes out the events that were never counted.
+    pub(super) fn finish_table(&self, table: &mut Table) {
+        if table.keys.contains(&Key::BRANCH) || table.keys.contains(&Key::BLOCK) {
+            return;
+        }
+        let events = self.sums.schema.events.iter();
+        let events: Vec<_> = events.map(|event| (&*event.name, &*event.generic_name)).collect();
+        table.ratios.splice(..0, ratios(&self.config, &events));
+        let absent = self.status.accounting.as_ref().map_or(&[][..], |it| &it.not_counted);
+        table.retain_events(|column| {
+            events.get(column).is_none_or(|event| absent.iter().all(|name| name != event.0))
+        });
+    }
+
+    pub(super) fn status_for_table(&self) -> api::Session {
+        let mut status = self.status.clone();
+        status.notes.retain(|note| !self.hints.contains(note));
+        status
+    }
+
+    /// About what a query of it takes, with the copy that the worker may have to make meanwhile.
+    pub fn query_bytes(&self) -> usize {
+        self.sums.bytes() / 2 + if self.counted.is_some() { self.sums.bytes() } else { 0 }
+    }
+
+    /// As it would be if the session ended now. Rows that `will_merge` get no percentiles.
+    pub fn query(mut self, query: &Query, will_merge: bool) -> (Table, api::Session) {
+        if let Some(counted) = &self.counted
+            && self.sums.schema.samplers().any(|layout| layout.reads_group())
+        {
+            Arc::make_mut(&mut self.sums).settle(counted);
+        }
+        let mut since = will_merge.then(cgperf_profile::Snapshot::default);
+        let mut table = self.sums.query(query, since.as_mut());
+        self.finish_table(&mut table);
+        let cpu = self.starvation_for(query, &self.starvation);
+        (table, api::Session { cpu, ..self.status_for_table() })
+    }
+}

@@ -1,0 +1,201 @@
+//! One timed sample's way through the worker: unwound, named, summed, and shown to all who ask.
+
+use cgperf_profile::{Labels, Stack};
+use cgperf_record::{Address, Privilege, RawRecord, Sample, SampleFields, Timestamp};
+use hashbrown::HashMap;
+
+use super::tell;
+use crate::analysis::{Context, Delivery, Event, GroupRead, ReadCause};
+use crate::detail::words_of;
+use crate::gather::{TimedKind, TimedSample, slice};
+use crate::held::Held;
+use crate::resolver::Unwound;
+use crate::totals::{Place, Row};
+use crate::{Count, DataPlace, ImageId, NamedSample, Resolver, Schema, Sink, Sums, field_value};
+
+/// A call chain, and all that its meaning depends on.
+#[derive(PartialEq, Eq, Hash)]
+struct ChainKey {
+    image: ImageId,
+    /// Since when its addresses have had their meanings.
+    since: Timestamp,
+    /// Where the sample was, for a chain without frames.
+    leaf: Option<(Privilege, Address)>,
+    chain: Vec<u8>,
+}
+
+/// What the timed samples of one window of one round share.
+pub struct Pass<'a> {
+    schema: &'a Schema,
+    sums: &'a mut Sums,
+    pub resolver: &'a mut Resolver,
+    sink: &'a mut dyn Sink,
+    counters: Vec<Count>,
+    stacks: HashMap<ChainKey, Stack>,
+    /// The present sample's record, with its chain in place of its stack copy.
+    rewritten: Vec<u8>,
+}
+
+fn detail_of(named: &NamedSample<'_>, layout: u32, sums: &mut Sums) -> Labels {
+    let formats = sums.schema.events[named.event].tracepoint.iter();
+    let fields = formats.flat_map(|format| &format.fields);
+    let payload = fields.map(|field| field.read(named.sample.raw?).map(field_value));
+    sums.details[layout as usize].labels(named.sample, payload)
+}
+
+fn find_row(named: &NamedSample<'_>, layout: u32, sums: &mut Sums) -> Row {
+    let detail = detail_of(named, layout, sums);
+    sums.totals.row(Place {
+        event: named.event,
+        task: named.task,
+        stack: named.stack,
+        cpu: named.sample.cpu,
+        detail,
+    })
+}
+
+impl<'a> Pass<'a> {
+    pub fn new(
+        schema: &'a Schema,
+        sums: &'a mut Sums,
+        resolver: &'a mut Resolver,
+        sink: &'a mut dyn Sink,
+    ) -> Self {
+        Self {
+            schema,
+            sums,
+            resolver,
+            sink,
+            counters: Vec::new(),
+            stacks: HashMap::new(),
+            rewritten: Vec::new(),
+        }
+    }
+
+    /// `unwound` is its stack, if another thread has found that.
+    pub fn add(&mut self, held: &mut Held, index: u32, unwound: Option<Unwound>) {
+        let timed = held.batch.timed[index as usize].clone();
+        self.counters.clear();
+        let cause = match timed.kind {
+            TimedKind::Scheduler(tid, event) => {
+                return self.tell(&Event::Scheduler { tid, event, time: timed.time });
+            }
+            TimedKind::Sample { .. } => ReadCause::Sample,
+            TimedKind::Rejected => ReadCause::RejectedSample,
+            TimedKind::Reading => ReadCause::NoSample,
+        };
+        let image = held.name_task(timed.task, timed.time, self.resolver);
+        let layout = &self.schema.layouts[timed.layout as usize];
+        if layout.reads_group()
+            && let Some(task) = held.task(timed.task)
+        {
+            self.tell(&Event::GroupRead(GroupRead {
+                cause,
+                layout,
+                origin: &held.batch.tasks[timed.task as usize],
+                task,
+                deltas: slice(&held.batch.deltas, &timed.deltas),
+                after_loss: timed.after_loss,
+            }));
+        }
+        if let TimedKind::Sample { row } = timed.kind {
+            self.add_sample(held, &timed, row, image, unwound);
+        }
+    }
+
+    fn tell(&mut self, event: &Event<'_>) {
+        tell(event, &mut self.counters, self.sums, self.resolver, self.sink);
+    }
+
+    /// `None` for a record that does not parse, which the collector would not have passed on.
+    fn add_sample(
+        &mut self,
+        held: &mut Held,
+        timed: &TimedSample,
+        batch_row: u32,
+        image: ImageId,
+        ahead: Option<Unwound>,
+    ) -> Option<()> {
+        let TimedSample { time, .. } = *timed;
+        let layout = &self.schema.layouts[timed.layout as usize];
+        if layout.unwinding.is_none() {
+            held.name_row(batch_row, layout, self.resolver);
+        }
+        let origin = &held.batch.tasks[timed.task as usize];
+        let (mut raw, _) = RawRecord::split(slice(&held.batch.bytes, &timed.record)).ok()?;
+        let mut sample = Sample::parse(raw, &layout.attr).ok()?;
+
+        let mut own_stack = None;
+        if let Some(discarded) = layout.unwinding {
+            let unwound = ahead.unwrap_or_else(|| self.resolver.unwind(image, &sample, time));
+            let chain =
+                self.resolver.chain_of(unwound, image, &sample, layout.attr.user_stack_bytes);
+            let has_frames = chain.len() > size_of::<u64>();
+            let leaf = sample.ip.filter(|_| !has_frames).map(|ip| (sample.privilege, ip));
+            let is_record_seen = self.sink.is_open() || layout.off_cpu.is_some();
+            if is_record_seen && discarded.contains(SampleFields::STACK_USER) {
+                self.rewritten.clear();
+                sample.write_unwound(raw, &chain, discarded, &mut self.rewritten);
+                raw = RawRecord::split(&self.rewritten).ok()?.0;
+                sample = Sample::parse(raw, &layout.kept_attr()).ok()?;
+            }
+            let key = ChainKey { image, since: origin.task.span.from, leaf, chain };
+            let name = |key: &ChainKey| self.resolver.stack(image, leaf, &key.chain, time);
+            own_stack = Some(self.stacks.entry(key).or_insert_with_key(name).clone());
+        }
+
+        let data = match sample.address {
+            None | Some(Address(0)) => DataPlace::default(),
+            Some(address) => self.resolver.data(image, origin.task.tid, address, time),
+        };
+        let named = NamedSample {
+            raw,
+            sample: &sample,
+            time,
+            layout,
+            event: layout.event?,
+            task: held.task(timed.task)?,
+            origin,
+            image,
+            stack: own_stack.as_ref().or(held.stack(batch_row))?,
+            counters: &self.counters,
+            data,
+        };
+
+        // Finding a row is slow, so it is remembered where the batch's row and a few words decide it.
+        let is_plain = own_stack.is_none() && !layout.has_detail();
+        let is_told_by_words = own_stack.is_none()
+            && !is_plain
+            && self.sums.details[timed.layout as usize].is_told_by_words();
+        let words = is_told_by_words.then(|| (batch_row, words_of(&sample)));
+        let known =
+            held.rows[batch_row as usize].or_else(|| held.detailed_rows.get(&words?).copied());
+        let row = layout
+            .is_summed_singly()
+            .then(|| known.unwrap_or_else(|| find_row(&named, timed.layout, self.sums)));
+        if let Some(row) = row {
+            self.sums.totals.add(row, 1, named.values());
+            self.sums.remark(named.task, named.stack, 1);
+        }
+
+        let mut context = Context {
+            schema: self.schema,
+            totals: &mut self.sums.totals,
+            resolver: self.resolver,
+            sink: self.sink,
+        };
+        let mut is_withheld = false;
+        for analysis in &mut self.sums.analyses {
+            is_withheld |= analysis.sample(&named, row, &mut context) == Delivery::Later;
+        }
+        if !is_withheld && self.sink.is_open() {
+            self.sink.sample(&named, self.resolver);
+        }
+
+        if let (Some(row), None) = (row, known) {
+            held.rows[batch_row as usize] = is_plain.then_some(row);
+            held.detailed_rows.extend(words.map(|words| (words, row)));
+        }
+        Some(())
+    }
+}

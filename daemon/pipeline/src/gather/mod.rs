@@ -1,0 +1,17 @@
+//! The collector's half of the pipeline. It borrows records in place, and allocates nothing and
+//! takes no lock for a sample.
+
+mod batch;
+mod deltas;
+mod input;
+mod route;
+mod router;
+mod trace;
+
+pub use batch::{Batch, BatchTask, SchedulerEvent};
+pub(crate) use batch::{TimedKind, TimedSample, slice};
+pub use input::{
+    BoundFilter, CgroupSelection, Claim, InputOwner, SessionInput, TaskClaim, WindowGrid,
+};
+pub use router::{RingHistory, Router};
+pub use trace::{Runner, Trace};

@@ -1,0 +1,292 @@
+//! The hot path: decodes each record in place and hands it to the sessions that claim it.
+//!
+//! Live rings and recordings both come through here.
+
+use std::sync::Arc;
+
+use cgperf_kernel::cgroup::CgroupPath;
+use cgperf_process::Processes;
+use cgperf_profile::{Counter, Counters};
+use cgperf_record::tracepoint::FieldValue;
+use cgperf_record::{
+    AttrFlags, CgroupId, DecodeError, Pid, RawRecord, Record, RecordKind, Sample, Tid, Timestamp,
+};
+use hashbrown::HashMap;
+
+use super::batch::{Batch, SchedulerEvent};
+use super::deltas::Deltas;
+use super::route::{Arrival, Route, chain_from_branches};
+use super::{Claim, SessionInput};
+use crate::{OffCpuRole, Schema};
+
+const MAX_CACHED_CGROUPS: usize = 4096;
+pub(super) const UNKNOWN_TASK: (Pid, Tid) = (Pid(u32::MAX), Tid::RELEASED);
+
+/// What one ring's earlier records say about its later ones.
+#[derive(Clone, Debug, Default)]
+pub struct RingHistory {
+    pub losses: u64,
+    pub last_loss: Timestamp,
+    /// It was nearly full when last drained, and the kernel tells of a loss only with its next record.
+    pub may_hide_loss: bool,
+    last_exit: Option<(Pid, Tid)>,
+}
+
+#[derive(Clone, Copy)]
+enum Verdict {
+    /// With the cgroups of the route's filter that it is within.
+    Claimed(u64),
+    Foreign,
+    Undecided,
+}
+
+/// Where the samples of one cgroup go.
+struct Destination {
+    path: Option<CgroupPath>,
+    routes: Vec<(usize, Verdict)>,
+}
+
+pub struct Router {
+    schema: Arc<Schema>,
+    processes: Processes,
+    routes: Vec<Route>,
+    destinations: HashMap<CgroupId, Destination>,
+    has_unknown_cgroups: bool,
+    selection_version: Option<u64>,
+    deltas: Deltas,
+    chain: Vec<u8>,
+}
+
+impl Router {
+    pub fn new(schema: Arc<Schema>, processes: Processes) -> Self {
+        Self {
+            schema,
+            processes,
+            routes: Vec::new(),
+            destinations: HashMap::new(),
+            has_unknown_cgroups: false,
+            selection_version: None,
+            deltas: Deltas::default(),
+            chain: Vec::new(),
+        }
+    }
+
+    pub fn join(&mut self, input: Arc<SessionInput>) {
+        self.routes.push(Route::new(input));
+        self.destinations.clear();
+    }
+
+    pub fn leave(&mut self, input: &Arc<SessionInput>) {
+        self.routes.retain(|route| !Arc::ptr_eq(&route.input, input));
+        self.destinations.clear();
+    }
+
+    pub fn take(&mut self, input: &Arc<SessionInput>, empty: Batch) -> Batch {
+        let route = self.routes.iter_mut().find(|route| Arc::ptr_eq(&route.input, input));
+        route.map(|route| route.take(empty)).unwrap_or_default()
+    }
+
+    /// The process table must be up to date for every record until [`Self::end_drain`].
+    pub fn begin_drain(&mut self) {
+        let version =
+            self.routes.iter().find_map(|route| Some(route.input.selection.as_ref()?.version()));
+        if self.has_unknown_cgroups
+            || self.selection_version != version
+            || self.destinations.len() > MAX_CACHED_CGROUPS
+        {
+            self.has_unknown_cgroups = false;
+            self.selection_version = version;
+            self.destinations.clear();
+        }
+        self.routes.iter_mut().for_each(Route::begin_drain);
+    }
+
+    pub fn end_drain(&mut self) {
+        self.routes.iter_mut().for_each(Route::end_drain);
+    }
+
+    pub fn forget_exited(&mut self, horizon: Timestamp) {
+        self.deltas.forget_exited(&self.processes.table(), horizon);
+    }
+
+    /// For groups that have been closed.
+    pub fn forget_leaders(&mut self, is_closed: impl Fn(cgperf_record::EventId) -> bool) {
+        self.deltas.forget_leaders(is_closed);
+    }
+
+    /// For what belongs to no one cgroup.
+    pub fn count(&mut self, counter: Counter, count: u64) {
+        self.count_all(Counters::of(counter, count));
+    }
+
+    pub fn count_all(&mut self, counters: Counters) {
+        for route in &mut self.routes {
+            route.batch.counters += counters;
+        }
+    }
+
+    /// `writer` is an index into the shape's writers, or `None` if the record's id is not known.
+    #[inline]
+    pub fn record(&mut self, raw: RawRecord<'_>, layout: Option<u32>, ring: &mut RingHistory) {
+        let understood = match (raw.kind, layout) {
+            (RecordKind::SAMPLE, Some(layout)) => self.sample(raw, layout, ring),
+            (_, Some(layout)) => self.notice(raw, layout, ring),
+            (_, None) => None,
+        };
+        if understood.is_none() {
+            self.count(Counter::Malformed, 1);
+        }
+    }
+
+    fn scheduler_event(&mut self, tid: Tid, scheduler_event: SchedulerEvent, time: Timestamp) {
+        self.routes
+            .iter_mut()
+            .for_each(|route| route.add_scheduler_event(tid, scheduler_event, time));
+    }
+
+    #[cold]
+    fn notice(&mut self, raw: RawRecord<'_>, layout: u32, ring: &mut RingHistory) -> Option<()> {
+        let (record, trailer) =
+            Record::parse(raw, &self.schema.layouts.get(layout as usize)?.attr).ok()?;
+
+        match record {
+            Record::Lost { count } => {
+                *ring = RingHistory {
+                    losses: ring.losses + 1,
+                    last_loss: trailer.time.unwrap_or_default(),
+                    ..RingHistory::default()
+                };
+                self.count(Counter::Lost, count);
+            }
+            Record::LostSamples { count } => self.count(Counter::PmuDropped, count),
+            Record::Throttle => self.count(Counter::PmuThrottled, 1),
+            Record::SwitchIn => {
+                self.scheduler_event(trailer.task?.1, SchedulerEvent::Returned, trailer.time?)
+            }
+            Record::SwitchOut { preempted: true, .. } => {
+                self.scheduler_event(trailer.task?.1, SchedulerEvent::Preempted, trailer.time?)
+            }
+            Record::Exit(task) => ring.last_exit = Some((task.pid, task.tid)),
+            _ => {}
+        }
+        Some(())
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn realigned_sample(&mut self, record: &[u8], layout: u32, ring: &RingHistory) -> Option<()> {
+        self.sample(RawRecord::split(record).ok()?.0, layout, ring)
+    }
+
+    #[inline]
+    fn sample(&mut self, raw: RawRecord<'_>, layout_index: u32, ring: &RingHistory) -> Option<()> {
+        let layout = self.schema.layouts.get(layout_index as usize)?;
+        let sample = match Sample::parse(raw, &layout.attr) {
+            Ok(sample) => sample,
+            Err(DecodeError::StrayWord { rest }) => {
+                let mut realigned = Vec::new();
+                raw.write_realigned(&layout.attr, rest, &mut realigned)?;
+                return self.realigned_sample(&realigned, layout_index, ring);
+            }
+            Err(_) => return None,
+        };
+        let time = sample.time.unwrap_or_default();
+        if let Some(OffCpuRole::Wakes(field)) = &layout.off_cpu {
+            let FieldValue::Signed(tid) = field.read(sample.raw?)? else { return None };
+            self.scheduler_event(Tid(tid as u32), SchedulerEvent::Woken, time);
+            return Some(());
+        }
+        let mut task = sample.task.unwrap_or(UNKNOWN_TASK);
+        if task.1 == Tid::RELEASED {
+            let same_process = |exited: &(Pid, Tid)| task.0 == exited.0 || task.0 == UNKNOWN_TASK.0;
+            task = ring.last_exit.filter(same_process).unwrap_or(task);
+        }
+        let (mut deltas, mut rises, mut after_loss) = (&[][..], &[][..], false);
+        if let Some(read) = sample.read {
+            let thread = || (task.1, self.processes.table().born(task.0, task.1, time));
+            after_loss = self.deltas.read(&sample, read, layout, ring, thread);
+            rises = &self.deltas.rises;
+            // Counters that belong to a CPU have mixed several threads' counts by now.
+            if !after_loss || layout.attr.flags.contains(AttrFlags::INHERIT) {
+                deltas = rises;
+            }
+        }
+        let mut chain = sample.call_chain.unwrap_or_default().0.as_bytes();
+        if layout.stacks_from_branches() {
+            chain_from_branches(&sample, &mut self.chain);
+            chain = &self.chain;
+        } else if layout.unwinding.is_some() {
+            // Its callers are for the worker to find.
+            chain = &chain
+                [..chain.len().min(8 * (sample.call_chain.unwrap_or_default().user_start() + 1))];
+        }
+        let id = sample.cgroup.unwrap_or_default();
+        let destination = self.destinations.entry(id).or_insert_with(|| {
+            let path = self.processes.table().cgroups.get(&id).map(|known| known.path.clone());
+            self.has_unknown_cgroups |= path.is_none();
+            Destination::of(id, path, &self.routes)
+        });
+
+        let arrival = Arrival {
+            raw,
+            sample: &sample,
+            layout,
+            layout_index,
+            pid: task.0,
+            tid: task.1,
+            time,
+            cgroup: id,
+            cgroup_path: destination.path.as_ref(),
+            chain,
+            deltas,
+            rises,
+            after_loss,
+        };
+        for &(route, verdict) in &destination.routes {
+            let route = &mut self.routes[route];
+            if !route.claims_task(arrival.pid, arrival.tid) {
+                continue;
+            }
+            match (verdict, arrival.cgroup_path) {
+                (Verdict::Claimed(_), Some(path)) if self.schema.counting => {
+                    route.add_counts(&arrival, path)
+                }
+                (Verdict::Claimed(within), _) => route.add(&arrival, within, &self.processes),
+                (Verdict::Foreign, _) => route.add_foreign(&arrival),
+                (Verdict::Undecided, _) => route.batch.counters.add(Counter::Undecided, 1),
+            }
+        }
+        Some(())
+    }
+}
+
+impl Destination {
+    fn of(id: CgroupId, path: Option<CgroupPath>, routes: &[Route]) -> Self {
+        let verdict = |SessionInput { claim, selection, filter, .. }: &SessionInput| {
+            let is_inside = match (claim, &path) {
+                (Claim::All, _) => Some(true),
+                // Another cgroup may have taken the path of one that was removed.
+                (Claim::Share(top, top_id) | Claim::UnlessForeign(top, top_id), Some(path)) => {
+                    Some(id == *top_id || top != path && top.contains(path))
+                }
+                (_, None) => None,
+            };
+            let is_wanted = match (is_inside, selection, &path) {
+                (Some(true), Some(selection), Some(path)) => selection.includes(path),
+                _ => is_inside,
+            };
+            match is_wanted {
+                Some(true) => {
+                    Some(Verdict::Claimed(filter.as_ref().map_or(0, |it| it.within(path.as_ref()))))
+                }
+                Some(false) => (!matches!(claim, Claim::Share(..))).then_some(Verdict::Foreign),
+                None => Some(Verdict::Undecided),
+            }
+        };
+        let routes = routes
+            .iter()
+            .enumerate()
+            .filter_map(|(index, route)| Some((index, verdict(&route.input)?)));
+        Self { routes: routes.collect(), path }
+    }
+}

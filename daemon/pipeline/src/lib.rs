@@ -1,0 +1,30 @@
+//! From batches of records to sums and named samples. Live rings and recordings take the same path:
+//!
+//! ```text
+//! records -> Router -> Batch -> Aggregator -> unwind -> Resolver -> analyses -+-> Sums
+//!            (on a collector)   (on the session's worker)                     +-> Sink
+//! ```
+//!
+//! Nothing here starts a thread, reads a clock or opens a file. Those come in through [`Threads`],
+//! the times that callers pass, [`CodeLookup`] and [`cgperf_process::ProcFs`].
+
+mod aggregator;
+mod analysis;
+mod detail;
+pub mod gather;
+mod held;
+mod resolver;
+mod sample;
+mod schema;
+mod sums;
+mod totals;
+mod unwinding;
+
+pub use aggregator::Aggregator;
+pub use detail::{Exposure, field_value, flag_for};
+pub use resolver::{CodeLookup, DataPlace, Image, ImageId, JitNames, NamedTask, Resolver};
+pub use sample::{Count, NamedSample, Sink};
+pub use schema::{EventLayout, NamedEvent, OffCpuRole, Schema};
+pub use sums::{SumLimits, Sums};
+pub use totals::{CgroupSums, CgroupTotals, LATENCY_BUCKETS};
+pub use unwinding::{Job, OneThread, Threads, can_unwind};

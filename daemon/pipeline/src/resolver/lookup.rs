@@ -1,0 +1,87 @@
+//! What the resolver asks of whoever has the files.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use cgperf_process::{AddressSpace, Region};
+use cgperf_record::{Address, CodeAddress, Pid};
+use cgperf_runtimes::Runtime;
+use cgperf_symbols::{Answer, CodeName, FileKey, Step, Variable};
+
+/// No call waits for long. An answer that would have had to says so.
+pub trait CodeLookup: Send + Sync {
+    /// `None` for anonymous memory, and for a file that cannot be told from others.
+    fn file_key(&self, space: &Arc<AddressSpace>, region: &Region) -> Option<FileKey>;
+
+    /// Whether a file with an ELF header lies behind the mapping.
+    fn is_elf(&self, space: &Arc<AddressSpace>, region: &Region) -> Answer<bool>;
+
+    /// Without `lines`, inlined calls count as their callers.
+    fn name(
+        &self,
+        space: &Arc<AddressSpace>,
+        region: &Region,
+        address: Address,
+        lines: bool,
+    ) -> Answer<CodeName>;
+
+    fn step(&self, space: &Arc<AddressSpace>, region: &Region, code: CodeAddress) -> Answer<Step>;
+
+    fn kernel_name(&self, address: Address) -> Answer<CodeName>;
+
+    /// Changes when a module comes or goes.
+    fn kernel_version(&self) -> u64 {
+        0
+    }
+
+    /// What the call before a return address calls, if it says.
+    fn callee(
+        &self,
+        _space: &Arc<AddressSpace>,
+        _region: &Region,
+        _return_address: Address,
+    ) -> Option<Address> {
+        None
+    }
+
+    /// `region` is the code of a file whose data may lie at `address`.
+    fn variable(
+        &self,
+        _space: &Arc<AddressSpace>,
+        _region: &Region,
+        _address: Address,
+    ) -> Option<Variable> {
+        None
+    }
+
+    /// The region itself, unless it holds a copy of a file's code: then that file, as if mapped there.
+    fn original_of(&self, _space: &Arc<AddressSpace>, region: Region, _address: Address) -> Region {
+        region
+    }
+
+    fn jit_names(&self, _space: &Arc<AddressSpace>) -> Option<Arc<dyn JitNames>> {
+        None
+    }
+
+    /// Some code that the runtime made has no name.
+    fn ask_for_jit_names(&self, _space: &Arc<AddressSpace>, _runtime: Runtime) {}
+
+    /// A copy of a stack stopped short of these addresses, since they had never been used.
+    fn bring_in_stack(&self, _pid: Pid, _addresses: Range<u64>) {}
+
+    /// In a pid namespace, the kernel gives every process outside it the number 0.
+    fn has_own_pid_namespace(&self) -> bool {
+        false
+    }
+}
+
+/// The names that one process has given to the code it made.
+pub trait JitNames: Send + Sync {
+    /// Reads what has been added. The result changes when a name may have, and is 0 before the first.
+    fn refresh(&self) -> u64;
+    fn name(&self, address: Address) -> Option<Arc<str>>;
+    /// Some were left out for want of memory.
+    fn is_incomplete(&self) -> bool;
+    /// One more refresh has all that there will be.
+    fn has_ended(&self) -> bool;
+}

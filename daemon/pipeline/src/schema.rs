@@ -1,0 +1,203 @@
+//! What it takes to make sense of a session's records, whether they are live or recorded.
+
+use cgperf_profile::{Event, Text};
+use cgperf_record::registers::RegisterSet;
+use cgperf_record::tracepoint::Format;
+use cgperf_record::{Attr, BranchCounters, BranchFilter, Rate, SampleFields as F};
+
+/// Fields that become keys of their own.
+const DETAIL_FIELDS: F = F::ADDR
+    .union(F::PHYS_ADDR)
+    .union(F::DATA_PAGE_SIZE)
+    .union(F::CODE_PAGE_SIZE)
+    .union(F::WEIGHT)
+    .union(F::WEIGHT_STRUCT)
+    .union(F::DATA_SRC)
+    .union(F::TRANSACTION)
+    .union(F::REGS_USER)
+    .union(F::REGS_INTR);
+
+/// An event as users know it. On a hybrid CPU it has a writer for each core type.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct NamedEvent {
+    pub name: Text,
+    pub is_time: bool,
+    /// Its own name among perf's generic ones, by which ratios find it under any spelling.
+    pub generic_name: String,
+    /// Its PMU and config words.
+    pub attr: Attr,
+    pub tracepoint: Option<Format>,
+}
+
+/// An attr whose records reach the pipeline.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct EventLayout {
+    /// As it lays out records, which for branch counters depends on its whole group.
+    pub attr: Attr,
+    /// An index into the events; `None` for one that samples only to read its group.
+    pub event: Option<usize>,
+    /// The event of each value in its samples' group read.
+    pub reads: Vec<Option<usize>>,
+    /// The packing of branch counters, and the event in each slot.
+    pub branch_counters: Option<(BranchCounters, Vec<usize>)>,
+    /// Whether its raw payload has a format.
+    pub is_tracepoint: bool,
+    /// Its stack copies are unwound, and these fields are then discarded.
+    pub unwinding: Option<F>,
+    /// Its chains are the kernel's walk along frame pointers, which stops after this many frames.
+    pub frame_pointer_limit: Option<u16>,
+    pub off_cpu: Option<OffCpuRole>,
+}
+
+/// A writer's part in timing how long threads are off the CPU.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum OffCpuRole {
+    /// It samples each switch, and tells of each return.
+    Leaves,
+    /// This field of its payload is the thread that was woken.
+    Wakes(cgperf_record::tracepoint::Field),
+}
+
+impl EventLayout {
+    pub fn has_detail(&self) -> bool {
+        self.kept_fields().intersects(DETAIL_FIELDS) || self.is_tracepoint
+    }
+
+    pub fn kept_fields(&self) -> F {
+        self.attr.fields - self.unwinding.unwrap_or_default()
+    }
+
+    /// The layout of its samples once they have been unwound.
+    pub fn kept_attr(&self) -> Attr {
+        let fields = self.kept_fields();
+        let (has_registers, has_stack) =
+            (fields.contains(F::REGS_USER), fields.contains(F::STACK_USER));
+        Attr {
+            fields,
+            user_registers: self.attr.user_registers * u64::from(has_registers),
+            user_stack_bytes: self.attr.user_stack_bytes * u32::from(has_stack),
+            ..self.attr.clone()
+        }
+    }
+
+    /// Its samples' periods are not what their event sums.
+    pub fn has_other_values(&self) -> bool {
+        self.reads_group() || self.off_cpu.is_some()
+    }
+
+    pub fn is_spe(&self) -> bool {
+        self.attr.pmu == cgperf_record::PmuType::DECODED_SPE
+    }
+
+    pub fn has_weights(&self) -> bool {
+        self.attr.fields.intersects(F::WEIGHT | F::WEIGHT_STRUCT)
+    }
+
+    pub fn has_accesses(&self) -> bool {
+        self.has_weights() || self.attr.fields.intersects(F::ADDR | F::PHYS_ADDR)
+    }
+
+    pub fn reads_group(&self) -> bool {
+        self.attr.fields.contains(F::READ)
+    }
+
+    /// Its samples are summed one at a time by the session's worker, not by the collector.
+    pub fn is_summed_singly(&self) -> bool {
+        self.has_detail() || self.has_other_values() || self.unwinding.is_some()
+    }
+
+    /// Whether the user's part of its chains is left to the kernel's walk along frame pointers.
+    pub fn walks_frame_pointers(&self) -> bool {
+        self.attr.fields.contains(F::CALLCHAIN)
+            && self.unwinding.is_none()
+            && !self.stacks_from_branches()
+    }
+
+    pub fn stacks_from_branches(&self) -> bool {
+        self.attr.branch_filter.contains(BranchFilter::CALL_STACK)
+    }
+
+    pub fn records_branches(&self) -> bool {
+        self.attr.fields.contains(F::BRANCH_STACK) && !self.stacks_from_branches()
+    }
+
+    /// Only between two of all the taken branches is there a basic block.
+    pub fn records_every_branch(&self) -> bool {
+        use BranchFilter as B;
+        let some = B::ANY_CALL | B::ANY_RETURN | B::IND_CALL | B::IND_JUMP | B::CALL | B::COND;
+        let filter = self.attr.branch_filter;
+        self.records_branches()
+            && (filter.contains(B::ANY) || !filter.intersects(some | B::ABORT_TX))
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Schema {
+    pub events: Vec<NamedEvent>,
+    pub layouts: Vec<EventLayout>,
+    /// It takes no samples.
+    pub counting: bool,
+    /// As `uname -m` prints it.
+    pub architecture: String,
+    pub symbols_only: bool,
+    pub nodes: cgperf_record::NodeMap,
+}
+
+impl Schema {
+    pub fn registers(&self) -> RegisterSet {
+        RegisterSet::of(&self.architecture)
+    }
+
+    pub fn columns(&self) -> Vec<Event> {
+        let column = |event: &NamedEvent| Event {
+            name: event.name.clone(),
+            is_time: event.is_time,
+            is_secondary: false,
+        };
+        self.events.iter().map(column).collect()
+    }
+
+    pub fn samplers(&self) -> impl Iterator<Item = &EventLayout> {
+        self.layouts.iter().filter(|layout| layout.event.is_some())
+    }
+
+    pub fn is_off_cpu(&self) -> bool {
+        self.samplers().any(|layout| layout.off_cpu.is_some())
+    }
+
+    /// Whether the event's values come from group reads, and not from periods.
+    pub fn is_read(&self, event: usize) -> bool {
+        self.samplers().any(|layout| layout.reads.contains(&Some(event)))
+    }
+
+    /// Whether its sums have no sampling error. A group's are exact by thread, but not by code.
+    pub fn is_exact(&self, by_code: bool) -> bool {
+        self.samplers()
+            .all(|layout| layout.attr.rate == Rate::Period(1) || layout.reads_group() && !by_code)
+    }
+
+    /// The index of a new event, whose name is made unique: with `modifiers`, or else a number.
+    pub fn add_event(
+        &mut self,
+        name: &str,
+        modifiers: &str,
+        attr: &Attr,
+        tracepoint: Option<Format>,
+    ) -> usize {
+        use cgperf_kernel::event::{Software, generic_name};
+        let is_free = |name: &String| self.events.iter().all(|known| *known.name != *name);
+        let modified = (!modifiers.is_empty()).then(|| format!("{name}:{modifiers}"));
+        let numbered = (2..).map(|number| format!("{name}#{number}"));
+        let mut names = [name.to_owned()].into_iter().chain(modified).chain(numbered);
+        let name = names.find(is_free).unwrap_or_default().into();
+        let (is_time, generic_name) = (Software::is_clock(attr), generic_name(attr));
+        self.events.push(NamedEvent {
+            name,
+            is_time,
+            generic_name,
+            attr: attr.clone(),
+            tracepoint,
+        });
+        self.events.len() - 1
+    }
+}

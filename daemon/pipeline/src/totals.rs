@@ -1,0 +1,133 @@
+//! A session's rows, and the totals that must be at hand without a query.
+
+use std::sync::Arc;
+
+use cgperf_kernel::cgroup::CgroupPath;
+use cgperf_profile::{Counts, Labels, Profile, RowId, RowKey, Stack};
+use cgperf_record::CpuId;
+use indexmap::IndexMap;
+
+use crate::{Count, NamedTask};
+
+/// In cycles: 4, 8 and so on, and a last one without a bound.
+pub const LATENCY_BUCKETS: usize = 12;
+
+/// Where some samples are summed. It is valid until rows or cgroups are forgotten.
+#[derive(Clone, Copy, Debug)]
+pub struct Row {
+    pub id: RowId,
+    cgroup: Option<usize>,
+}
+
+/// All that picks a row.
+pub struct Place<'a> {
+    pub event: usize,
+    pub task: &'a NamedTask,
+    pub stack: &'a Stack,
+    pub cpu: Option<CpuId>,
+    pub detail: Labels,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct CgroupSums {
+    pub counts: Counts,
+    /// By the event's bit, as far as any was seen.
+    pub spe_events: Vec<u64>,
+    /// Empty before the first latency.
+    pub latency_buckets: Vec<u64>,
+    pub latency_sum: u64,
+}
+
+impl CgroupSums {
+    fn zero(events: usize) -> Self {
+        Self { counts: Counts { samples: 0, values: vec![0; events] }, ..Self::default() }
+    }
+}
+
+/// The totals of as many cgroups as may have series of their own.
+#[derive(Clone, Debug, Default)]
+pub struct CgroupTotals {
+    pub named: IndexMap<CgroupPath, CgroupSums, foldhash::fast::RandomState>,
+    /// Those beyond the limit, and samples without a known cgroup.
+    pub other: CgroupSums,
+}
+
+#[derive(Clone)]
+pub struct Totals {
+    pub profile: Profile,
+    pub all: Counts,
+    pub cgroups: Arc<CgroupTotals>,
+    max_cgroups: usize,
+}
+
+impl Totals {
+    /// The profile may have columns beyond the first `events`.
+    pub fn new(profile: Profile, events: usize, max_cgroups: usize) -> Self {
+        let other = CgroupSums::zero(events);
+        Self {
+            profile,
+            all: other.counts.clone(),
+            cgroups: Arc::new(CgroupTotals { other, ..CgroupTotals::default() }),
+            max_cgroups,
+        }
+    }
+
+    pub fn row(&mut self, place: Place<'_>) -> Row {
+        let Place { event, task, stack, cpu, detail } = place;
+        let key = RowKey { event, cpu, stack: stack.clone(), task: task.labels.clone(), detail };
+        Row {
+            id: self.profile.row(&key),
+            cgroup: task.cgroup.as_ref().and_then(|path| self.cgroup_slot(path)),
+        }
+    }
+
+    pub fn cgroup_slot(&mut self, path: &CgroupPath) -> Option<usize> {
+        if let Some(slot) = self.cgroups.named.get_index_of(path) {
+            return Some(slot);
+        }
+        if self.cgroups.named.len() >= self.max_cgroups {
+            return None;
+        }
+        let zero = CgroupSums::zero(self.all.values.len());
+        Some(Arc::make_mut(&mut self.cgroups).named.insert_full(path.clone(), zero).0)
+    }
+
+    fn sums_in(cgroups: &mut Arc<CgroupTotals>, row: Row) -> &mut CgroupSums {
+        let CgroupTotals { named, other } = Arc::make_mut(cgroups);
+        row.cgroup.map_or(other, |slot| &mut named[slot])
+    }
+
+    pub fn cgroup_sums(&mut self, row: Row) -> &mut CgroupSums {
+        Self::sums_in(&mut self.cgroups, row)
+    }
+
+    pub fn add(&mut self, row: Row, samples: u64, counts: impl IntoIterator<Item = Count>) {
+        let of_cgroup = &mut Self::sums_in(&mut self.cgroups, row).counts;
+        self.profile.add_samples(row.id, samples);
+        of_cgroup.samples += samples;
+        self.all.samples += samples;
+        for Count { event, value } in counts {
+            self.profile.add_value(row.id, event, value);
+            of_cgroup.values[event] = of_cgroup.values[event].wrapping_add(value);
+            self.all.values[event] = self.all.values[event].wrapping_add(value);
+        }
+    }
+
+    /// For counts that no sample carries. `values` has one for each event.
+    pub fn add_unsampled(&mut self, task: &NamedTask, stack: &Stack, values: &[u64]) {
+        for (event, &value) in values.iter().enumerate() {
+            if value != 0 {
+                let row =
+                    self.row(Place { event, task, stack, cpu: None, detail: Labels::default() });
+                self.add(row, 0, [Count { event, value }]);
+            }
+        }
+    }
+
+    /// When the slots have run out, frees those of cgroups that are gone.
+    pub fn forget_cgroups(&mut self, exists: impl Fn(&CgroupPath) -> bool) {
+        if self.cgroups.named.len() >= self.max_cgroups {
+            Arc::make_mut(&mut self.cgroups).named.retain(|path, _| exists(path));
+        }
+    }
+}
