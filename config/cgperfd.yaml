@@ -85,6 +85,9 @@ debuginfod_urls: []
 attach_to_jvms: false
 
 limits:
+  # The whole process, rings included. The other sizes in memory are caps within it. `auto` is 768 MiB,
+  # or three quarters of the limit on the daemon's own cgroup if that is less.
+  memory: auto
   # Sessions, running or stopped.
   sessions: 1024
   # How long a stopped session is kept.
@@ -124,7 +127,7 @@ limits:
   metric_series: 500
   # For a session that is started over TCP without a duration.
   remote_duration: 1h
-  # CPUs that the daemon may keep busy before it lowers rates. `auto` is a fiftieth, and at least one.
+  # CPUs that sampling may keep busy before rates are lowered. `auto` is a fiftieth, and at least one.
   cpu: auto
 
 # presets:

@@ -14,6 +14,8 @@ tests:
       - {series: 'cgperf_push_lag_seconds{instance="a", target="t"}', values: 0x9 60+60x30}
       - {series: 'cgperf_push_windows_total{instance="a", target="t", outcome="expired"}', values: 0x9 6+6x30}
       - {series: 'cgperf_session_slowdown{instance="a", session="s"}', values: _x10 2x30}
+      - {series: 'cgperf_session_stalled{instance="a", session="s"}', values: _x10 1x30}
+      - {series: 'cgperf_session_short_of_memory{instance="a", session="s"}', values: _x10 1x30}
       - {series: 'cgperf_config_current{instance="a"}', values: 1x9 0x30}
       - {series: 'cgperf_series_omitted{instance="a"}', values: 0x9 7x30}
     alert_rule_test:
@@ -31,6 +33,20 @@ tests:
           - exp_labels: {severity: warning, instance: a, session: s}
             exp_annotations:
               summary: The session s on a is not running; the log says why.
+      - {alertname: CgperfSessionStalled, eval_time: 9m, exp_alerts: []}
+      - alertname: CgperfSessionStalled
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, session: s}
+            exp_annotations:
+              summary: The session s on a makes no progress; its notes say why.
+      - {alertname: CgperfShortOfMemory, eval_time: 9m, exp_alerts: []}
+      - alertname: CgperfShortOfMemory
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, session: s}
+            exp_annotations:
+              summary: The session s on a folds new rows for want of memory.
       - {alertname: CgperfLosingSamples, eval_time: 9m, exp_alerts: []}
       - alertname: CgperfLosingSamples
         eval_time: 30m

@@ -27,6 +27,18 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: History cannot be written on {{ $labels.instance }}; the disk may be full.
+      - alert: CgperfSessionStalled
+        expr: cgperf_session_stalled == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The session {{ $labels.session }} on {{ $labels.instance }} makes no progress; its notes say why.
+      - alert: CgperfShortOfMemory
+        expr: cgperf_session_short_of_memory == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The session {{ $labels.session }} on {{ $labels.instance }} folds new rows for want of memory.
       - alert: CgperfPushBehind
         expr: cgperf_push_lag_seconds > 600
         for: 1m

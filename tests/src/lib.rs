@@ -3,6 +3,7 @@
 
 mod assembled;
 mod container;
+mod faults;
 mod needs;
 mod rig;
 pub mod runtimes;
@@ -17,6 +18,7 @@ pub use assembled::{
     SpeAccess, address_of, branch_recording, branches_in, group_recording, spe_recording,
 };
 pub use container::Container;
+pub use faults::{Debuginfod, Frozen, Mount, StallingMount};
 pub use needs::{captures, client, has_hardware, has_root, kernel_is_at_least, skip, tool};
 pub use rig::{Rig, sum_where};
 pub use scratch::{Pod, Scratch};

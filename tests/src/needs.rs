@@ -20,7 +20,7 @@ pub fn skip<T>(reason: &str) -> Option<T> {
     None
 }
 
-/// The one kind of skip that CI allows.
+/// CI allows this skip, and that for want of recordings.
 pub fn has_hardware(present: bool, what: &str) -> bool {
     if !present {
         announce(&format!("it needs PMU hardware with {what}"));
@@ -44,9 +44,11 @@ pub fn tool(name: &str) -> Option<Command> {
 pub fn captures() -> Option<PathBuf> {
     let beside = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../shared/captures");
     let directory = std::env::var_os("CGPERF_CAPTURES").map_or(beside, PathBuf::from);
+    if !directory.is_dir() {
+        announce("it needs the recordings; set CGPERF_CAPTURES");
+        return None;
+    }
     Some(directory)
-        .filter(|directory| directory.is_dir())
-        .or_else(|| skip("it needs the recordings; set CGPERF_CAPTURES"))
 }
 
 pub fn kernel_is_at_least(major: u32, minor: u32) -> bool {

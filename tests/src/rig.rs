@@ -196,6 +196,20 @@ impl Rig {
             .find_map(|line| line.strip_prefix(series)?.strip_prefix(' ')?.parse().ok())
     }
 
+    /// The memory that `/metrics` accounts for, and what the same scrape says the daemon has, with its rings.
+    pub fn explained_and_actual_bytes(&self) -> (f64, f64) {
+        let metrics = self.get("/metrics").1;
+        let value = |name: &str| -> f64 {
+            let line = metrics
+                .lines()
+                .find_map(|line| line.strip_prefix(&format!("cgperf_{name}_bytes ")));
+            line.expect(name).parse().unwrap()
+        };
+        let uses =
+            "program process_table ring symbol batch name aggregate unwritten_history stream query";
+        (uses.split(' ').map(value).sum(), value("process_resident_memory") + value("ring"))
+    }
+
     pub fn holds_open(&self, file: &std::path::Path) -> bool {
         std::fs::read_dir(self.proc("fd"))
             .unwrap()

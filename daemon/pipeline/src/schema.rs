@@ -17,7 +17,7 @@ const DETAIL_FIELDS: F = F::ADDR
     .union(F::REGS_USER)
     .union(F::REGS_INTR);
 
-/// An event as users know it. On a hybrid CPU it has a writer for each core type.
+/// An event as users know it. On a hybrid CPU it has a layout for each core type.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct NamedEvent {
     pub name: Text,
@@ -49,7 +49,7 @@ pub struct EventLayout {
     pub off_cpu: Option<OffCpuRole>,
 }
 
-/// A writer's part in timing how long threads are off the CPU.
+/// An event's part in timing how long threads are off the CPU.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum OffCpuRole {
     /// It samples each switch, and tells of each return.

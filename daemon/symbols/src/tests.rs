@@ -59,9 +59,9 @@ fn inferred_rules_agree_with_glibcs_own() {
     let libraries: Vec<_> = LIBRARIES.iter().filter_map(|path| File::open(path).ok()).collect();
     if libraries.len() < 2 {
         assert!(std::env::var_os("CI").is_none(), "CI may not skip a test");
-        eprintln!(
-            "SKIPPED in part: it needs glibc for x86-64 and for arm64; run tests/install-tools"
-        );
+        // This goes past the test runner's capture.
+        let line = b"SKIPPED inferred_rules: it needs glibc for x86-64 and for arm64; run tests/install-tools\n";
+        std::io::Write::write_all(&mut std::io::stderr(), line).unwrap();
     }
     for file in libraries {
         let (compared, wrong) = compare(Binary::open(std::sync::Arc::new(file)).unwrap());

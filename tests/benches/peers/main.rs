@@ -3,6 +3,7 @@
 mod always_on;
 mod attaching;
 mod importing;
+mod many_rings;
 mod sampling;
 mod scaling;
 mod unwinding;

@@ -92,13 +92,13 @@ pub fn rings() {
                 let (cgroup, mut spent, mut ended) =
                     (Scratch::create(), Duration::ZERO, Vec::new());
                 let (workloads, places) = storms(&cgroup, count);
-                let kept = cgperfd::rehearsal::sample_faults(&places, in_order, || {
+                let kept = crate::many_rings::sample_faults(&places, in_order, || {
                     let before = own_cpu();
                     ended = run_all(workloads);
                     std::thread::sleep(Duration::from_millis(300));
                     spent = own_cpu() - before;
                 });
-                spent.as_secs_f64() * 1e6 / kept.unwrap() as f64
+                spent.as_secs_f64() * 1e6 / kept as f64
             },
         );
     }

@@ -45,19 +45,23 @@ fn each_cgroup_gets_its_own_counts_from_one_group_a_cpu() {
 fn a_task_that_is_never_switched_out_counts_in_every_interval() {
     let Some(rig) = Rig::start() else { return };
     let cgroup = Scratch::create();
-    let _busy = Workload::start(&cgroup, "pause compute=60000").paused().resume();
     for attach in ["cgroup", "shared"] {
-        let intervals = rig.json_lines(&format!(
-            "stat {cgroup} -e task-clock -I 300 --duration 1s --attach {attach}"
-        ));
-        for interval in
-            intervals.iter().filter(|interval| number(&interval["interval_ns"]) > 250_000_000)
-        {
-            let share = total(interval, "/values/task-clock") as f64
-                / number(&interval["interval_ns"]) as f64;
-            assert!((0.05..1.3).contains(&share), "{attach}: {interval}");
-        }
-        assert!(intervals.len() >= 3);
+        let workload = Workload::start(&cgroup, "pause compute=1500 pause").paused();
+        let stat =
+            rig.spawn(&format!("stat {cgroup} --json -e task-clock -I 300 --attach {attach}"));
+        await_session(&rig);
+        let _workload = workload.resume().paused();
+        stat.signal(Signal::INT);
+        let counts: Vec<_> =
+            lines_of(&stat.finish().0).iter().map(|it| total(it, "/values/task-clock")).collect();
+        // The workload goes by its own CPU clock, which leaves out what a hypervisor took.
+        assert_within(5.0, counts.iter().sum(), 1_500_000_000);
+        let runs: Vec<_> =
+            counts.split(|count| *count == 0).filter(|run| !run.is_empty()).collect();
+        assert!(matches!(runs[..], [run] if run.len() >= 4), "{attach}: {counts:?}");
+        eventually("the session to go", || {
+            crate::list(&rig.json("list")["sessions"]).is_empty().then_some(())
+        });
     }
 }
 

@@ -4,12 +4,12 @@ use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
 
 use cgperf_tests::{
-    Owned, Rig, Scratch, Workload, assert_mentions, assert_within, binary, client, has_root,
+    Owned, Rig, Scratch, Workload, assert_mentions, binary, client, eventually, has_root,
     output_of, repository, tool, words,
 };
 use serde_json::{Value, json};
 
-use crate::{always_on, list, sleep_ms, start_in};
+use crate::{always_on, list, start_in};
 
 #[test]
 fn a_connect_client_gets_each_answer_in_both_encodings_and_grafanas_component_draws_it() {
@@ -63,34 +63,32 @@ fn a_connect_client_gets_each_answer_in_both_encodings_and_grafanas_component_dr
 fn go_pulls_a_profile_with_the_token_and_not_without() {
     let (Some(rig), Some(_)) = (Rig::start(), tool("go")) else { return };
     let cgroup = Scratch::create();
-    assert!(rig.reload(&format!(
-        "sessions: {{always-on: {{cgroup: {cgroup}, events: cpu-clock, history: true}}}}"
-    )));
-    let _busy = Workload::start(&cgroup, "compute=100000");
-    sleep_ms(1000);
+    assert!(rig.reload(&always_on(&cgroup)));
+    Workload::run(&cgroup, "faults=500");
     let pull = |user: &str| {
         crate::outcome(
             tool("go")
                 .unwrap()
                 .env("PPROF_TMPDIR", rig.file(""))
                 .env("CGO_ENABLED", "0")
-                .args(words("tool pprof -top -unit ms"))
-                .arg(format!("http://{user}{}/debug/pprof/profile?seconds=2", rig.http)),
+                .args(words("tool pprof -top"))
+                .arg(format!("http://{user}{}/debug/pprof/profile?seconds=600", rig.http)),
         )
         .1
     };
     assert_mentions(&pull(""), &["401", "needs an identity"]);
-    let top = pull(&format!("any:{}@", rig.token()));
-    let milliseconds = top
-        .lines()
-        .find(|line| line.ends_with(" only_computes"))
-        .expect(&top)
-        .trim()
-        .split(['.', 'm'])
-        .next()
-        .unwrap();
-    // Other tests take the CPU from it at times, and nothing can give it more than its two seconds.
-    assert_within(100.0, milliseconds.parse().unwrap(), 1030);
+    let top = std::thread::scope(|scope| {
+        let pulling = scope.spawn(|| pull(&format!("any:{}@", rig.token())));
+        eventually("the pull to begin", || {
+            (rig.metric("cgperf_stream_bytes")? > 0.0).then_some(())
+        });
+        Workload::run(&cgroup, "faults=3000");
+        // That ends the pull early.
+        rig.run("stop always-on");
+        pulling.join().unwrap()
+    });
+    let touched = top.lines().find(|line| line.ends_with(" touch")).expect(&top);
+    assert_eq!(touched.split_whitespace().next(), Some("3000"), "{top}");
 }
 
 #[test]

@@ -1,10 +1,8 @@
 //! The host comes first.
 
-use cgperf_tests::{
-    Rig, Scratch, Workload, assert_mentions, assert_within, eventually, number, sum_where,
-};
+use cgperf_tests::{Rig, Scratch, Workload, assert_mentions, eventually, number, sum_where};
 
-use crate::{list, outcome};
+use crate::{always_on, list, outcome, touches};
 
 #[test]
 fn each_limit_refuses_with_resource_exhausted_and_its_name() {
@@ -14,6 +12,7 @@ fn each_limit_refuses_with_resource_exhausted_and_its_name() {
         ("sample_rate: 3000", "start CG -F 3000"),
         ("locked_memory: 600 MiB", "start CG --ring-size 512MiB"),
         ("descriptors: 1", "start CG"),
+        ("memory: 64 MiB", "start CG --ring-size 64MiB"),
         ("aggregate_memory: 64 KiB", "start CG"),
         ("message_size: 64 KiB", "events LONG"),
         ("request_rate: 1", "list"),
@@ -45,22 +44,71 @@ fn over_its_cpu_budget_the_daemon_samples_less_and_the_sums_stay_right() {
     let Some(rig) = Rig::with_config("limits: {cpu: 0.001}") else { return };
     let cgroup = Scratch::create();
     rig.run(&format!("start {cgroup} --name s -e page-faults -c 1"));
-    let mut made = 0;
+    let series = "cgperf_session_slowdown{session=\"s\"}";
     eventually("the rate to drop", || {
         Workload::run(&cgroup, "faults=20000");
-        made += 20_000;
-        rig.metric("cgperf_session_slowdown{session=\"s\"}")
+        rig.metric(series)
     });
-    Workload::run(&cgroup, "faults=100000");
-    let (session, report) = (rig.json("stop s"), rig.json("report s"));
-    assert!(sum_where(&report, "function", "touch", "/samples") < made + 50_000);
-    // What happened while the events were being opened again is a gap, and says so.
-    let sum = sum_where(&report, "function", "touch", "/values/page-faults");
-    assert!((made + 79_000..made + 101_000).contains(&sum), "{sum} of {made} and 100,000");
-    assert_within(
-        1.0,
-        crate::total(&report, "/values/page-faults"),
-        number(&session["accounting"]["counted"]["page-faults"]),
+    // From here on the rate stays as it is.
+    assert!(rig.reload("limits: {cpu: 100}"));
+    let slowdown = rig.metric(series).unwrap() as u64;
+    let read = || {
+        let report = rig.json("report s");
+        ["/samples", "/values/page-faults"]
+            .map(|field| sum_where(&report, "function", "touch", field))
+    };
+    let before = read();
+    Workload::run(&cgroup, &format!("pin=0 faults={}", 100 * slowdown));
+    let after = read();
+    assert_eq!([after[0] - before[0], after[1] - before[1]], [100, 100 * slowdown]);
+    assert_eq!(list(&rig.json("show s")["gaps"])[0]["reason"], "the CPU budget changed its rate");
+}
+
+#[test]
+fn a_stopped_session_that_fills_the_budget_spares_declared_ones_and_others_recover() {
+    let Some(rig) = Rig::start() else { return };
+    let (cgroup, other) = (Scratch::create(), Scratch::create());
+    assert!(rig.reload(&format!("{}limits: {{aggregate_memory: 2 MiB}}", always_on(&cgroup))));
+    rig.run(&format!("start {cgroup} --name s -e page-faults -c 1"));
+    rig.run(&format!("start {other} --name hog -e page-faults -c 1 -d"));
+    Workload::run(&other, "region=30000");
+    rig.run("stop hog");
+    Workload::run(&cgroup, "faults=700");
+    assert_eq!(
+        (touches(&rig, "always-on"), number(&rig.accounting("always-on")["folded"])),
+        (700, 0)
     );
-    assert!(!list(&session["gaps"]).is_empty());
+    assert_mentions(
+        &rig.json("show s")["notes"].to_string(),
+        &["[other]", "limits.aggregate_memory"],
+    );
+    assert_eq!(rig.metric("cgperf_session_short_of_memory{session=\"s\"}"), Some(1.0));
+
+    rig.run("rm hog");
+    let (folded, before) = (number(&rig.accounting("s")["folded"]), touches(&rig, "s"));
+    Workload::run(&cgroup, "faults=300");
+    assert_eq!(
+        (touches(&rig, "s") - before, number(&rig.accounting("s")["folded"])),
+        (300, folded)
+    );
+    assert_eq!(rig.metric("cgperf_session_short_of_memory{session=\"s\"}"), None);
+}
+
+#[test]
+fn stuck_streams_share_a_quarter_of_the_memory_and_lose_it_with_their_session() {
+    let Some(rig) = Rig::with_config("limits: {memory: 96 MiB}") else { return };
+    let cgroup = Scratch::create();
+    rig.run(&format!("start {cgroup} --name s -e page-faults -c 1"));
+    // Nothing reads their pipes.
+    let _readers: Vec<_> = (1..=4).map(|count| rig.subscribe("s", "", count)).collect();
+    eventually("the streams to drop samples", || {
+        Workload::run(&cgroup, "storm=50000");
+        (number(&rig.accounting("s")["stream_dropped"]) > 0).then_some(())
+    });
+    let queued = rig.metric("cgperf_stream_bytes").unwrap();
+    assert!(queued <= f64::from(24 << 20), "{queued}");
+    rig.run("rm s");
+    eventually("their memory to be freed", || {
+        (rig.metric("cgperf_stream_bytes")? == 0.0).then_some(())
+    });
 }

@@ -36,6 +36,7 @@ mod selections;
 mod soak;
 mod spe;
 mod stacks;
+mod stalls;
 mod symbols;
 mod targets;
 mod test_pmu;

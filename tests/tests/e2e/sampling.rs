@@ -37,14 +37,16 @@ fn a_sibling_gives_no_sample_and_a_new_child_does() {
     for attach in ["cgroup", "shared"] {
         let Some(rig) = Rig::start() else { return };
         let (cgroup, sibling) = (Scratch::create(), Scratch::create());
-        let _busy = Workload::start(&sibling, "name=sibling pause compute=60000").paused().resume();
-        rig.run(&format!("start {cgroup} --name s -e cpu-clock -F 499 --attach {attach}"));
+        rig.run(&format!("start {cgroup} --name s -e page-faults -c 1 --attach {attach}"));
         let child = cgroup.child("late");
-        // An emulated CPU that takes turns with the sibling's can miss most of its timer's ticks.
-        Workload::run(&child, "name=child compute=900");
+        let workloads = [
+            Workload::start(&sibling, "name=sibling faults=5000"),
+            Workload::start(&child, "faults=900"),
+        ];
+        drop(workloads.map(Workload::finish));
+        assert_eq!(crate::touches(&rig, "s"), 900);
         let report = rig.json("report s --by comm,cgroup");
         assert_eq!(sum_where(&report, "comm", "sibling", "/samples"), 0);
-        assert!(sum_where(&report, "comm", "child", "/samples") > 50, "{report}");
         assert_eq!(
             sum_where(&report, "cgroup", child.path.as_str(), "/samples"),
             total(&report, "/samples"),
@@ -170,8 +172,11 @@ fn hostile_names_stay_text_everywhere() {
     }
     assert!(!rig.run("report s --format svg").contains("<x>"));
     assert_mentions(&rig.run("report s --format folded"), &["<x>:\\u{1b}[1m\\n&\";"]);
-    assert!(
-        sum_where(&rig.json("report s --by comm"), "comm", "<x>;\u{1b}[1m\n&\"", "/samples") >= 100
+    let report = rig.json("report s --by comm,function");
+    let touched = list(&report["rows"]).iter().find(|row| row["function"] == "touch").unwrap();
+    assert_eq!(
+        (&touched["comm"], number(&touched["samples"])),
+        (&"<x>;\u{1b}[1m\n&\"".into(), 100)
     );
     assert_mentions(&rig.get("/metrics").1, &["/<b>\\\"\\\\"]);
 }

@@ -3,7 +3,10 @@
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-use cgperf_tests::{Owned, Pod, Rig, Scratch, Workload, binary, eventually, number};
+use cgperf_tests::{
+    Debuginfod, Mount, Owned, Pod, Rig, Scratch, StallingMount, Workload, binary, eventually,
+    number,
+};
 use fastrand::Rng;
 use rustix::process::Signal;
 use serde_json::Value;
@@ -11,6 +14,8 @@ use serde_json::Value;
 use crate::{list, outcome, sleep_ms, total};
 
 const PHASES: u64 = 4;
+const MEMORY_LIMIT: u64 = 192 << 20;
+const MIB: f64 = (1 << 20) as f64;
 const SESSIONS: [&str; 8] = [
     "-e page-faults -c 1 --attach cgroup",
     "-e page-faults -c 1 --attach cgroup --history",
@@ -26,6 +31,10 @@ struct Soak<'a> {
     rig: &'a Rig,
     top: &'a Scratch,
     config: &'a str,
+    mount: &'a StallingMount,
+    debuginfod: &'a Debuginfod,
+    /// At each look, the bytes that the metrics explained and those that the daemon had.
+    memory: std::sync::Mutex<Vec<(f64, f64)>>,
 }
 
 impl Soak<'_> {
@@ -48,12 +57,64 @@ impl Soak<'_> {
         self.rig.shell("find logs -mindepth 2 -mmin +0.1 -delete");
     }
 
+    /// A container of one of two images, on an overlay of its own.
+    fn container(&self, random: &mut Rng) {
+        let (cgroup, layers) = (
+            self.top.child(&format!("docker-{:064x}.scope", random.u64(..))),
+            tempfile::tempdir().unwrap(),
+        );
+        let lower = [self.rig.file("image"), layers.path().to_owned()]
+            .map(|it| it.display().to_string())
+            .join(":");
+        let root = Mount::new(&format!("-t overlay -o lowerdir={lower} overlay"));
+        let line = match random.bool() {
+            true => "./workload faults=500 compute=50",
+            false => "./node -e 'for (let i = 0; i < 3e6; i++) String(i)'",
+        };
+        cgperf_tests::output_of(cgroup.shell(line).current_dir(root.path()));
+        sleep_ms(random.u64(..500));
+    }
+
+    fn stall(&self, random: &mut Rng) {
+        let steps = format!("join={} faults=500 compute=50", self.top.processes().display());
+        if random.bool() {
+            let _stall = self.mount.stall();
+            Workload::of(&self.mount.program(&random.u32(..).to_string()), &steps).finish();
+            sleep_ms(random.u64(..4000));
+        } else {
+            let _gate = self.debuginfod.gate.write();
+            self.rig.shell(&format!(
+                "cc -s -pthread -Wl,--build-id=0x{:040x} $W/workload.c -o stripped",
+                random.u64(..)
+            ));
+            Workload::of(&self.rig.file("stripped"), &steps).finish();
+            sleep_ms(random.u64(..4000));
+        }
+    }
+
+    fn cancel_queries(&self, random: &mut Rng) {
+        let reports =
+            [(); 4].map(|()| self.rig.spawn("report always-on --by service_name,stack --since 1d"));
+        sleep_ms(random.u64(..100));
+        drop(reports);
+        sleep_ms(1000);
+    }
+
+    fn watch_memory(&self, _: &mut Rng) {
+        let bytes = self.rig.explained_and_actual_bytes();
+        self.memory.lock().unwrap().push(bytes);
+        sleep_ms(200);
+    }
+
     fn session(&self, random: &mut Rng) {
         let (name, options) = (format!("s{}", random.u32(..)), random.choice(SESSIONS).unwrap());
         let (status, said) =
             outcome(&mut self.rig.perfctl(&format!("start {} --name {name} {options}", self.top)));
         if status != 0 {
-            return assert!(said.contains("No space left"), "{said}");
+            return assert!(
+                said.contains("No space left") || said.contains("limits.memory"),
+                "{said}"
+            );
         }
         let read = |how| {
             Owned::spawn(
@@ -117,8 +178,17 @@ impl Soak<'_> {
     }
 
     fn run(&self, seed: u64, time: Duration) {
-        let (began, steps) =
-            (Instant::now(), [Self::churn, Self::session, Self::session, Self::operate]);
+        let began = Instant::now();
+        let steps = [
+            Self::churn,
+            Self::container,
+            Self::stall,
+            Self::session,
+            Self::session,
+            Self::operate,
+            Self::cancel_queries,
+            Self::watch_memory,
+        ];
         std::thread::scope(|scope| {
             for (step, mut random) in steps.into_iter().zip((seed * 10..).map(Rng::with_seed)) {
                 scope.spawn(move || {
@@ -136,12 +206,16 @@ impl Soak<'_> {
 fn resources_stay_flat_and_the_accounting_balances() {
     let seconds: u64 = std::env::var("SOAK_SECONDS").unwrap().parse().unwrap();
     let (top, deaf) = (Scratch::create(), std::net::TcpListener::bind("127.0.0.1:0").unwrap());
+    let Some(mount) = StallingMount::start() else { return };
+    let debuginfod = Debuginfod::serving(&binary("workload"));
     let config = format!(
         "sessions: {{always-on: {{cgroup: {top}, events: 'cpu-clock:I', symbols_only: true, history: true}}}}
 discovery: {{log_dir: logs}}
-limits: {{spool: 4 MiB, stream_buffer: 4 MiB}}
+limits: {{spool: 4 MiB, memory: {MEMORY_LIMIT}}}
+debuginfod_urls: ['{}']
 push: {{dead: {{protocol: pyroscope, url: 'http://{}'}}}}",
-        deaf.local_addr().unwrap()
+        debuginfod.url,
+deaf.local_addr().unwrap()
     );
     let mut daemon = Command::new("unshare");
     daemon
@@ -153,25 +227,43 @@ push: {{dead: {{protocol: pyroscope, url: 'http://{}'}}}}",
         ])
         .arg(binary("cgperfd"));
     let rig = Rig::launch(daemon, &config);
-    let phase = |phase| {
-        Soak { rig: &rig, top: &top, config: &config }
-            .run(phase, Duration::from_secs(seconds / PHASES));
-        sleep_ms(3000);
-        let (megabytes, descriptors) = (rig.resident_bytes() / 1_000_000, rig.descriptors());
-        eprintln!(
-            "after {} s: {megabytes} MB, {descriptors} descriptors",
-            (phase + 1) * seconds / PHASES
-        );
-        (megabytes, descriptors)
+    rig.shell(&format!(
+        "mkdir image; cp {} $(command -v node) image",
+        binary("workload").display()
+    ));
+    rig.run("show always-on");
+    let descriptors = rig.descriptors();
+    let soak = Soak {
+        rig: &rig,
+        top: &top,
+        config: &config,
+        mount: &mount,
+        debuginfod: &debuginfod,
+        memory: Default::default(),
     };
-    let phases: Vec<_> = (0..PHASES).map(phase).collect();
-    let (megabytes, descriptors) = (phases[0].0.max(phases[1].0), phases[0].1.max(phases[1].1));
-    // Caches fill during the first minute, which a short run has not left behind at half time.
-    let slack = if seconds < 120 { 40 } else { 10 };
-    assert!(phases[phases.len() - 1].0 <= megabytes + megabytes / 4 + slack, "{phases:?}");
-    eventually("descriptors to be closed", || {
-        (rig.descriptors() <= descriptors + 10).then_some(())
-    });
+    for phase in 0..PHASES {
+        soak.run(phase, Duration::from_secs(seconds / PHASES));
+        let mut looks = std::mem::take(&mut *soak.memory.lock().unwrap());
+        let most = looks.iter().map(|(_, actual)| *actual).fold(0.0, f64::max);
+        looks.sort_by(|a, b| (a.0 / a.1).total_cmp(&(b.0 / b.1)));
+        let [least, median] =
+            [0, looks.len() / 2].map(|index| 100.0 * looks[index].0 / looks[index].1);
+        sleep_ms(3000);
+        let (explained, at_rest) = rig.explained_and_actual_bytes();
+        eprintln!(
+            "after {} s: at most {:.0} MiB, of which the metrics explain {median:.0}% (at worst {least:.0}%); at rest {:.0} of {:.0} MiB, and {} descriptors",
+            (phase + 1) * seconds / PHASES,
+            most / MIB,
+            explained / MIB,
+            at_rest / MIB,
+            rig.descriptors()
+        );
+        assert!(most <= MEMORY_LIMIT as f64 && rig.peak_resident_bytes() <= MEMORY_LIMIT);
+        // A leak would be memory that no metric explains.
+        assert!(median >= 80.0 && explained >= 0.8 * at_rest);
+    }
+    // Those of the disk's thread, the history's file and the push come later.
+    rig.await_descriptors(descriptors + 10);
 
     assert_eq!(list(&rig.json("list")["sessions"]).len(), 1);
     let (session, stored): (Value, _) =

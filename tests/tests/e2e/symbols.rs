@@ -1,11 +1,14 @@
 //! The name at each address of a file, against binutils and LLVM. No timer has to land there.
 
-use std::path::Path;
+use std::fs::File;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
 
-use cgperf_record::{Address, BuildId, Pid, Tid};
-use cgperf_symbols::{CodeName, RecordedFiles, Region, Settings, Symbolizer, procfs};
+use cgperf_record::FileOffset;
+use cgperf_symbols::{
+    CodeName, Contents, FileError, FileIdentity, FileKey, Opener, Roots, Scope, Store, Tables,
+};
 use cgperf_tests::{output_of, repository, tool};
 use tempfile::TempDir;
 
@@ -39,7 +42,6 @@ impl Workshop {
         found
     }
 
-    /// With its code mapped where it was linked.
     fn open(&self, file: &str) -> Program {
         let (headers, path) =
             (self.shell(&format!("readelf -lnW {file}")), self.0.path().join(file));
@@ -48,30 +50,7 @@ impl Workshop {
         let field = |index| {
             u64::from_str_radix(&code.split_whitespace().nth(index).unwrap()[2..], 16).unwrap()
         };
-        let line = format!(
-            "{:x}-{:x} r-xp {:x} 08:01 1 {}",
-            field(2),
-            field(2) + field(4),
-            field(1),
-            path.display()
-        );
-        let id = headers.split_once("Build ID: ").unwrap().1.split_whitespace().next().unwrap();
-        let files = RecordedFiles::new(vec![Path::new("/").into()]);
-        files.add_build_id(
-            path.to_str().unwrap().as_bytes(),
-            BuildId::new(&hex::decode(id).unwrap()),
-        );
-        Program {
-            region: Region::new(
-                &procfs::parse_maps_line(line.as_bytes(), Pid(1), Tid(1)).unwrap(),
-                None,
-            ),
-            symbolizer: Symbolizer::new(Settings {
-                memory: 256 << 20,
-                recorded: Some(Arc::new(files)),
-                ..Settings::default()
-            }),
-        }
+        Program { store: Store::new(256 << 20, None), path, bias: field(2) - field(1) }
     }
 
     /// Innermost first.
@@ -93,13 +72,33 @@ impl Workshop {
 }
 
 struct Program {
-    symbolizer: Symbolizer,
-    region: Region,
+    store: Store,
+    path: PathBuf,
+    /// Its code's addresses less their offsets.
+    bias: u64,
+}
+
+impl Opener for Program {
+    fn open(&self) -> Result<Arc<dyn Contents>, FileError> {
+        Ok(Arc::new(File::open(&self.path)?))
+    }
+
+    fn path(&self) -> &Path {
+        &self.path
+    }
+
+    fn roots(&self) -> Roots {
+        Roots { own: vec![Arc::new(File::open("/").unwrap())], includes_host: false }
+    }
 }
 
 impl Program {
     fn name(&self, address: u64) -> CodeName {
-        self.symbolizer.user_code(&self.region, Address(address), true)
+        let key = FileKey::File(Scope::Live, FileIdentity::of(&self.path.metadata().unwrap()));
+        let load = |need| self.store.load(&key, need, self);
+        Tables::new(&self.store, &key, &load)
+            .name("program", FileOffset(address - self.bias), true)
+            .unwrap()
     }
 
     fn function(&self, address: u64) -> Option<String> {

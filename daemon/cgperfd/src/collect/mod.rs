@@ -50,7 +50,7 @@ impl Collectors {
         Ok(Self { threads, next_token: AtomicU64::new(0) })
     }
 
-    /// Shares the rings out. They are drained for as long as the returned lanes exist.
+    /// Shares the rings out. They are drained for as long as the returned readers exist.
     pub fn drain(
         &self,
         rings: Vec<CpuRing>,

@@ -46,7 +46,7 @@ pub struct RingReader {
     traced: Vec<TracedCpu>,
     flushed: Option<Instant>,
     heads: Vec<Head>,
-    /// Each event's writer. With only one writer, records do not say which event wrote them.
+    /// Each event's layout. With only one layout, records do not say which event wrote them.
     layouts: Option<HashMap<EventId, u32>>,
     tracker: Arc<Tracker>,
     pub router: Router,
@@ -116,7 +116,7 @@ impl RingReader {
             .collect()
     }
 
-    /// Sends an event's records to this lane's ring on its CPU.
+    /// Sends an event's records to this reader's ring on its CPU.
     pub fn adopt(&mut self, event: &PerfEvent, cpu: CpuId, layout: usize) -> io::Result<()> {
         event.write_to(self.ring_of(cpu).ok_or(io::ErrorKind::NotFound)?.as_fd())?;
         if let Some(layouts) = &mut self.layouts {

@@ -1,4 +1,4 @@
-//! From a spec to exactly what will be asked of the kernel, or to a refusal.
+//! From a spec to exactly what will be asked of the kernel, or to an error.
 //!
 //! Planning is a pure function of the spec and [`PlanContext`]: it opens nothing.
 
@@ -318,7 +318,7 @@ impl EventSet {
         self.groups.iter().flat_map(|group| group.cpus.iter()).collect()
     }
 
-    /// The index, among a shape's writers, of the first that belongs to `group`.
+    /// The index, among a schema's layouts, of the first that belongs to `group`.
     pub fn first_layout(&self, group: usize) -> usize {
         let earlier = self.groups[..group].iter().flat_map(|group| &group.members);
         earlier.filter(|member| member.role.writes()).count()

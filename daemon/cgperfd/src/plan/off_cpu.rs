@@ -23,7 +23,7 @@ impl Planner<'_> {
         self.spec.events.iter().any(|list| list.trim().eq_ignore_ascii_case(OFF_CPU))
     }
 
-    /// Returns each writer's part.
+    /// Returns each event's part.
     pub(super) fn add_off_cpu_events(&mut self) -> Result<Vec<OffCpuRole>, Error> {
         let spec = self.spec;
         let mistakes = [
@@ -45,7 +45,7 @@ impl Planner<'_> {
             (
                 spec.keep_samples,
                 "spec.keep_samples",
-                "perf.data has no place for the length of an absence; stream the session instead",
+                "perf.data has no place for the time off the CPU; stream the session instead",
             ),
         ];
         if let Some((_, field, message)) = mistakes.into_iter().find(|(made, ..)| *made) {

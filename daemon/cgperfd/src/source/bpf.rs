@@ -8,7 +8,7 @@ use cgperf_filter::{Ancestor, Filter, KernelLayout, Target};
 use cgperf_kernel::bpf::{Counter, load_filter};
 use cgperf_record::Attr;
 
-/// A program for each writer, and their common count of rejected samples.
+/// A program for each event layout, and their common count of rejected samples.
 pub struct KernelFilter {
     programs: Vec<OwnedFd>,
     rejections: Counter,

@@ -91,7 +91,7 @@ impl GroupDeltas {
     }
 
     /// Adds the read's counts to `counters`, with what its thread has pending.
-    fn carry(&mut self, thread: ThreadKey, read: &GroupRead<'_>, counters: &mut Vec<Count>) {
+    fn take_pending(&mut self, thread: ThreadKey, read: &GroupRead<'_>, counters: &mut Vec<Count>) {
         let mut pending = self.pending.get_mut(&thread);
         for Count { event, mut value } in counts_in(read) {
             if let Some(pending) = &mut pending {
@@ -115,9 +115,9 @@ impl GroupDeltas {
         }
         match read.cause {
             ReadCause::NoSample => self.keep_pending(thread, read),
-            ReadCause::Sample => self.carry(thread, read, counters),
+            ReadCause::Sample => self.take_pending(thread, read, counters),
             ReadCause::RejectedSample => {
-                self.carry(thread, read, counters);
+                self.take_pending(thread, read, counters);
                 totals.add_unsampled(read.task, &self.filtered, &self.by_event(counters.drain(..)));
             }
         }

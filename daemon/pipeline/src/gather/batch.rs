@@ -71,7 +71,7 @@ pub struct TimedSample {
     pub time: Timestamp,
     /// The record, in the batch's bytes.
     pub record: Range<u32>,
-    /// What each of the writer's reads rose by, in the batch's deltas.
+    /// What each of the layout's reads rose by, in the batch's deltas.
     pub deltas: Range<u32>,
     /// Records were lost since the previous reading.
     pub after_loss: bool,

@@ -125,7 +125,7 @@ impl Router {
         }
     }
 
-    /// `writer` is an index into the shape's writers, or `None` if the record's id is not known.
+    /// `layout` is an index into the schema's layouts, or `None` if the record's id is not known.
     #[inline]
     pub fn record(&mut self, raw: RawRecord<'_>, layout: Option<u32>, ring: &mut RingHistory) {
         let understood = match (raw.kind, layout) {

@@ -1,4 +1,4 @@
-//! Between a session's shape and the header of a perf.data file.
+//! Between a session's schema and the header of a perf.data file.
 
 use cgperf_kernel::event::{Software, generic_name};
 use cgperf_record::perf_data::write::READ_FORMAT;
@@ -112,7 +112,7 @@ fn without_modifiers(name: &str) -> (&str, &str) {
     }
 }
 
-/// One writer for each of the file's events, and a last for decoded SPE. `reads` has the ids in the first group read of each.
+/// One layout for each of the file's events, and a last for decoded SPE. `reads` has the ids in the first group read of each.
 pub fn schema_of(header: &Header, reads: &HashMap<usize, Vec<Option<EventId>>>) -> Schema {
     let mut schema = Schema {
         architecture: header.architecture.clone(),

@@ -30,7 +30,7 @@ const MISC_REJECTED_BY_FILTER: u16 = 1 << 15;
 #[derive(Default)]
 struct Window {
     records: Vec<u8>,
-    /// The writer of each.
+    /// The layout of each.
     layouts: Vec<Option<u32>>,
     bytes: usize,
     earliest: Option<Timestamp>,
