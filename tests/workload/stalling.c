@@ -78,6 +78,6 @@ int main(int count, char **arguments)
 		return 2;
 	program = open(arguments[1], O_RDONLY);
 	gate = arguments[2];
-	char *options[] = { arguments[0], "-f", "-o", "max_threads=64", arguments[3] };
+	char *options[] = { arguments[0], "-f", "-o", "max_threads=64,max_idle_threads=64", arguments[3] };
 	return fuse_main(5, options, &operations, NULL);
 }

@@ -142,9 +142,9 @@ pub enum Command {
         report: ReportOptions,
     },
     /// Run a program in a cgroup of its own, report, and exit as it did
-    #[command(
-        after_help = "Starts a private daemon if none is running. Under sudo, the program runs as you.\n\nExample:\n  sudo perfctl run -o cpu.svg -- ./app --its-flag"
-    )]
+    #[command(after_help = "Starts a private daemon if none is running. Under sudo, the program \
+                            runs as you.\n\nExample:\n  sudo perfctl run -o cpu.svg -- ./app \
+                            --its-flag")]
     Run {
         #[command(flatten)]
         session: SessionOptions,
@@ -155,9 +155,8 @@ pub enum Command {
         command: Vec<OsString>,
     },
     /// Count events for each cgroup, until --duration or Ctrl-C
-    #[command(
-        after_help = "Example:\n  perfctl stat /system.slice -e cycles,instructions -I 1s --duration 5s"
-    )]
+    #[command(after_help = "Example:\n  perfctl stat /system.slice -e cycles,instructions -I 1s \
+                            --duration 5s")]
     Stat(Stat),
     /// The hottest functions, live. Press q to leave
     #[command(
@@ -194,14 +193,13 @@ pub enum Command {
         report: ReportOptions,
     },
     /// Compare two sessions, ranges of time or sets of labels, each as shares of its own total
-    #[command(
-        after_help = "Examples:\n  perfctl diff before after\n  perfctl diff unit=db.service@2h..1h @1h -o change.svg\n  perfctl diff pod=shop/web-1 pod=shop/web-2"
-    )]
+    #[command(after_help = "Examples:\n  perfctl diff before after\n  perfctl diff \
+                            unit=db.service@2h..1h @1h -o change.svg\n  perfctl diff \
+                            pod=shop/web-1 pod=shop/web-2")]
     Diff(Diff),
     /// Make an authority, and certificates for hosts and users
-    #[command(
-        after_help = "Example:\n  perfctl certs pki --host web1.example.org --host web2.example.org,10.0.0.2 --user ops"
-    )]
+    #[command(after_help = "Example:\n  perfctl certs pki --host web1.example.org --host \
+                            web2.example.org,10.0.0.2 --user ops")]
     Certs(Certs),
     /// Turn a perf.data file into a stopped session
     #[command(after_help = "Example:\n  perf record -b -o - ./app | perfctl import - --name app")]

@@ -61,7 +61,12 @@ fn moment_at(typed: &str, now: &ZonedDateTime) -> Option<Timestamp> {
 pub fn moment(typed: &str) -> Result<u64, String> {
     let time = moment_at(typed, &ZonedDateTime::now())
         .map(|time| time.as_nanosecond().clamp(0, u64::MAX.into()) as u64);
-    time.ok_or_else(|| format!("`{typed}` is not a time; write it like 10m, 03:12, 'yesterday 03:12', '2026-01-31 03:12' or 2026-01-31T03:12:00Z"))
+    time.ok_or_else(|| {
+        format!(
+            "`{typed}` is not a time; write it like 10m, 03:12, 'yesterday 03:12', '2026-01-31 \
+             03:12' or 2026-01-31T03:12:00Z"
+        )
+    })
 }
 
 /// `SUBJECT`, `SUBJECT@SINCE` or `SUBJECT@SINCE..UNTIL`.
@@ -102,7 +107,8 @@ mod tests {
         let now: ZonedDateTime = "2026-03-10T12:00:00+01:00[+01:00]".parse().unwrap();
         let cases = [
             (
-                "10m| -10M|now-10m|10 min ago|11:50|2026-03-10 11:50|2026-03-10t10:50:00z|2026-03-10 10:50 UTC|1773139800|1773139800000",
+                "10m| -10M|now-10m|10 min ago|11:50|2026-03-10 \
+                 11:50|2026-03-10t10:50:00z|2026-03-10 10:50 UTC|1773139800|1773139800000",
                 "2026-03-10T10:50:00Z",
             ),
             ("13:00|Yesterday 13:00", "2026-03-09T12:00:00Z"),

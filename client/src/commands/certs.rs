@@ -113,7 +113,8 @@ pub fn make(options: &Certs, json: bool) -> Result<(), Failure> {
             || !names[0].starts_with(|c: char| c.is_ascii_alphanumeric())
         {
             return Err(Failure::usage(format!(
-                "`{}` cannot name a certificate; use letters, digits, `.`, `_` and `-`, without a port",
+                "`{}` cannot name a certificate; use letters, digits, `.`, `_` and `-`, without a \
+                 port",
                 names.join(",")
             )));
         }
@@ -127,7 +128,8 @@ pub fn make(options: &Certs, json: bool) -> Result<(), Failure> {
             return Err(Failure::new(
                 Code::AlreadyExists,
                 format!(
-                    "the name `{}` is taken in {}; choose another, or to renew it move its files away",
+                    "the name `{}` is taken in {}; choose another, or to renew it move its files \
+                     away",
                     names[0],
                     options.directory.display()
                 ),
@@ -151,7 +153,10 @@ pub fn make(options: &Certs, json: bool) -> Result<(), Failure> {
     }
     print(files.join("\n"))?;
     tell(
-        "\nKeep ca.key to yourself. Give each host ca.pem and its own pair, and set these keys in its config:\n\n  listeners: {grpc: 0.0.0.0}\n  tls: {certificate: /etc/cgperf/HOST.pem, key: /etc/cgperf/HOST.key, client_ca: /etc/cgperf/ca.pem}\n  access: [{certificate: USER, role: operator}]\n\nThen: perfctl --config USER.yaml --addr HOST list",
+        "\nKeep ca.key to yourself. Give each host ca.pem and its own pair, and set these keys in \
+         its config:\n\n  listeners: {grpc: 0.0.0.0}\n  tls: {certificate: /etc/cgperf/HOST.pem, \
+         key: /etc/cgperf/HOST.key, client_ca: /etc/cgperf/ca.pem}\n  access: [{certificate: \
+         USER, role: operator}]\n\nThen: perfctl --config USER.yaml --addr HOST list",
     );
     Ok(())
 }

@@ -22,7 +22,8 @@ pub async fn diff(fleet: &Fleet, options: &Diff, json: bool) -> Result<(), Failu
         || json && format == Format::Svg && options.output.is_none()
     {
         return Err(Failure::usage(
-            "a comparison is a table, JSON or an SVG file; use --format table, --json, or -o FILE.svg",
+            "a comparison is a table, JSON or an SVG file; use --format table, --json, or -o \
+             FILE.svg",
         ));
     }
     let (mut output, mut by, before) =
@@ -51,7 +52,11 @@ pub async fn diff(fleet: &Fleet, options: &Diff, json: bool) -> Result<(), Failu
         .min(b.start_unix_ns + b.elapsed_ns)
         .saturating_sub(a.start_unix_ns.max(b.start_unix_ns));
     if shared > 0 && (&before.name, &before.target) == (&after.name, &after.target) {
-        b.notes.push(format!("It shares about {} with A, whose samples then count on both sides. Windows of ten seconds are read whole.", render::seconds(shared)));
+        b.notes.push(format!(
+            "It shares about {} with A, whose samples then count on both sides. Windows of ten \
+             seconds are read whole.",
+            render::seconds(shared)
+        ));
     }
     let common = first
         .events
@@ -67,7 +72,8 @@ pub async fn diff(fleet: &Fleet, options: &Diff, json: bool) -> Result<(), Failu
         return Err(Failure::new(
             tonic::Code::FailedPrecondition,
             format!(
-                "{side} has no samples, so it has no shares to compare; choose another range or target; `perfctl list` says when each history starts"
+                "{side} has no samples, so it has no shares to compare; choose another range or \
+                 target; `perfctl list` says when each history starts"
             ),
         ));
     }
@@ -94,7 +100,8 @@ pub async fn diff(fleet: &Fleet, options: &Diff, json: bool) -> Result<(), Failu
             format!("A: {}. B: {}. {}", side(&a), side(&b), fleet.shortfall().unwrap_or_default());
         let wanted = FlameOptions {
             weight,
-            title: "B, in red where a frame's own share is larger than in A, and blue where smaller",
+            title: "B, in red where a frame's own share is larger than in A, and blue where \
+                    smaller",
             subtitle: &subtitle,
             before: Some(&first),
         };

@@ -72,7 +72,8 @@ pub async fn export(
         (true, true) => Execution::from_branches(&dso, &table, &by(Key::BLOCK).await?.0),
         (true, false) => {
             tell(
-                "The session recorded only some kinds of branch, so the export has no executed ranges; use -b for those.",
+                "The session recorded only some kinds of branch, so the export has no executed \
+                 ranges; use -b for those.",
             );
             Execution::from_branches(&dso, &table, &Table::default())
         }
@@ -83,14 +84,20 @@ pub async fn export(
                 ""
             };
             tell(format_args!(
-                "The session has no branch records, so the export has only sampled instructions.{flag}"
+                "The session has no branch records, so the export has only sampled \
+                 instructions.{flag}"
             ));
             Execution::from_samples(&dso, &table)
         }
     };
     let refuse = |message| Failure::new(Code::FailedPrecondition, message);
     let path = &dso.path;
-    let execution = execution.ok_or_else(|| refuse(format!("the daemon could not read {path}, so its link-time addresses are not known; put that build under symbol_roots and import again")))?;
+    let execution = execution.ok_or_else(|| {
+        refuse(format!(
+            "the daemon could not read {path}, so its link-time addresses are not known; put that \
+             build under symbol_roots and import again"
+        ))
+    })?;
     if execution.is_empty() {
         return Err(refuse(format!(
             "no recorded branch lies within {path}; profile it for longer, or choose another file"

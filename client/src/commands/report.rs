@@ -33,11 +33,13 @@ impl<'a> Report<'a> {
         let mistakes = [
             (
                 options.is_misnamed(json),
-                "that ending implies no format; end the name in .svg, .html, .folded or .pb.gz, or give --format or --json",
+                "that ending implies no format; end the name in .svg, .html, .folded or .pb.gz, \
+                 or give --format or --json",
             ),
             (
                 !is_for_optimizer && (options.dso.is_some() || options.build_id.is_some()),
-                "--dso and --build-id choose the file for --format autofdo or bolt; to see each file's share, use --by dso",
+                "--dso and --build-id choose the file for --format autofdo or bolt; to see each \
+                 file's share, use --by dso",
             ),
             (
                 is_grouped && (is_for_optimizer || format == Format::PerfData),

@@ -78,10 +78,21 @@ impl PrivateDaemon {
 async fn find_daemon(socket: &Path) -> Result<(Option<PrivateDaemon>, Daemon), Failure> {
     match Daemon::on_socket(socket).await {
         Ok(daemon) => Ok((None, daemon)),
-        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Err(Daemon::unreachable(socket, &error)),
-        Err(_) => PrivateDaemon::start().await.map(|(private, daemon)| (Some(private), daemon)).map_err(|error| {
-            Failure::new(Code::Unavailable, format!("no daemon is running and a private one did not start ({error}); install cgperfd beside perfctl"))
-        }),
+        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+            Err(Daemon::unreachable(socket, &error))
+        }
+        Err(_) => PrivateDaemon::start()
+            .await
+            .map(|(private, daemon)| (Some(private), daemon))
+            .map_err(|error| {
+                Failure::new(
+                    Code::Unavailable,
+                    format!(
+                        "no daemon is running and a private one did not start ({error}); install \
+                         cgperfd beside perfctl"
+                    ),
+                )
+            }),
     }
 }
 

@@ -101,7 +101,8 @@ impl ClientConfig {
                 Ok(members.iter().map(|member| member.trim().to_owned()).collect())
             }
             None if typed.starts_with('@') => Err(Failure::usage(format!(
-                "there is no group `{}`; define it under `groups` in ~/.config/cgperf/client.yaml, or the file given to --config",
+                "there is no group `{}`; define it under `groups` in \
+                 ~/.config/cgperf/client.yaml, or the file given to --config",
                 &typed[1..]
             ))),
             None => Ok(vec![typed.to_owned()]),

@@ -74,13 +74,15 @@ impl Daemon {
             io::ErrorKind::PermissionDenied => Failure::new(
                 Code::PermissionDenied,
                 format!(
-                    "you may not open the daemon's socket {socket}; use sudo, or join the socket's group"
+                    "you may not open the daemon's socket {socket}; use sudo, or join the \
+                     socket's group"
                 ),
             ),
             _ => Failure::new(
                 Code::Unavailable,
                 format!(
-                    "no daemon is running at {socket} ({error}); start cgperfd, or give its socket with --addr"
+                    "no daemon is running at {socket} ({error}); start cgperfd, or give its \
+                     socket with --addr"
                 ),
             ),
         }
@@ -117,7 +119,8 @@ impl Daemon {
             Failure::new(
                 Code::InvalidArgument,
                 format!(
-                    "your credentials cannot be used ({}); check that --ca, --cert and --key are PEM files, and that the last two go together",
+                    "your credentials cannot be used ({}); check that --ca, --cert and --key are \
+                     PEM files, and that the last two go together",
                     root_cause(&error)
                 ),
             )

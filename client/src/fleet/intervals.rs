@@ -46,7 +46,11 @@ impl Source for Parts {
                 // It may go back to the session's start, and so have what was shown before.
                 (table.rows, table.whole, session.elapsed_ns, session.accounting, session.cpu) =
                     Default::default();
-                session.notes.push("The connection was lost, and some intervals are missing; `perfctl report` has them.".into());
+                session.notes.push(
+                    "The connection was lost, and some intervals are missing; `perfctl report` \
+                     has them."
+                        .into(),
+                );
             }
             return Ok(Some(Interval { table, session, end_ns }));
         }

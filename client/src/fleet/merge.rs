@@ -72,11 +72,13 @@ pub fn notes_on_detail<'a>(
     let notes = [
         note(
             without_inlines,
-            "Inlined calls count as their callers in FILES, since only some of the samples had them.",
+            "Inlined calls count as their callers in FILES, since only some of the samples had \
+             them.",
         ),
         note(
             &stripped,
-            "Only some of the samples in FILES had symbols, so the same function can be in two rows; compare those with --by dso.",
+            "Only some of the samples in FILES had symbols, so the same function can be in two \
+             rows; compare those with --by dso.",
         ),
     ];
     notes.into_iter().flatten().collect()

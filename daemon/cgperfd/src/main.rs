@@ -51,7 +51,9 @@ impl Arguments {
         if config.tls.is_none()
             && (config.listeners.grpc.0.is_some() || config.listeners.http_tls == Some(true))
         {
-            return Err("gRPC over TCP, and http_tls, need `tls` in the config; `perfctl certs` makes the files".into());
+            return Err("gRPC over TCP, and http_tls, need `tls` in the config; `perfctl certs` \
+                        makes the files"
+                .into());
         }
         Ok((config, host))
     }

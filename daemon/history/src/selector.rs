@@ -74,7 +74,9 @@ fn matchers<'a>(input: &mut &'a str) -> Parsed<Vec<(String, &'a str, String)>> {
 /// Takes the memory that it needs from `room`.
 fn compile(pattern: &str, room: &mut usize) -> Result<Regex, String> {
     let too_large = || {
-        "the request's regular expressions take over 2 MiB together; send fewer, or write [a-z0-9_] for \\w".to_owned()
+        "the request's regular expressions take over 2 MiB together; send fewer, or write \
+         [a-z0-9_] for \\w"
+            .to_owned()
     };
     let config =
         Regex::config().nfa_size_limit(Some(*room)).hybrid(false).onepass(false).backtrack(false);
@@ -95,7 +97,10 @@ fn parse(typed: &str, regex_room: &mut usize) -> Result<Selector, String> {
     }
     let typed = typed.trim();
     let parsed = alt((delimited('{', matchers, '}'), matchers)).parse(typed).map_err(|_| {
-        format!("`{typed}` is not a selector; write one like unit=nginx.service, or {{namespace=\"prod\",pod=~\"web-.*\"}}")
+        format!(
+            "`{typed}` is not a selector; write one like unit=nginx.service, or \
+             {{namespace=\"prod\",pod=~\"web-.*\"}}"
+        )
     })?;
     if parsed.len() > MAX_MATCHERS {
         return Err(format!("a selector may have {MAX_MATCHERS} labels; name fewer"));

@@ -115,7 +115,8 @@ impl Table {
         }
         let points = 98.0 / effective.sqrt();
         Some(format!(
-            "Too few samples to trust: with {samples}, a share may be off by {points:.0} points. Take a longer time, or a higher rate."
+            "Too few samples to trust: with {samples}, a share may be off by {points:.0} points. \
+             Take a longer time, or a higher rate."
         ))
     }
 }

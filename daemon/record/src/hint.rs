@@ -39,7 +39,8 @@ const SENTENCES: [(Hint, &str); 24] = [
     ),
     (
         Hint::FileFailing,
-        "Names in FILE are late, since it fails to open or read. Check the daemon's LimitNOFILE, and the disk.",
+        "Names in FILE are late, since it fails to open or read. Check the daemon's LimitNOFILE, \
+         and the disk.",
     ),
     (
         Hint::Downloading,
@@ -47,7 +48,8 @@ const SENTENCES: [(Hint, &str); 24] = [
     ),
     (
         Hint::SymbolsEvicted,
-        "Names in FILE are late, since more programs are in use than there is memory for. Raise limits.symbol_memory and limits.memory.",
+        "Names in FILE are late, since more programs are in use than there is memory for. Raise \
+         limits.symbol_memory and limits.memory.",
     ),
     (
         Hint::ShortCopy,
@@ -55,11 +57,14 @@ const SENTENCES: [(Hint, &str); 24] = [
     ),
     (
         Hint::NoFramePointer,
-        "Some stacks lack callers, since they were walked by frame pointer through code that keeps none. Use --call-graph dwarf, or build with -fno-omit-frame-pointer -mno-omit-leaf-frame-pointer.",
+        "Some stacks lack callers, since they were walked by frame pointer through code that \
+         keeps none. Use --call-graph dwarf, or build with -fno-omit-frame-pointer \
+         -mno-omit-leaf-frame-pointer.",
     ),
     (
         Hint::KernelDepth,
-        "The kernel cut some stacks at its limit of frames. Use --call-graph dwarf, or raise kernel.perf_event_max_stack.",
+        "The kernel cut some stacks at its limit of frames. Use --call-graph dwarf, or raise \
+         kernel.perf_event_max_stack.",
     ),
     (
         Hint::JvmFramePointer,
@@ -71,53 +76,65 @@ const SENTENCES: [(Hint, &str); 24] = [
     ),
     (
         Hint::NoReturnAddress,
-        "Some stacks end where unwinding found no return address, as it does at the start of a fiber or with a wrong unwind table.",
+        "Some stacks end where unwinding found no return address, as it does at the start of a \
+         fiber or with a wrong unwind table.",
     ),
     (
         Hint::GoStackGrowth,
-        "Go grows a goroutine's stack from another stack, so samples in runtime.morestack have at most the function that grew and its caller.",
+        "Go grows a goroutine's stack from another stack, so samples in runtime.morestack have at \
+         most the function that grew and its caller.",
     ),
     (
         Hint::NoUnwindRules,
-        "Some stacks end in code that has neither unwind rules that could be read nor frame pointers. Build it with -fasynchronous-unwind-tables.",
+        "Some stacks end in code that has neither unwind rules that could be read nor frame \
+         pointers. Build it with -fasynchronous-unwind-tables.",
     ),
     (
         Hint::NotUnwound,
-        "Some stacks came faster than they could be unwound. Lower the rate, or raise limits.session_memory.",
+        "Some stacks came faster than they could be unwound. Lower the rate, or raise \
+         limits.session_memory.",
     ),
     (
         Hint::AbsentPage,
-        "Some stacks end where the kernel stopped copying them, at a page that was swapped out or had never been used.",
+        "Some stacks end where the kernel stopped copying them, at a page that was swapped out or \
+         had never been used.",
     ),
     (
         Hint::PythonMap,
-        "Python's own functions are missing. Start Python 3.12 or later with -X perf, or with PYTHONPERFSUPPORT=1.",
+        "Python's own functions are missing. Start Python 3.12 or later with -X perf, or with \
+         PYTHONPERFSUPPORT=1.",
     ),
     (
         Hint::JvmMap,
-        "Some JVM frames have no names. Start it with -XX:+PreserveFramePointer, and run `jcmd PID Compiler.perfmap` or set attach_to_jvms in the daemon's config.",
+        "Some JVM frames have no names. Start it with -XX:+PreserveFramePointer, and run `jcmd \
+         PID Compiler.perfmap` or set attach_to_jvms in the daemon's config.",
     ),
     (Hint::NodeMap, "Some Node frames have no names. Start it with --perf-basic-prof."),
     (Hint::DotNetMap, "Some .NET frames have no names. Start it with DOTNET_PerfMapEnabled=1."),
     (
         Hint::SymbolMemory,
-        "FILE has more symbols or source lines than limits.symbol_memory allows for; raise that for all of them.",
+        "FILE has more symbols or source lines than limits.symbol_memory allows for; raise that \
+         for all of them.",
     ),
     (
         Hint::JitMemory,
-        "A perf map or jitdump has more names than limits.symbol_memory allows for; raise that for all of them.",
+        "A perf map or jitdump has more names than limits.symbol_memory allows for; raise that \
+         for all of them.",
     ),
     (
         Hint::NoBuildId,
-        "FILE has no names: the recording has no build id for it, and no file here can be shown to be the one that was mapped. Link it with --build-id, and record with --buildid-mmap.",
+        "FILE has no names: the recording has no build id for it, and no file here can be shown \
+         to be the one that was mapped. Link it with --build-id, and record with --buildid-mmap.",
     ),
     (
         Hint::BuildNotFound,
-        "FILE has no names: no file with its build id is here. Put that build under symbol_roots, and import again.",
+        "FILE has no names: no file with its build id is here. Put that build under symbol_roots, \
+         and import again.",
     ),
     (
         Hint::OutsideNamespace,
-        "Some samples are of processes outside the daemon's pid namespace, which have no names. Run it in the host's pid namespace.",
+        "Some samples are of processes outside the daemon's pid namespace, which have no names. \
+         Run it in the host's pid namespace.",
     ),
 ];
 

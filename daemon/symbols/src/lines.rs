@@ -18,6 +18,9 @@ use crate::demangle::demangle;
 const MAX_INLINED: usize = 64;
 const MAX_PATH_BYTES: usize = 4096;
 
+/// What a unit takes once its header and abbreviations are parsed, beyond its share of the sections.
+const UNIT_BYTES: u64 = 4096;
+
 /// Each section that is read, and how many times its size it takes once it is parsed as well.
 const SECTIONS: [(SectionId, u64); 12] = [
     (SectionId::DebugCuIndex, 1),
@@ -77,12 +80,17 @@ impl Budget {
         name_of: fn(SectionId) -> Option<&'static str>,
         more: &[SectionId],
     ) -> Result<(), Missing> {
-        let mut used = self.used;
+        let mut bytes = 0_u64;
         for (id, times) in SECTIONS.into_iter().chain(more.iter().map(|&id| (id, 1))) {
             let size =
                 name_of(id).and_then(|name| file.section(name)).map_or(0, |it| file.size_of(it));
-            used = used.saturating_add(size.saturating_mul(times));
+            bytes = bytes.saturating_add(size.saturating_mul(times));
         }
+        self.spend_bytes(bytes)
+    }
+
+    fn spend_bytes(&mut self, bytes: u64) -> Result<(), Missing> {
+        let used = self.used.saturating_add(bytes);
         if used > self.room {
             self.is_exceeded = true;
             return Err(Missing::TooLarge);
@@ -108,7 +116,13 @@ fn section(
 
 fn read_whole(file: &Binary, budget: &mut Budget) -> Result<Dwarf, Missing> {
     budget.spend(file, |id| Some(id.name()), &[])?;
-    Dwarf::load(|id| section(file, id, Some(id.name()), &[])).map_err(|_| Missing::Absent)
+    let dwarf =
+        Dwarf::load(|id| section(file, id, Some(id.name()), &[])).map_err(|_| Missing::Absent)?;
+    let mut headers = dwarf.units();
+    while let Ok(Some(_)) = headers.next() {
+        budget.spend_bytes(UNIT_BYTES)?;
+    }
+    Ok(dwarf)
 }
 
 fn read_package(file: &Binary, budget: &mut Budget) -> Option<gimli::DwarfPackage<Reader>> {

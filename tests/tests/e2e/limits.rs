@@ -68,11 +68,14 @@ fn over_its_cpu_budget_the_daemon_samples_less_and_the_sums_stay_right() {
 fn a_stopped_session_that_fills_the_budget_spares_declared_ones_and_others_recover() {
     let Some(rig) = Rig::start() else { return };
     let (cgroup, other) = (Scratch::create(), Scratch::create());
-    assert!(rig.reload(&format!("{}limits: {{aggregate_memory: 2 MiB}}", always_on(&cgroup))));
-    rig.run(&format!("start {cgroup} --name s -e page-faults -c 1"));
+    rig.run(&format!("start {cgroup} --name s -e page-faults -c 1 -d"));
     rig.run(&format!("start {other} --name hog -e page-faults -c 1 -d"));
-    Workload::run(&other, "region=30000");
+    let mut hog = Workload::start(&other, "region=30000");
+    hog.line();
+    hog.paused().resume().finish();
     rig.run("stop hog");
+    let taken = rig.metric("cgperf_aggregate_bytes").unwrap();
+    assert!(rig.reload(&format!("{}limits: {{aggregate_memory: {taken}}}", always_on(&cgroup))));
     Workload::run(&cgroup, "faults=700");
     assert_eq!(
         (touches(&rig, "always-on"), number(&rig.accounting("always-on")["folded"])),

@@ -35,14 +35,14 @@ fn a_stalled_mount_delays_only_the_names_of_its_own_file() {
         Workload::of(&mount.program("slow"), &joining(&cgroup, "faults=700 pause")).paused();
     Workload::run(&cgroup, "faults=300");
     assert_eq!(touches(&rig, "s"), 300);
-    assert_mentions(&notes(&rig, "s"), &["slow"]);
+    assert_mentions(&notes(&rig, "s"), &["slow are late"]);
     assert_eq!(rig.metric("cgperf_session_late_files{session=\"s\"}"), Some(1.0));
     eventually("the stall to show", || rig.metric("cgperf_stalled_operations{resource=\"mount\"}"));
     assert!(rig.reload("presets: {any: {}}"));
 
     drop(stall);
     await_touches(&rig, "s", 1000);
-    assert_eq!(notes(&rig, "s"), "[]");
+    assert!(!notes(&rig, "s").contains("late"));
     assert_eq!(rig.metric("cgperf_session_late_files{session=\"s\"}"), None);
 }
 

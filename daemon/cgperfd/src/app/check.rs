@@ -39,7 +39,11 @@ fn check_session(
         || full.cgroup.trim().is_empty()
         || CgroupPath::new(full.cgroup.trim()).is_none()
     {
-        return Err(Cause::Invalid.at("spec.cgroup", "a declared session needs a `cgroup`, without `..`, and no `pid`; give one such as /system.slice"));
+        return Err(Cause::Invalid.at(
+            "spec.cgroup",
+            "a declared session needs a `cgroup`, without `..`, and no `pid`; give one such as \
+             /system.slice",
+        ));
     }
     if cgperf_proto::text::is_labels(&full.cgroup) {
         config

@@ -110,7 +110,12 @@ fn bind(
     let bind = |address| {
         let listener = TcpListener::bind(address)
             .and_then(|listener| listener.set_nonblocking(true).map(|()| listener));
-        listener.map_err(|error| format!("cannot serve {what} on {address}: {error}; choose another address with {flag}, or `{flag} off`"))
+        listener.map_err(|error| {
+            format!(
+                "cannot serve {what} on {address}: {error}; choose another address with {flag}, \
+                 or `{flag} off`"
+            )
+        })
     };
     address.map(bind).transpose()
 }

@@ -51,7 +51,8 @@ fn make_way(path: &Path) -> Result<(), String> {
             })
         }
         _ => Err(format!(
-            "the socket {shown} is already in use; stop the daemon that serves it, or choose another path with --socket"
+            "the socket {shown} is already in use; stop the daemon that serves it, or choose \
+             another path with --socket"
         )),
     }
 }

@@ -94,13 +94,20 @@ impl Caller {
             return Ok(());
         }
         let (needed, own) = (permission.least_role(), self.role);
-        Err(Cause::Privilege.at(field, format!("{subject} needs the role {needed}, and {self} has {own}; ask for a grant under `access` in the daemon's config")))
+        Err(Cause::Privilege.at(
+            field,
+            format!(
+                "{subject} needs the role {needed}, and {self} has {own}; ask for a grant under \
+                 `access` in the daemon's config"
+            ),
+        ))
     }
 
     pub fn check_cgroup(&self, path: &CgroupPath, field: &'static str) -> Result<(), Error> {
         let message = || {
             format!(
-                "{self} is confined to {}, and that reaches beyond; stay within, or ask for a wider grant",
+                "{self} is confined to {}, and that reaches beyond; stay within, or ask for a \
+                 wider grant",
                 self.scope().join(", ")
             )
         };

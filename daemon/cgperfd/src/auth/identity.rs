@@ -112,14 +112,20 @@ impl Rule {
             (None, Some(group), None, None) => Identity::Group(group_id(group)?),
             (None, None, Some(name), None) => Identity::Certificate(name.trim().into()),
             (None, None, None, Some(file)) => Identity::Token(file.clone()),
-            _ => return Err(
-                "a grant is for one identity; give one of user, group, certificate and token_file"
-                    .into(),
-            ),
+            _ => {
+                return Err("a grant is for one identity; give one of user, group, certificate \
+                            and token_file"
+                    .into());
+            }
         };
         let path = |typed: &String| {
             let path = CgroupPath::new(typed.trim()).filter(|_| typed.trim().starts_with('/'));
-            path.ok_or_else(|| format!("`{typed}` is not a path from the hierarchy's root; write it like /system.slice, without `..`"))
+            path.ok_or_else(|| {
+                format!(
+                    "`{typed}` is not a path from the hierarchy's root; write it like \
+                     /system.slice, without `..`"
+                )
+            })
         };
         Ok(Self {
             identity,
@@ -133,10 +139,9 @@ pub fn check(config: &Config) -> Result<(), String> {
     if config.access.iter().any(|grant| grant.certificate.is_some())
         && config.tls.as_ref().is_some_and(|tls| tls.client_ca.is_none())
     {
-        return Err(
-            "a grant names a certificate, and nothing says who may sign one; set tls.client_ca"
-                .into(),
-        );
+        return Err("a grant names a certificate, and nothing says who may sign one; set \
+                    tls.client_ca"
+            .into());
     }
     config.access.iter().try_for_each(|grant| {
         Rule::of(grant)
@@ -211,7 +216,8 @@ impl Rules {
                 );
                 let Some(Rule { identity: Identity::Token(file), .. }) = rule else {
                     return Err(anonymous(
-                        "the daemon does not know that token; use the one in its http-token file, or one that its config names",
+                        "the daemon does not know that token; use the one in its http-token file, \
+                         or one that its config names",
                     ));
                 };
                 (format!("token:{}", file.file_name().unwrap_or_default().display()), rule)
@@ -234,7 +240,8 @@ impl Rules {
             }
             (None, Peer::Network { .. }) => {
                 return Err(anonymous(
-                    "this needs an identity; send a client certificate, or a token such as the one in http-token in the daemon's state directory",
+                    "this needs an identity; send a client certificate, or a token such as the \
+                     one in http-token in the daemon's state directory",
                 ));
             }
         };

@@ -113,7 +113,13 @@ impl Gate {
             tracing::warn!(by = identity, "refused, for a while: over limits.request_rate");
             *logged = Some(now);
         }
-        Err(Cause::Limit.at("", format!("{identity} makes over {rate} requests a second; slow down, or raise limits.request_rate")))
+        Err(Cause::Limit.at(
+            "",
+            format!(
+                "{identity} makes over {rate} requests a second; slow down, or raise \
+                 limits.request_rate"
+            ),
+        ))
     }
 
     /// `name` is left with the caller's, even if it is refused.
@@ -240,7 +246,8 @@ impl Authorized {
             // That is tonic's code for a message over the limit.
             if status.code() == Code::OutOfRange {
                 status = Status::resource_exhausted(
-                    "the message is over limits.message_size; send less at once, or raise the limit",
+                    "the message is over limits.message_size; send less at once, or raise the \
+                     limit",
                 );
                 response = status.clone().into_http();
             }

@@ -26,7 +26,8 @@ pub fn read(path: &Path) -> Result<TokenHash, String> {
     let token = state::read_secret(path)?;
     if token.len() < MIN_TOKEN_BYTES {
         return Err(format!(
-            "the token in {} has under {MIN_TOKEN_BYTES} characters; make one with `openssl rand -hex 32`",
+            "the token in {} has under {MIN_TOKEN_BYTES} characters; make one with `openssl rand \
+             -hex 32`",
             path.display()
         ));
     }

@@ -67,7 +67,8 @@ fn with_suggestion(message: String) -> String {
         }
         None if message.contains("cannot start any token") => {
             message
-                + "; indent with spaces and not tabs, and put quotes around a value that starts with a sign"
+                + "; indent with spaces and not tabs, and put quotes around a value that starts \
+                   with a sign"
         }
         None if message.contains("duplicate") => {
             message + "; the file has that key twice, so merge the two"

@@ -79,7 +79,8 @@ mod tests {
         let (id, uid) = ("1f".repeat(32), "0a1b2c3d-0000-4000-8000-00000000000f");
         let layouts = [
             (
-                "/kubepods.slice/kubepods-burstable.slice/kubepods-burstable-podU_D.slice/cri-containerd-ID.scope",
+                "/kubepods.slice/kubepods-burstable.slice/kubepods-burstable-podU_D.slice/\
+                 cri-containerd-ID.scope",
                 true,
                 true,
             ),
@@ -87,7 +88,8 @@ mod tests {
             ("/kubepods.slice/kubepods-podU_D.slice/crio-conmon-ID.scope", false, true),
             ("/kubepods/besteffort/podUID/ID", true, true),
             (
-                "/system.slice/containerd.service/kubepods-burstable-podU_D.slice:cri-containerd:ID",
+                "/system.slice/containerd.service/kubepods-burstable-podU_D.slice:cri-containerd:\
+                 ID",
                 true,
                 true,
             ),
@@ -98,7 +100,8 @@ mod tests {
             ),
             ("/system.slice/containerd.service/system.slice:docker:ID", true, false),
             (
-                "/docker-NODE.scope/kubelet.slice/kubelet-kubepods-podU_D.slice/cri-containerd-ID.scope",
+                "/docker-NODE.scope/kubelet.slice/kubelet-kubepods-podU_D.slice/cri-containerd-ID.\
+                 scope",
                 true,
                 true,
             ),

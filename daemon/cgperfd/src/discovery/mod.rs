@@ -28,7 +28,8 @@ const AFTERLIFE: Duration = Duration::from_hours(1);
 const MAX_REMEMBERED: usize = 4096;
 const RUNTIME_INTERVAL: Duration = Duration::from_secs(5);
 const RUNTIME_TIMEOUT: Duration = Duration::from_secs(3);
-const RESERVED_LABELS: &str = "function line instruction dso stack pid tid comm cpu cgroup event branch block time samples values total ratios";
+const RESERVED_LABELS: &str = "function line instruction dso stack pid tid comm cpu cgroup event \
+                               branch block time samples values total ratios";
 
 impl Discovery {
     pub fn label_names(&self) -> Vec<String> {
@@ -56,7 +57,8 @@ impl Discovery {
                 Ok(Selector::default().and_within(vec![path.to_string()]))
             }
             _ => Err(format!(
-                "`{typed}` is neither a path nor labels; write it like /user.slice or namespace=dev"
+                "`{typed}` is neither a path nor labels; write it like /user.slice or \
+                 namespace=dev"
             )),
         };
         self.exclude.iter().map(parse).collect()
@@ -223,7 +225,8 @@ impl Catalog {
         match answer {
             Ok(found) => self.change(|knowledge| knowledge.sources[source as usize].update(found)),
             Err(error) if !was_down => tracing::warn!(
-                "the runtime at {} does not answer, so new containers get their labels late: {error}",
+                "the runtime at {} does not answer, so new containers get their labels late: \
+                 {error}",
                 socket.display()
             ),
             Err(_) => {}

@@ -31,7 +31,8 @@ pub fn claim(directory: &Path) -> Result<Option<File>, String> {
     };
     match file.try_lock() {
         Err(TryLockError::WouldBlock) => Err(format!(
-            "another daemon uses the state directory {}; stop it, or choose another with --state-dir",
+            "another daemon uses the state directory {}; stop it, or choose another with \
+             --state-dir",
             directory.display()
         )),
         _ => Ok(Some(file)),

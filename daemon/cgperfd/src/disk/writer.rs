@@ -113,7 +113,13 @@ impl Disk {
 
     pub fn error(&self, error: &io::Error) -> Error {
         let directory = self.directory.display();
-        Cause::Limit.at("", format!("the daemon cannot write to its state directory {directory}: {error}; make room there, or give it another with --state-dir"))
+        Cause::Limit.at(
+            "",
+            format!(
+                "the daemon cannot write to its state directory {directory}: {error}; make room \
+                 there, or give it another with --state-dir"
+            ),
+        )
     }
 
     fn start() -> io::Result<Queue> {

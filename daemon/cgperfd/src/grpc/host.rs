@@ -31,7 +31,8 @@ fn capabilities(
             "names and stacks of every process",
             unless(
                 !host.has_own_pid_namespace,
-                "the daemon has its own pid namespace, and shows what is outside as [outside]; run it in the host's",
+                "the daemon has its own pid namespace, and shows what is outside as [outside]; \
+                 run it in the host's",
             ),
         ),
         (
@@ -55,7 +56,8 @@ fn capabilities(
             "--preset spe",
             unless(
                 host.pmus.iter().any(Pmu::is_spe),
-                "it needs an Arm CPU with SPE and the arm_spe_pmu module (most cloud VMs don't expose it); recordings can be imported",
+                "it needs an Arm CPU with SPE and the arm_spe_pmu module (most cloud VMs don't \
+                 expose it); recordings can be imported",
             ),
         ),
         (

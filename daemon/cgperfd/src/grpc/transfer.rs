@@ -30,7 +30,8 @@ pub async fn import(
     let check_size = |bytes: u64| {
         let message = || {
             format!(
-                "the file is larger than limits.upload, which is {limit}; raise the limit, or record less"
+                "the file is larger than limits.upload, which is {limit}; raise the limit, or \
+                 record less"
             )
         };
         (bytes <= limit.0).then_some(()).ok_or_else(|| Cause::Limit.at("data", message()))

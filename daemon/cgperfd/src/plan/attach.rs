@@ -32,7 +32,10 @@ impl Planner<'_> {
             Attach::Unspecified if is_task && self.is_off_cpu() => Attach::Cgroup,
             Attach::Unspecified if is_task => match self.tasks_obstacle(reads) {
                 Some(why) => {
-                    self.note(format!("Its samples are picked from those of wider events, which stand in for `tasks` mode: {why}."));
+                    self.note(format!(
+                        "Its samples are picked from those of wider events, which stand in for \
+                         `tasks` mode: {why}."
+                    ));
                     if !filtered && !reads && self.is_cheap_host_wide() {
                         Attach::Shared
                     } else {
@@ -43,7 +46,10 @@ impl Planner<'_> {
             },
             Attach::Unspecified if reads => match self.tasks_obstacle(reads) {
                 Some(why) => {
-                    self.note(format!("A cgroup group that is read at each context switch stands in for `tasks` mode: {why}."));
+                    self.note(format!(
+                        "A cgroup group that is read at each context switch stands in for `tasks` \
+                         mode: {why}."
+                    ));
                     Attach::Cgroup
                 }
                 None => Attach::Tasks,
@@ -66,8 +72,8 @@ impl Planner<'_> {
         self.groups = self.groups_for(attach);
         if reads {
             self.note(
-                "A sample carries all that its thread counted since its previous sample, so figures \
-                 per function hold only for phases longer than the sampling period.",
+                "A sample carries all that its thread counted since its previous sample, so \
+                 figures per function hold only for phases longer than the sampling period.",
             );
         }
         Ok(attach)
@@ -132,7 +138,10 @@ impl Planner<'_> {
 
     pub(super) fn note_unread_exits(&mut self) {
         if self.groups.iter().any(Group::is_read) && self.exit_reader().is_none() {
-            self.note("Without tracefs, what a thread counts just before it exits is [unattributed]; mount it at /sys/kernel/tracing and restart cgperfd.");
+            self.note(
+                "Without tracefs, what a thread counts just before it exits is [unattributed]; \
+                 mount it at /sys/kernel/tracing and restart cgperfd.",
+            );
         }
     }
 
@@ -153,7 +162,8 @@ impl Planner<'_> {
         } else if descriptors > limits.tasks_descriptors {
             let most = limits.tasks_descriptors;
             Some(format!(
-                "{threads} threads need {descriptors} descriptors, and limits.tasks_descriptors is {most}"
+                "{threads} threads need {descriptors} descriptors, and limits.tasks_descriptors \
+                 is {most}"
             ))
         } else if fork_time > limits.tasks_fork_time {
             let most = limits.tasks_fork_time;
@@ -168,7 +178,11 @@ impl Planner<'_> {
     /// Counters need no rings, so one set follows a thread to every CPU.
     fn attach_task_counters(&mut self) -> Result<Attach, Error> {
         if !matches!(self.spec.attach(), Attach::Unspecified | Attach::Tasks) {
-            return Err(Cause::Precondition.at("spec.attach", "only a process's own events can count it alone; leave out --attach, or use --cgroup-of"));
+            return Err(Cause::Precondition.at(
+                "spec.attach",
+                "only a process's own events can count it alone; leave out --attach, or use \
+                 --cgroup-of",
+            ));
         }
         let is_inherited = self.context.target.kind == TargetKind::Process;
         for group in &mut self.groups {
@@ -197,12 +211,14 @@ impl Planner<'_> {
         let attach = match self.spec.attach() {
             Attach::Tasks => {
                 return refuse(
-                    "a cgroup is not counted thread by thread; use --attach cgroup or shared, or name a process with -p",
+                    "a cgroup is not counted thread by thread; use --attach cgroup or shared, or \
+                     name a process with -p",
                 );
             }
             Attach::Shared if !features.cgroup_switches => {
                 return refuse(
-                    "shared counting needs the cgroup-switches event of Linux 5.13; use --attach cgroup",
+                    "shared counting needs the cgroup-switches event of Linux 5.13; use --attach \
+                     cgroup",
                 );
             }
             Attach::Unspecified if wanted && fits && features.cgroup_switches => Attach::Shared,
@@ -212,7 +228,10 @@ impl Planner<'_> {
         if attach == Attach::Shared {
             self.groups = merged;
         } else if target.has_children {
-            self.note("In `cgroup` mode a count covers the descendants too, without saying which; --attach shared tells them apart.");
+            self.note(
+                "In `cgroup` mode a count covers the descendants too, without saying which; \
+                 --attach shared tells them apart.",
+            );
         }
         Ok(attach)
     }

@@ -40,11 +40,15 @@ impl<'a> Planner<'a> {
         let filter = B::from_spellings(&self.spec.branch_filter.join(","));
         let filter = filter.map_err(|why| Cause::Invalid.at(FIELD, why))?;
         if lbr_stacks {
-            let message = "the branch records hold either calls or the last branches, not both; use --call-graph fp";
+            let message = "the branch records hold either calls or the last branches, not both; \
+                           use --call-graph fp";
             return Err(Cause::Invalid.at("spec.call_graph", message));
         }
         if self.spec.branches_optional && !self.records_branches() {
-            self.note("This host records no branches, so the profile has only sampled instructions, which guide an optimiser less well.");
+            self.note(
+                "This host records no branches, so the profile has only sampled instructions, \
+                 which guide an optimiser less well.",
+            );
             return Ok(B::empty());
         }
         Ok(filter)
@@ -85,9 +89,13 @@ impl<'a> Planner<'a> {
         let pmu = host.core_pmus().find(|pmu| Some(&pmu.name) == member.pmu.as_ref());
         let pmu = pmu.filter(|pmu| pmu.records_branches()).ok_or_else(|| {
             refuse(match self.records_branches() {
-                true => format!("`{name}` is not an event of the CPU's PMU, so it records no branches; use one such as `cycles`"),
-                false => "this host has no PMU that records branches (most virtual machines hide it); \
-                          leave out -b, -j and `--call-graph lbr`".into(),
+                true => format!(
+                    "`{name}` is not an event of the CPU's PMU, so it records no branches; use \
+                     one such as `cycles`"
+                ),
+                false => "this host has no PMU that records branches (most virtual machines hide \
+                          it); leave out -b, -j and `--call-graph lbr`"
+                    .into(),
             })
         })?;
         let (unit, refused) = match host.branch_unit {
@@ -102,7 +110,8 @@ impl<'a> Planner<'a> {
             B::SPELLINGS.iter().find(|(_, bit)| (filter & refused).contains(*bit))
         {
             return Err(refuse(format!(
-                "{unit} has no branch filter `{kind}`; leave it out, and use --call-graph fp for stacks"
+                "{unit} has no branch filter `{kind}`; leave it out, and use --call-graph fp for \
+                 stacks"
             )));
         }
         let depth: u64 = pmu.caps.get("branches").and_then(|depth| depth.parse().ok()).unwrap_or(0);
@@ -111,7 +120,8 @@ impl<'a> Planner<'a> {
             && matches!(member.attr.rate, Rate::Period(period) if period > depth);
         match host.branch_unit {
             BranchUnit::AmdBrs if !suits_brs => Err(refuse(format!(
-                "AMD's BRS records branches only for event 0xc4 at a fixed period above {depth}; use -e rc4 -c {TAKEN_BRANCHES_PERIOD}"
+                "AMD's BRS records branches only for event 0xc4 at a fixed period above {depth}; \
+                 use -e rc4 -c {TAKEN_BRANCHES_PERIOD}"
             ))),
             BranchUnit::ArmBrbe if member.attr.flags.contains(AttrFlags::EXCLUDE_HOST) => Err(
                 refuse("Arm's BRBE records no branches of guests; leave out the modifier G".into()),
@@ -129,17 +139,23 @@ fn check_counters(group: &Group, flagged: &[&Member], pmu: &Pmu) -> Result<(), S
     let beyond_umask =
         |member: &&&Member| member.attr.pmu == pmu.kind && member.attr.config[0] > 0xffff;
     if filters().next().is_some_and(|leader| (B::PRIVILEGES | B::COUNTERS).contains(leader)) {
-        Err("branch counters ride on the branches of the group's leader, which records none; use -j any,counter, or give the leader branch_type=any".into())
+        Err("branch counters ride on the branches of the group's leader, which records none; use \
+             -j any,counter, or give the leader branch_type=any"
+            .into())
     } else if filters().any(|filter| filter.contains(B::CALL_STACK)) {
-        Err("branch counters cannot be combined with call stacks from branches; use --call-graph fp".into())
+        Err("branch counters cannot be combined with call stacks from branches; use --call-graph \
+             fp"
+        .into())
     } else if flagged.len() > slots {
         Err(format!(
-            "{} members ask for a branch counter and the PMU has {slots}; give branch_type=counter to fewer",
+            "{} members ask for a branch counter and the PMU has {slots}; give \
+             branch_type=counter to fewer",
             flagged.len()
         ))
     } else if let Some(member) = flagged.iter().find(beyond_umask) {
         Err(format!(
-            "a branch counter takes only an event and a umask, and `{}` sets more; leave its other terms out",
+            "a branch counter takes only an event and a umask, and `{}` sets more; leave its \
+             other terms out",
             member.name
         ))
     } else {

@@ -87,10 +87,14 @@ impl Planner<'_> {
         }
         if self.groups.len() == before {
             let names: Vec<_> = group.members.iter().map(|event| event.name.as_str()).collect();
-            return Err(Cause::Precondition.at("spec.events", format!(
-                "no online CPU has one PMU that counts {}; put events of different PMUs in different groups",
-                names.join(" and ")
-            )));
+            return Err(Cause::Precondition.at(
+                "spec.events",
+                format!(
+                    "no online CPU has one PMU that counts {}; put events of different PMUs in \
+                     different groups",
+                    names.join(" and ")
+                ),
+            ));
         }
         Ok(())
     }
@@ -186,9 +190,13 @@ impl Planner<'_> {
             }
             rate => return Ok(rate),
         };
-        Err(Cause::Precondition.at(field, format!(
-            "{cause} is above the kernel's maximum rate (kernel.perf_event_max_sample_rate is {most}); use {remedy}"
-        )))
+        Err(Cause::Precondition.at(
+            field,
+            format!(
+                "{cause} is above the kernel's maximum rate (kernel.perf_event_max_sample_rate is \
+                 {most}); use {remedy}"
+            ),
+        ))
     }
 
     /// Records that share a ring must say which event wrote them.

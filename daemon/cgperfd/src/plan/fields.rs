@@ -88,7 +88,8 @@ impl Planner<'_> {
             && !features.page_sizes
             || fields.contains(F::WEIGHT_STRUCT) && !features.weight_parts;
         if too_new && self.context.host.privileges.profile {
-            let message = "this kernel samples neither page sizes nor parts of a weight; use Linux 5.12 or later";
+            let message = "this kernel samples neither page sizes nor parts of a weight; use \
+                           Linux 5.12 or later";
             return Err(Cause::Precondition.at("spec", message));
         }
         let members = self.groups.iter_mut().flat_map(|group| &mut group.members);

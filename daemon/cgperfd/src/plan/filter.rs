@@ -74,19 +74,22 @@ impl Planner<'_> {
                 (FilterPlace::Daemon, Some(format!("The filter runs in the daemon: {obstacle}.")))
             }
             (FilterPlace::Unspecified, None) if reads_group => {
-                let why = "The filter runs in the daemon, so that the counts of rejected samples go to \
-                           [filtered] and not to the next sample that is kept.";
+                let why = "The filter runs in the daemon, so that the counts of rejected samples \
+                           go to [filtered] and not to the next sample that is kept.";
                 (FilterPlace::Daemon, Some(why.into()))
             }
             (_, None) => {
-                let why = "With the filter in the kernel, the counts of a rejected sample are part of \
-                           the thread's next sample that is kept.";
+                let why = "With the filter in the kernel, the counts of a rejected sample are \
+                           part of the thread's next sample that is kept.";
                 (FilterPlace::Kernel, reads_group.then(|| why.into()))
             }
         };
         self.notes.extend(note);
         if place == FilterPlace::Daemon && filter.needs_credentials() {
-            self.note("uid and gid are read from /proc after the sample, so a change of user shows a little early.");
+            self.note(
+                "uid and gid are read from /proc after the sample, so a change of user shows a \
+                 little early.",
+            );
         }
         Ok(place)
     }

@@ -213,8 +213,8 @@ fn check_privileges(host: &Host) -> Result<(), Error> {
         Cause::Privilege.at(
             "",
             format!(
-                "the daemon may not profile a cgroup: kernel.perf_event_paranoid is {level} and it \
-             lacks {needed}; run it as root, or grant it that capability"
+                "the daemon may not profile a cgroup: kernel.perf_event_paranoid is {level} and \
+                 it lacks {needed}; run it as root, or grant it that capability"
             ),
         )
     })

@@ -30,7 +30,8 @@ impl Planner<'_> {
             (
                 self.schema.events.len() > 1 || spec.counting,
                 "spec.events",
-                "`off-cpu` must be a sampling session's only event; start another session for the others",
+                "`off-cpu` must be a sampling session's only event; start another session for the \
+                 others",
             ),
             (
                 spec.frequency.or(spec.period).is_some(),
@@ -59,11 +60,17 @@ impl Planner<'_> {
             .events
             .iter_mut()
             .for_each(|event| (event.is_time, event.generic_name) = (true, String::new()));
-        self.note("A thread is timed from its first switch in the session, so one that slept throughout is missing.");
+        self.note(
+            "A thread is timed from its first switch in the session, so one that slept throughout \
+             is missing.",
+        );
 
         if self.context.host.has_own_pid_namespace {
             // The tracepoint tells who was woken by the host's numbers.
-            self.note("Outside the host's pid namespace, the wait for a CPU after a wake-up counts as sleeping.");
+            self.note(
+                "Outside the host's pid namespace, the wait for a CPU after a wake-up counts as \
+                 sleeping.",
+            );
             return Ok(vec![OffCpuRole::Leaves]);
         }
         let format = self
@@ -75,7 +82,10 @@ impl Planner<'_> {
         let Some((id, field)) = format.and_then(|format| {
             Some((format.id, format.fields.into_iter().find(|field| field.name == "pid")?))
         }) else {
-            self.note("Without tracefs, the wait for a CPU after a wake-up counts as sleeping; mount it at /sys/kernel/tracing and restart cgperfd.");
+            self.note(
+                "Without tracefs, the wait for a CPU after a wake-up counts as sleeping; mount it \
+                 at /sys/kernel/tracing and restart cgperfd.",
+            );
             return Ok(vec![OffCpuRole::Leaves]);
         };
         let mut reader = self.tracepoint_reader(id, "sched:sched_wakeup");

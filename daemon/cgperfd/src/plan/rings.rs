@@ -105,7 +105,8 @@ impl Planner<'_> {
         let most = self.context.host.max_descriptors;
         if descriptors > most {
             let message = format!(
-                "the session needs {descriptors} descriptors and the daemon may have {most}; raise its LimitNOFILE, or name fewer events"
+                "the session needs {descriptors} descriptors and the daemon may have {most}; \
+                 raise its LimitNOFILE, or name fewer events"
             );
             return Err(Cause::Limit.at("spec.events", message));
         }
@@ -154,7 +155,8 @@ impl Planner<'_> {
         let (total, limit) = (ByteSize(wanted * rings), self.context.limits.ring_memory);
         if self.spec.ring_bytes.is_some() && total > limit {
             let message = format!(
-                "{rings} rings of that size take {total} and limits.ring_memory is {limit}; ask for less, or raise the limit"
+                "{rings} rings of that size take {total} and limits.ring_memory is {limit}; ask \
+                 for less, or raise the limit"
             );
             return Err(Cause::Limit.at("spec.ring_bytes", message));
         }
@@ -171,7 +173,8 @@ impl Planner<'_> {
         let (free, remedy) = (ByteSize(free), "raise its LimitMEMLOCK or grant it CAP_IPC_LOCK");
         if self.spec.ring_bytes.is_some() || fitting < SMALLEST_RING.max(least) {
             let message = format!(
-                "the rings need {total} of locked memory and the daemon may lock only {free} more; {remedy}"
+                "the rings need {total} of locked memory and the daemon may lock only {free} \
+                 more; {remedy}"
             );
             return Err(Cause::Limit.at("spec.ring_bytes", message));
         }

@@ -45,7 +45,10 @@ impl Planner<'_> {
         if pmus.iter().any(Pmu::is_spe) {
             Ok("arm_spe/load_filter=1,store_filter=1,jitter=1,name=memory-accesses/")
         } else if pmus.iter().any(|pmu| pmu.name == "ibs_op") {
-            self.note("IBS samples every kind of operation; --filter 'mem_op == load || mem_op == store' keeps just the accesses.");
+            self.note(
+                "IBS samples every kind of operation; --filter 'mem_op == load || mem_op == \
+                 store' keeps just the accesses.",
+            );
             Ok("ibs_op/name=memory-accesses/")
         } else if has_alias("mem-loads-aux") {
             Ok("{mem-loads-aux,mem-loads/ldlat=30,name=mem-loads/P},mem-stores:P")
@@ -56,8 +59,9 @@ impl Planner<'_> {
                 "mem-loads/ldlat=30,name=mem-loads/P"
             })
         } else {
-            let message = "this host has none of Arm SPE, Intel PEBS and AMD IBS, which sample memory accesses \
-                (most cloud VMs don't expose them); use `-e minor-faults -d` for data addresses, or a bare-metal host";
+            let message = "this host has none of Arm SPE, Intel PEBS and AMD IBS, which sample \
+                           memory accesses (most cloud VMs don't expose them); use `-e \
+                           minor-faults -d` for data addresses, or a bare-metal host";
             Err(Cause::Precondition.at("spec.events", message))
         }
     }
@@ -93,12 +97,14 @@ impl Planner<'_> {
             (
                 has_extras,
                 "spec",
-                "an SPE record has no page sizes, registers, stack or transaction flags; leave them out",
+                "an SPE record has no page sizes, registers, stack or transaction flags; leave \
+                 them out",
             ),
             (
                 spec.filter_in() == FilterPlace::Kernel,
                 "spec.filter_in",
-                "SPE's records never meet a BPF program; use its own terms, such as load_filter and min_latency, or --filter-in daemon",
+                "SPE's records never meet a BPF program; use its own terms, such as load_filter \
+                 and min_latency, or --filter-in daemon",
             ),
         ];
         mistakes
@@ -115,10 +121,22 @@ impl Planner<'_> {
             .fold(PERIOD_STEP, u64::max);
         let most = (1 << 32) - PERIOD_STEP;
         let Rate::Period(asked) = self.groups[0].members[0].attr.rate else {
-            return Err(Cause::Invalid.at("spec.frequency", format!("SPE has no frequency, only a period in operations; use -c {DEFAULT_PERIOD} or the like")));
+            return Err(Cause::Invalid.at(
+                "spec.frequency",
+                format!(
+                    "SPE has no frequency, only a period in operations; use -c {DEFAULT_PERIOD} \
+                     or the like"
+                ),
+            ));
         };
         if !(least..=most).contains(&asked) {
-            return Err(Cause::Precondition.at("spec.period", format!("this SPE cannot sample every {asked} operations; give -c from {least} to {most}")));
+            return Err(Cause::Precondition.at(
+                "spec.period",
+                format!(
+                    "this SPE cannot sample every {asked} operations; give -c from {least} to \
+                     {most}"
+                ),
+            ));
         }
         let period = asked - asked % PERIOD_STEP;
         if period != asked {

@@ -17,10 +17,13 @@ pub fn check_name(name: &str) -> Result<(), Error> {
     (starts_well && name.len() <= MAX_NAME_BYTES && name.chars().all(allowed))
         .then_some(())
         .ok_or_else(|| {
-            Cause::Invalid.at("name", format!(
-            "`{name}` cannot name a session; use up to {MAX_NAME_BYTES} letters, digits, `.`, `_` \
-             and `-`, starting with a letter or a digit"
-        ))
+            Cause::Invalid.at(
+                "name",
+                format!(
+                    "`{name}` cannot name a session; use up to {MAX_NAME_BYTES} letters, digits, \
+                     `.`, `_` and `-`, starting with a letter or a digit"
+                ),
+            )
         })
 }
 
@@ -138,8 +141,8 @@ pub(super) fn check(spec: &SessionSpec) -> Result<(), Error> {
         ..SessionSpec::default()
     };
     if spec.counting && *spec != for_counting {
-        let message = "a counting session takes no samples, so a rate, a filter, stacks and sample \
-                       fields mean nothing to it; leave them out";
+        let message = "a counting session takes no samples, so a rate, a filter, stacks and \
+                       sample fields mean nothing to it; leave them out";
         return Err(Cause::Invalid.at("spec.counting", message));
     }
     Ok(())

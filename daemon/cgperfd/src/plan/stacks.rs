@@ -54,7 +54,10 @@ impl Planner<'_> {
 
     /// The largest copy that can be unwound at this rate, or why none can.
     fn affordable_copy(&self, rate: Option<u64>) -> Result<u32, &'static str> {
-        let rate = rate.ok_or("such an event can come too fast to unwind; for code without frame pointers, use --call-graph dwarf with a period such as -c 101")?;
+        let rate = rate.ok_or(
+            "such an event can come too fast to unwind; for code without frame pointers, use \
+             --call-graph dwarf with a period such as -c 101",
+        )?;
         if rate <= CHEAP_RATE {
             return Ok(COPY_BYTES);
         }
@@ -64,14 +67,16 @@ impl Planner<'_> {
         // One thread unwinds all of a session's stacks.
         let allowed_cpus = self.context.limits.cpu.map_or(1.0, |cpus| cpus.min(1.0));
         if UNWIND_TIME.as_secs_f64() * rate as f64 * self.target_cpus() > allowed_cpus {
-            return Err(
-                "unwinding at this rate on all of the target's CPUs would take more than one CPU or limits.cpu",
-            );
+            return Err("unwinding at this rate on all of the target's CPUs would take more than \
+                        one CPU or limits.cpu");
         }
         let room = self.largest_ring() as f64 / (RING_TIME.as_secs_f64() * rate as f64);
         let fitting =
             [COPY_BYTES].into_iter().chain(SMALLER_COPIES).find(|&bytes| f64::from(bytes) <= room);
-        fitting.ok_or("the rings, which limits.ring_memory bounds, could not hold copies of stacks at this rate")
+        fitting.ok_or(
+            "the rings, which limits.ring_memory bounds, could not hold copies of stacks at this \
+             rate",
+        )
     }
 
     pub(super) fn add_unwinding(&mut self) {

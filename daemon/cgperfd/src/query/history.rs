@@ -30,8 +30,16 @@ impl<'a> HistoryReader<'a> {
         let writes = |session: &Arc<Session>| session.published().services.is_some();
         match (sessions.env.history.contents().contains_key(name), session) {
             (false, None) => Err(sessions.no_such_session(caller, name)),
-            (false, Some(session)) if !writes(&session) => Err(Cause::Precondition.at("since_unix_ns", format!("the session `{name}` has no history; leave out the times, or start one with --history"))),
-            (_, session) => Ok(Self { name: name.to_owned(), context, session: session.filter(writes) }),
+            (false, Some(session)) if !writes(&session) => Err(Cause::Precondition.at(
+                "since_unix_ns",
+                format!(
+                    "the session `{name}` has no history; leave out the times, or start one with \
+                     --history"
+                ),
+            )),
+            (_, session) => {
+                Ok(Self { name: name.to_owned(), context, session: session.filter(writes) })
+            }
         }
     }
 
@@ -68,7 +76,11 @@ impl<'a> HistoryReader<'a> {
     fn ask_disk<T: Send + 'static>(&self, read: impl FnOnce() -> T + Send + 'static) -> Option<T> {
         let outcome = io_pool::call(Resource::StateDirectory, read);
         if outcome.is_err() {
-            self.context.turn.fail(Cause::Unavailable.at("", "the state directory does not answer, so the history cannot be read; check the disk that holds it"));
+            self.context.turn.fail(Cause::Unavailable.at(
+                "",
+                "the state directory does not answer, so the history cannot be read; check the \
+                 disk that holds it",
+            ));
         }
         outcome.ok()
     }
@@ -198,9 +210,18 @@ impl<'a> HistoryReader<'a> {
         let is_live_key = |session: &Arc<Session>| {
             parse_keys(&question.by, &session.published().session.keys).is_ok()
         };
-        let keys = parse_keys(&question.by, &known).map_err(|error| match self.session.as_ref().is_some_and(is_live_key) {
-            true => Cause::Invalid.at("by", format!("the history keeps only the keys {}; for others use `perfctl top` or `perfctl record`", known.join(", "))),
-            false => error,
+        let keys = parse_keys(&question.by, &known).map_err(|error| {
+            match self.session.as_ref().is_some_and(is_live_key) {
+                true => Cause::Invalid.at(
+                    "by",
+                    format!(
+                        "the history keeps only the keys {}; for others use `perfctl top` or \
+                         `perfctl record`",
+                        known.join(", ")
+                    ),
+                ),
+                false => error,
+            }
         })?;
         let (table, session) = self.summarize(
             span,

@@ -133,11 +133,19 @@ fn describe(table: &Table, session: &mut api::Session, is_part: bool) {
     it.counted.clear();
     it.streams.clear();
     if remarks.unselectable > 0 {
-        session.notes.push(format!("Up to {} of its samples are missing, having been folded into [other] with those of others. Raise limits.session_memory.", remarks.unselectable));
+        session.notes.push(format!(
+            "Up to {} of its samples are missing, having been folded into [other] with those of \
+             others. Raise limits.session_memory.",
+            remarks.unselectable
+        ));
     }
     let losses =
         [it.lost, it.source_lost, it.filtered, it.pmu_throttled, it.undecided, it.history_dropped];
     if losses.iter().any(|&count| count > 0) {
-        session.notes.push("Samples that were lost or left out are counted for the whole session, since it is not known whose they were.".into());
+        session.notes.push(
+            "Samples that were lost or left out are counted for the whole session, since it is \
+             not known whose they were."
+                .into(),
+        );
     }
 }

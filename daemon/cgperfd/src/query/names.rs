@@ -39,7 +39,8 @@ pub fn name_of(sessions: &Sessions, typed: &str) -> Result<String, Error> {
     if !typed.trim().is_empty() {
         return Ok(typed.trim().to_owned());
     }
-    let message = "the daemon has no always-on session; name a session, use `perfctl record`, or start cgperfd with the shipped config and see its log";
+    let message = "the daemon has no always-on session; name a session, use `perfctl record`, or \
+                   start cgperfd with the shipped config and see its log";
     always_on(sessions).ok_or_else(|| Cause::Precondition.at("name", message))
 }
 

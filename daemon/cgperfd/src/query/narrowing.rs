@@ -31,7 +31,13 @@ impl Selection {
     pub fn check_has_no_task(&self, why: &str) -> Result<(), Error> {
         let field = if self.process.is_some() { "process" } else { "thread" };
         let error = || {
-            Cause::Precondition.at(field, format!("{why}; use --cgroup-of for its whole cgroup, or `perfctl record -p` or `perfctl stat -p` for it alone"))
+            Cause::Precondition.at(
+                field,
+                format!(
+                    "{why}; use --cgroup-of for its whole cgroup, or `perfctl record -p` or \
+                     `perfctl stat -p` for it alone"
+                ),
+            )
         };
         (self.process.is_none() && self.thread.is_none()).then_some(()).ok_or_else(error)
     }
@@ -107,7 +113,11 @@ impl Narrowing {
         }
         let selects = selection.into_test(sessions.env.catalog.clone());
         if wanted.keys.contains(&Key::SPE_EVENT) && selects.is_some() {
-            return Err(Cause::Invalid.at("target", "a record counts under several SPE events, so a part has no total; use --by cgroup,spe_event without a target"));
+            return Err(Cause::Invalid.at(
+                "target",
+                "a record counts under several SPE events, so a part has no total; use --by \
+                 cgroup,spe_event without a target",
+            ));
         }
         Ok(Self {
             asked: Query { keys, selects, ..wanted.clone() },

@@ -142,7 +142,11 @@ pub fn answer(
         if table.rows.is_empty() {
             targets.check_exists(caller, &request.target)?;
             if session.elapsed_ns > 0 {
-                session.notes.push("It has no samples in that time. `perfctl record --preset off-cpu` shows what a service waits for.".into());
+                session.notes.push(
+                    "It has no samples in that time. `perfctl record --preset off-cpu` shows what \
+                     a service waits for."
+                        .into(),
+                );
             }
         }
         session.cgroup = request.target.trim().to_owned();

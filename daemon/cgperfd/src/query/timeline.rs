@@ -67,7 +67,13 @@ impl Timeline {
 
     pub fn largest_first(self) -> Result<Vec<(Labels, Steps)>, Error> {
         if self.points > MAX_POINTS {
-            return Err(Cause::Limit.at("", format!("the answer would have over {MAX_POINTS} points; choose a longer step, or fewer series")));
+            return Err(Cause::Limit.at(
+                "",
+                format!(
+                    "the answer would have over {MAX_POINTS} points; choose a longer step, or \
+                     fewer series"
+                ),
+            ));
         }
         let mut series: Vec<_> = self.series.into_iter().collect();
         series

@@ -111,7 +111,13 @@ impl Turn {
         let held = self.progress.lock().memory.bytes();
         let mut state = state.lock();
         if state.waiting.len() >= MAX_WAITING {
-            return self.fail(Cause::Limit.at("", format!("{MAX_WAITING} large queries are waiting already; try again later, or ask for a shorter range")));
+            return self.fail(Cause::Limit.at(
+                "",
+                format!(
+                    "{MAX_WAITING} large queries are waiting already; try again later, or ask for \
+                     a shorter range"
+                ),
+            ));
         }
         let ticket = state.next_ticket;
         state.next_ticket += 1;
@@ -153,7 +159,13 @@ impl Turn {
             drop(progress);
             if Instant::now() >= deadline {
                 let limit = ByteSize(budget.limits().whole as u64);
-                return self.fail(Cause::Limit.at("", format!("other queries have all that they may of limits.memory, which is {limit}; try again later, or raise the limit")));
+                return self.fail(Cause::Limit.at(
+                    "",
+                    format!(
+                        "other queries have all that they may of limits.memory, which is {limit}; \
+                         try again later, or raise the limit"
+                    ),
+                ));
             }
             state.idle_bytes += held;
             has_changed.wait_for(&mut state, WAIT_STEP);

@@ -97,7 +97,11 @@ pub fn import(
             .map(|damage| format!("Only what came before the damage was read, as {damage}.")),
     );
     if played.has_traces {
-        notes.push("The file has hardware traces other than Arm SPE, such as Intel PT, which were not decoded.".into());
+        notes.push(
+            "The file has hardware traces other than Arm SPE, such as Intel PT, which were not \
+             decoded."
+                .into(),
+        );
     }
     if source.has_unreadable_counters() {
         notes.push(

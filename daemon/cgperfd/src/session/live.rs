@@ -236,7 +236,11 @@ impl Live {
         let mut notes = self.plan.notes.clone();
         notes.extend(self.definition.slowdown_note());
         if accounting.undecided > 0 && !self.definition.target.reach.hierarchy.is_whole() {
-            notes.push("Samples of cgroups outside the daemon's cgroup namespace count as undecided. Run it in the host's to see those.".into());
+            notes.push(
+                "Samples of cgroups outside the daemon's cgroup namespace count as undecided. Run \
+                 it in the host's to see those."
+                    .into(),
+            );
         }
         accounting.not_counted.clear();
         let counted = self.counted(sums);
@@ -253,7 +257,10 @@ impl Live {
                 continue;
             }
             if total.evicted {
-                notes.push(format!("`{name}` lost its place on some CPU's PMU and counts there no more; free some counters, and start again."));
+                notes.push(format!(
+                    "`{name}` lost its place on some CPU's PMU and counts there no more; free \
+                     some counters, and start again."
+                ));
             }
             if self.plan.schema.is_read(index) {
                 accounting

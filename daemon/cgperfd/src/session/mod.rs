@@ -122,13 +122,15 @@ impl Session {
         let busy = self.progress.busy_since.lock().map(|since| since.elapsed());
         if let Some(time) = busy.filter(|time| *time >= LONGEST_ROUND) {
             return Some(format!(
-                "It has made no progress for {} s, so its numbers are that old. Lower its rate, or see the daemon's log.",
+                "It has made no progress for {} s, so its numbers are that old. Lower its rate, \
+                 or see the daemon's log.",
                 time.as_secs()
             ));
         }
         let time = self.history.as_ref()?.stall()?;
         Some(format!(
-            "Its history has made no progress for {} s, and windows wait in memory. Check the disk that holds the state directory.",
+            "Its history has made no progress for {} s, and windows wait in memory. Check the \
+             disk that holds the state directory.",
             time.as_secs()
         ))
     }

@@ -24,7 +24,14 @@ const REPLAY_QUEUE_BYTES: usize = 4 << 20;
 impl Session {
     fn too_many_streams(&self) -> Error {
         let most = self.config.limits.streams_per_session;
-        Cause::Limit.at("name", format!("the session `{}` has {most} streams; close one, or raise limits.streams_per_session", self.name))
+        Cause::Limit.at(
+            "name",
+            format!(
+                "the session `{}` has {most} streams; close one, or raise \
+                 limits.streams_per_session",
+                self.name
+            ),
+        )
     }
 
     /// For aggregates, a replay or an export, which count for as long as the result is held.
@@ -40,7 +47,8 @@ impl Session {
         };
         let message = || {
             format!(
-                "the session `{}` {state} no samples; use `perfctl report`, or start one with --keep-samples",
+                "the session `{}` {state} no samples; use `perfctl report`, or start one with \
+                 --keep-samples",
                 self.name
             )
         };

@@ -73,7 +73,13 @@ pub fn check_limits(needed: &Footprint, taken: &Footprint, limits: &Limits) -> R
     for Demand { key, needed, taken, most, show } in demands {
         if needed > 0 && needed.saturating_add(taken) > most {
             let [needed, taken, most] = [needed, taken, most].map(show);
-            return Err(Cause::Limit.at("", format!("the session needs {needed}, others have {taken}, and limits.{key} is {most}; ask for less, stop a session, or raise the limit")));
+            return Err(Cause::Limit.at(
+                "",
+                format!(
+                    "the session needs {needed}, others have {taken}, and limits.{key} is {most}; \
+                     ask for less, stop a session, or raise the limit"
+                ),
+            ));
         }
     }
     Ok(())
@@ -88,7 +94,13 @@ pub fn check_room_for_rings(
     if needed.locked_bytes > room {
         let [needed, room, most] =
             [needed.locked_bytes, room, budget.limits().whole as u64].map(ByteSize);
-        return Err(Cause::Limit.at("", format!("the session's rings need {needed}, and limits.memory, which is {most}, has room for {room}; ask for less, remove a session, or raise the limit")));
+        return Err(Cause::Limit.at(
+            "",
+            format!(
+                "the session's rings need {needed}, and limits.memory, which is {most}, has room \
+                 for {room}; ask for less, remove a session, or raise the limit"
+            ),
+        ));
     }
     Ok(())
 }
@@ -96,7 +108,13 @@ pub fn check_room_for_rings(
 pub fn check_room_for_sums(budget: &Budget, priority: Priority) -> Result<(), Error> {
     if budget.room(Use::Sums, priority) < LEAST_ROOM_FOR_SUMS {
         let limit = budget.limit_on_sums(priority);
-        return Err(Cause::Limit.at("", format!("the sessions' sums have all that they may of {limit}; remove one with `perfctl rm`, or raise the limit")));
+        return Err(Cause::Limit.at(
+            "",
+            format!(
+                "the sessions' sums have all that they may of {limit}; remove one with `perfctl \
+                 rm`, or raise the limit"
+            ),
+        ));
     }
     Ok(())
 }
@@ -107,7 +125,14 @@ pub fn check_spe_is_free(rivals: &[usize], sessions: &[Arc<Session>]) -> Result<
         let published = session.published();
         if published.footprint.is_some_and(|it| rivals.contains(&it.source)) {
             let (name, events) = (&session.name, published.session.events.join(","));
-            return Err(Cause::Precondition.at("spec.events", format!("a CPU's SPE has one owner, and the session `{name}` holds it with other settings ({events}); stop that one, or ask for the same terms, period and ring size")));
+            return Err(Cause::Precondition.at(
+                "spec.events",
+                format!(
+                    "a CPU's SPE has one owner, and the session `{name}` holds it with other \
+                     settings ({events}); stop that one, or ask for the same terms, period and \
+                     ring size"
+                ),
+            ));
         }
     }
     Ok(())
@@ -135,7 +160,8 @@ mod tests {
         let limits = Limits { sample_rate: 1000, ..Limits::default() };
         assert!(check_limits(&footprint(0, 400), &footprint(0, 600), &limits).is_ok());
         let error = check_limits(&footprint(0, 401), &footprint(0, 600), &limits).unwrap_err();
-        let expected = "needs 401 samples a second, others have 600 samples a second, and limits.sample_rate is 1000";
+        let expected = "needs 401 samples a second, others have 600 samples a second, and \
+                        limits.sample_rate is 1000";
         assert!(error.message.contains(expected), "{error}");
         // One that takes no samples cannot make a lowered limit any worse.
         assert!(check_limits(&footprint(0, 0), &footprint(0, 5000), &limits).is_ok());

@@ -55,7 +55,11 @@ impl Sessions {
         let mut spec = spec.clone();
         if matches!(target.part, Part::Selected(_)) {
             if !matches!(spec.attach(), Attach::Unspecified | Attach::Shared) {
-                return Err(Cause::Invalid.at("spec.attach", "those labels can match many cgroups, which only shared events cover; leave out --attach"));
+                return Err(Cause::Invalid.at(
+                    "spec.attach",
+                    "those labels can match many cgroups, which only shared events cover; leave \
+                     out --attach",
+                ));
             }
             spec.attach = Attach::Shared.into();
         }

@@ -48,13 +48,15 @@ impl SessionTable {
         }
         if state.by_name.contains_key(wanted) {
             let message = format!(
-                "there is already a session `{wanted}`, with another spec; choose another name, or `perfctl rm {wanted}`"
+                "there is already a session `{wanted}`, with another spec; choose another name, \
+                 or `perfctl rm {wanted}`"
             );
             return Err(Cause::Exists.at("name", message));
         }
         if state.by_name.len() >= most {
             let message = format!(
-                "the daemon has {most} sessions; remove one with `perfctl rm`, or raise limits.sessions"
+                "the daemon has {most} sessions; remove one with `perfctl rm`, or raise \
+                 limits.sessions"
             );
             return Err(Cause::Limit.at("", message));
         }

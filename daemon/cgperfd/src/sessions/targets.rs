@@ -119,7 +119,11 @@ impl Targets<'_> {
             .filter(|_| is_named)
             .unwrap_or_else(CgroupPath::root);
         if !caller.covers(&home) {
-            return Err(Cause::Privilege.at(field, "those labels could match any cgroup of the host, and you are confined to some; name one pod, container, unit or path"));
+            return Err(Cause::Privilege.at(
+                field,
+                "those labels could match any cgroup of the host, and you are confined to some; \
+                 name one pod, container, unit or path",
+            ));
         }
         let membership =
             Membership { catalog: self.0.catalog.clone(), selector, obeys_exclusions: false };
@@ -134,13 +138,23 @@ impl Targets<'_> {
 
     pub(super) fn resolve(&self, caller: &Caller, spec: &SessionSpec) -> Result<Target, Error> {
         match (spec.cgroup.trim(), spec.pid, spec.process, spec.thread) {
-("", Some(pid), None, None) => whole(path_of(caller, "", Some(pid), "spec.pid")?, "spec.pid"),
-("", None, Some(pid), None) => task_target(caller, pid, true),
-("", None, None, Some(tid)) => task_target(caller, tid, false),
-(typed, None, None, None) if cgperf_proto::text::is_labels(typed) => self.labelled_target(caller, typed),
-(typed, None, None, None) if !typed.is_empty() => whole(path_of(caller, typed, None, "spec.cgroup")?, "spec.cgroup"),
-_ => Err(Cause::Invalid.at(if spec.pid.is_some() { "spec.pid" } else { "spec.cgroup" }, "a session needs one target; give either a cgroup, such as /system.slice, or labels, a process or a thread")),
-}
+            ("", Some(pid), None, None) => {
+                whole(path_of(caller, "", Some(pid), "spec.pid")?, "spec.pid")
+            }
+            ("", None, Some(pid), None) => task_target(caller, pid, true),
+            ("", None, None, Some(tid)) => task_target(caller, tid, false),
+            (typed, None, None, None) if cgperf_proto::text::is_labels(typed) => {
+                self.labelled_target(caller, typed)
+            }
+            (typed, None, None, None) if !typed.is_empty() => {
+                whole(path_of(caller, typed, None, "spec.cgroup")?, "spec.cgroup")
+            }
+            _ => Err(Cause::Invalid.at(
+                if spec.pid.is_some() { "spec.pid" } else { "spec.cgroup" },
+                "a session needs one target; give either a cgroup, such as /system.slice, or \
+                 labels, a process or a thread",
+            )),
+        }
     }
 
     /// For a query, whose cgroups need not exist any more. An empty target is all that the caller may see.

@@ -55,7 +55,8 @@ impl Bpf {
         match KernelFilter::load(&layout, &filter, &[], [&Attr::default()]) {
             Ok(_) => Ok(layout),
             Err(error) => Err(format!(
-                "the daemon cannot load a BPF program, which needs CAP_BPF and CAP_PERFMON: {error}"
+                "the daemon cannot load a BPF program, which needs CAP_BPF and CAP_PERFMON: \
+                 {error}"
             )),
         }
     }

@@ -25,7 +25,12 @@ impl Definition {
 
     pub fn slowdown_note(&self) -> Option<String> {
         let factor = self.slowdown;
-        (factor > 1).then(|| format!("To keep within limits.cpu, it samples at 1/{factor} of the rate asked for. Sums of events stay right; counts of samples do not compare."))
+        (factor > 1).then(|| {
+            format!(
+                "To keep within limits.cpu, it samples at 1/{factor} of the rate asked for. Sums \
+                 of events stay right; counts of samples do not compare."
+            )
+        })
     }
 }
 

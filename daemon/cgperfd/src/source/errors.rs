@@ -38,7 +38,8 @@ impl OpenError {
             }
             Some(Errno::TOOBIG) => (
                 Cause::Precondition,
-                "the kernel is too old for one of its terms or the group is too large, so ask for less",
+                "the kernel is too old for one of its terms or the group is too large, so ask for \
+                 less",
             ),
             _ if unsupported && attr.fields.contains(SampleFields::BRANCH_STACK) => {
                 (Cause::Precondition, "the PMU cannot record these branches with it, so try -j any")
@@ -79,16 +80,30 @@ pub(super) fn of_ring(error: io::Error) -> Error {
 pub(super) fn of_cgroup(cgroup: &Cgroup, error: io::Error) -> Error {
     let (path, root) = (&cgroup.path, cgroup.hierarchy.mount().directory.display());
     match Errno::from_io_error(&error) {
-        Some(Errno::NOENT) if cgroup.is_removed() => Cause::NotFound.at("spec.cgroup", format!("the cgroup {path} has just been removed; choose another")),
-        Some(Errno::NOENT) => Cause::Precondition.at("spec.cgroup", format!(
-            "the cgroup {path} takes no perf events until its hierarchy has a controller enabled; \
-             run `echo +pids > {root}/cgroup.subtree_control`"
-        )),
+        Some(Errno::NOENT) if cgroup.is_removed() => Cause::NotFound
+            .at("spec.cgroup", format!("the cgroup {path} has just been removed; choose another")),
+        Some(Errno::NOENT) => Cause::Precondition.at(
+            "spec.cgroup",
+            format!(
+                "the cgroup {path} takes no perf events until its hierarchy has a controller \
+                 enabled; run `echo +pids > {root}/cgroup.subtree_control`"
+            ),
+        ),
         Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM) => Error::out_of_resources(error),
-        Some(Errno::ACCESS | Errno::PERM) => Cause::Privilege.at("", format!(
-            "the kernel forbids perf events here: {error}; grant the daemon CAP_PERFMON, and allow perf_event_open in its seccomp profile"
-        )),
-        _ => Cause::Precondition.at("spec.cgroup", format!("the kernel will not watch the cgroup {path}: {error}; use a kernel with CONFIG_CGROUP_PERF")),
+        Some(Errno::ACCESS | Errno::PERM) => Cause::Privilege.at(
+            "",
+            format!(
+                "the kernel forbids perf events here: {error}; grant the daemon CAP_PERFMON, and \
+                 allow perf_event_open in its seccomp profile"
+            ),
+        ),
+        _ => Cause::Precondition.at(
+            "spec.cgroup",
+            format!(
+                "the kernel will not watch the cgroup {path}: {error}; use a kernel with \
+                 CONFIG_CGROUP_PERF"
+            ),
+        ),
     }
 }
 

@@ -83,7 +83,9 @@ fn map_trace(tracer: &Member, cpu: CpuId, bytes: usize) -> Result<CpuRing, Error
         .and_then(|records| AuxRing::map(records, bytes))
         .map_err(errors::of_ring)?;
     if ring.clock().is_none() {
-        let message = "this kernel does not say how SPE's timestamps relate to its clock, so records could not be told apart by cgroup; use Linux 5.10 or later, with the architected timer as its clock";
+        let message = "this kernel does not say how SPE's timestamps relate to its clock, so \
+                       records could not be told apart by cgroup; use Linux 5.10 or later, with \
+                       the architected timer as its clock";
         return Err(Cause::Precondition.at("spec.events", message));
     }
     Ok(CpuRing::Traced(Box::new(TracedCpu::new(cpu, ring, &attr))))

@@ -185,7 +185,8 @@ impl ThreadCoverage {
             let instead =
                 if self.source.schema.counting { "--cgroup-of" } else { "--attach cgroup" };
             let message = format!(
-                "the target's threads need more than limits.tasks_descriptors; raise it, or use {instead}"
+                "the target's threads need more than limits.tasks_descriptors; raise it, or use \
+                 {instead}"
             );
             return Err(Cause::Limit.at("spec.attach", message));
         }

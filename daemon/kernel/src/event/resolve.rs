@@ -198,7 +198,8 @@ impl<'h> Target<'h> {
 fn refuse_unfit_pmu(pmu: &Pmu, event: &str) -> Result<(), EventError> {
     let why = match pmu.name.as_str() {
         "kprobe" | "uprobe" => {
-            "takes pointers into the daemon as its terms; define the probe with `perf probe` and use it as a tracepoint"
+            "takes pointers into the daemon as its terms; define the probe with `perf probe` and \
+             use it as a tracepoint"
         }
         "intel_pt" | "intel_bts" | "cs_etm" => {
             "writes a hardware trace, which cgperf does not decode; sample `cycles` instead"
@@ -218,19 +219,25 @@ fn every_spe<'h>(name: &str, host: &'h Host) -> Result<Vec<Target<'h>>, EventErr
         .filter(|pmu| ["arm_spe", &pmu.name].iter().any(|known| known.eq_ignore_ascii_case(name)));
     let targets: Vec<_> = named.map(|pmu| Target::new(Some(pmu), pmu.kind, 0)).collect();
     match (targets.is_empty(), all().next()) {
-  (false, _) => Ok(targets),
-  (true, Some(_)) => Err(Unavailable(format!("this host has no PMU `{name}`; write `arm_spe` for all that it has"))),
-  (true, None) => Err(Unavailable("this host has no arm_spe PMU, which needs an Arm CPU with SPE, the arm_spe_pmu module and kpti=off \
-   (most cloud VMs don't expose it); use --preset memory for PEBS or IBS, or else `-e minor-faults -d` for data addresses".into())),
- }
+        (false, _) => Ok(targets),
+        (true, Some(_)) => Err(Unavailable(format!(
+            "this host has no PMU `{name}`; write `arm_spe` for all that it has"
+        ))),
+        (true, None) => Err(Unavailable(
+            "this host has no arm_spe PMU, which needs an Arm CPU with SPE, the arm_spe_pmu \
+             module and kpti=off (most cloud VMs don't expose it); use --preset memory for PEBS \
+             or IBS, or else `-e minor-faults -d` for data addresses"
+                .into(),
+        )),
+    }
 }
 
 /// Empty for a name that is not known.
 fn named<'h>(name: &str, host: &'h Host) -> Result<Vec<Target<'h>>, EventError> {
     let no_pmu = || {
         Unavailable(format!(
-            "`{name}` is a hardware event and this host has no PMU (most virtual machines hide it); \
-             use `cpu-clock`, or another event that `perfctl events` lists"
+            "`{name}` is a hardware event and this host has no PMU (most virtual machines hide \
+             it); use `cpu-clock`, or another event that `perfctl events` lists"
         ))
     };
     let has_pmu = host.core_pmus().next().is_some();
@@ -274,8 +281,8 @@ fn tracepoints(system: &str, name: &str, host: &Host) -> Result<Vec<(String, For
     let written = format!("{system}:{name}");
     let tracefs = host.tracefs.as_ref().ok_or_else(|| {
         Unavailable(format!(
-            "`{written}` is a tracepoint and the daemon cannot read tracefs; \
-             mount it with `mount -t tracefs nodev /sys/kernel/tracing` and restart cgperfd"
+            "`{written}` is a tracepoint and the daemon cannot read tracefs; mount it with `mount \
+             -t tracefs nodev /sys/kernel/tracing` and restart cgperfd"
         ))
     })?;
     if let Some(format) = tracefs.format(system, name) {
@@ -311,9 +318,9 @@ fn unknown(text: &EventText<'_>, host: &Host) -> EventError {
     let events = catalogue.iter().map(|event| event.name.split('/').nth(1).unwrap_or(&event.name));
     if name.contains('.') && host.vendor_events.iter().next().is_none() {
         return Unavailable(format!(
-            "`{name}` looks like a vendor's event name and no event table is loaded; set event_tables in \
-             the config, or use its raw spelling, `cpu/event=0xNN,umask=0xNN/` or `rUUEE`, as \
-             `perf list --details {name}` prints it"
+            "`{name}` looks like a vendor's event name and no event table is loaded; set \
+             event_tables in the config, or use its raw spelling, `cpu/event=0xNN,umask=0xNN/` or \
+             `rUUEE`, as `perf list --details {name}` prints it"
         ));
     }
     let is_core_pmu =

@@ -32,7 +32,8 @@ pub struct GroupText<'a> {
 pub fn parse(text: &str) -> Result<Vec<GroupText<'_>>, EventError> {
     if text.len() > MAX_TEXT_BYTES {
         return Err(EventError::Invalid(format!(
-            "the event list has {} bytes and the limit is {MAX_TEXT_BYTES}; split it over several -e",
+            "the event list has {} bytes and the limit is {MAX_TEXT_BYTES}; split it over several \
+             -e",
             text.len()
         )));
     }

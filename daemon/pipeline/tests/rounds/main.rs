@@ -87,7 +87,10 @@ fn so_are_those_of_a_process_whose_mappings_cannot_be_read_yet() {
 #[test]
 fn without_room_new_rows_fold_and_with_room_they_come_again() {
     let mut pipeline = Pipeline::new(schema(F::empty()));
-    pipeline.sample(SECOND, 1, &[]);
+    // Sums that are smaller than this always have room.
+    for function in [1].into_iter().chain(100..300) {
+        pipeline.sample(SECOND, function, &[]);
+    }
     pipeline.round();
     assert!(pipeline.sums.limit_growth(0));
     for function in [1, 2, 3] {
@@ -97,8 +100,12 @@ fn without_room_new_rows_fold_and_with_room_they_come_again() {
     assert!(!pipeline.sums.limit_growth(1 << 30));
     pipeline.sample(3 * SECOND, 2, &[]);
     pipeline.round();
-    assert_eq!(by_function(&pipeline.sums), rows([("f1", 2), ("[other]", 2), ("f2", 1)]));
-    assert_eq!((pipeline.sums.sum(0), pipeline.sums.counters()[Counter::Folded]), (50, 2));
+    let found = by_function(&pipeline.sums);
+    assert_eq!(
+        ["f1", "f2", "f3", "[other]"].map(|name| found.get(name).copied()),
+        [Some(2), Some(1), None, Some(2)]
+    );
+    assert_eq!((pipeline.sums.sum(0), pipeline.sums.counters()[Counter::Folded]), (2050, 2));
 }
 
 #[test]

@@ -28,13 +28,15 @@ const INFLATE_STEP: usize = 256 << 10;
 #[derive(Debug, thiserror::Error)]
 pub enum ReadError {
     #[error(
-        "it does not start with `PERFILE2`, so it is not a perf.data file; give one that `perf record` wrote"
+        "it does not start with `PERFILE2`, so it is not a perf.data file; give one that `perf \
+         record` wrote"
     )]
     NotPerfData,
     #[error("it was recorded on a big-endian machine, which is not supported; read it with perf")]
     BigEndian,
     #[error(
-        "it is the index of a `perf record --threads` directory; join that into one file with `perf inject -i DIR -o FILE`"
+        "it is the index of a `perf record --threads` directory; join that into one file with \
+         `perf inject -i DIR -o FILE`"
     )]
     Directory,
     #[error("its header is damaged or cut short ({0}); copy or record it again")]

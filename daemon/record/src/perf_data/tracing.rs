@@ -7,10 +7,10 @@ use crate::cursor::{Cursor, DecodeError, until_nul};
 use crate::tracepoint::Format;
 
 /// perf will not go on without a description of ftrace's pages, although samples have none.
-const PAGE_FORMAT: &str = "\tfield: u64 timestamp;\toffset:0;\tsize:8;\tsigned:0;\n\
-    \tfield: local_t commit;\toffset:8;\tsize:8;\tsigned:1;\n\
-    \tfield: int overwrite;\toffset:8;\tsize:1;\tsigned:1;\n\
-    \tfield: char data;\toffset:16;\tsize:4080;\tsigned:1;\n";
+const PAGE_FORMAT: &str = "\tfield: u64 timestamp;\toffset:0;\tsize:8;\tsigned:0;\n\tfield: \
+                           local_t commit;\toffset:8;\tsize:8;\tsigned:1;\n\tfield: int \
+                           overwrite;\toffset:8;\tsize:1;\tsigned:1;\n\tfield: char \
+                           data;\toffset:16;\tsize:4080;\tsigned:1;\n";
 
 fn skip_text(cursor: &mut Cursor<'_>) -> Result<(), DecodeError> {
     cursor.bytes(until_nul(cursor.0).len() as u64 + 1).map(drop)

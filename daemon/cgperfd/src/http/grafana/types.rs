@@ -74,7 +74,13 @@ impl<'a> Querier<'a> {
         typed: &str,
     ) -> Result<Option<(HistoryReader<'a>, Kind, Selector)>, Error> {
         if id.split(':').count() != 5 {
-            return Err(Cause::Invalid.at("", format!("`{id}` is not a profile type; give one like process_cpu:cpu:nanoseconds:cpu:nanoseconds")));
+            return Err(Cause::Invalid.at(
+                "",
+                format!(
+                    "`{id}` is not a profile type; give one like \
+                     process_cpu:cpu:nanoseconds:cpu:nanoseconds"
+                ),
+            ));
         }
         let mut selector = self.selector(typed)?;
         let of_type = TypeSelector::split_from(&mut selector);

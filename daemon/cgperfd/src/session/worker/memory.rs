@@ -89,7 +89,8 @@ impl Memory {
     pub fn shortage_note(&self) -> Option<String> {
         let limit = self.is_short.then(|| self.budget.limit_on_sums(self.priority))?;
         Some(format!(
-            "New rows fold into [other], to keep within {limit}. Remove a session with `perfctl rm`, or raise the limit."
+            "New rows fold into [other], to keep within {limit}. Remove a session with `perfctl \
+             rm`, or raise the limit."
         ))
     }
 }

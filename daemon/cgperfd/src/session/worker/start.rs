@@ -205,7 +205,10 @@ impl Worker {
         plan.duration =
             plan.duration.map(|duration| duration.saturating_sub(UnixMs::now().since(born)));
         if self.windows.is_none() {
-            plan.notes.push(format!("What it gathered from {born} to {last_alive} went with the daemon; --history keeps sums across restarts."));
+            plan.notes.push(format!(
+                "What it gathered from {born} to {last_alive} went with the daemon; --history \
+                 keeps sums across restarts."
+            ));
         }
     }
 

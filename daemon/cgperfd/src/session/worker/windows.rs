@@ -13,7 +13,9 @@ use crate::sinks::history::Now;
 
 /// A window that closes later than this was held up.
 const LATE: Duration = Duration::from_secs(2);
-const LATE_NOTE: &str = "The daemon was held up, and read some of this time late. Samples are filed under the time when they were taken. Counts and throttling are spread evenly over the delay, and losses filed at its start.";
+const LATE_NOTE: &str = "The daemon was held up, and read some of this time late. Samples are \
+                         filed under the time when they were taken. Counts and throttling are \
+                         spread evenly over the delay, and losses filed at its start.";
 
 /// What was read from running totals, and is known only to have happened between two times.
 pub struct Unstamped {

@@ -12,5 +12,11 @@ pub use spool::Spool;
 use crate::error::{Cause, Error};
 
 pub fn unreadable_spool(error: &io::Error) -> Error {
-    Cause::Internal.at("", format!("the kept samples cannot be read back: {error}; check the disk that holds the state directory"))
+    Cause::Internal.at(
+        "",
+        format!(
+            "the kept samples cannot be read back: {error}; check the disk that holds the state \
+             directory"
+        ),
+    )
 }

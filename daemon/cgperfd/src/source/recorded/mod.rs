@@ -65,7 +65,13 @@ impl Allowance {
         self.spent += raw.bytes().len() as u64;
         let limit = self.limit;
         if self.spent > limit.0 {
-            return Err(Cause::Limit.at("data", format!("the file unpacks to more than limits.upload, which is {limit}; raise the limit, or record less")));
+            return Err(Cause::Limit.at(
+                "data",
+                format!(
+                    "the file unpacks to more than limits.upload, which is {limit}; raise the \
+                     limit, or record less"
+                ),
+            ));
         }
         Ok(())
     }
