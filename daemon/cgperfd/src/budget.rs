@@ -122,7 +122,13 @@ impl State {
         let mut capped = self.used(purpose);
         if priority == Priority::Ordinary {
             taken += for_declared;
-            capped += if purpose == Use::Sums { for_declared } else { 0 };
+            capped += match purpose {
+                Use::Sums => for_declared,
+                Use::Batches | Use::Names | Use::History if declared_sums > 0 => {
+                    self.limits.cap(purpose) / 4
+                }
+                _ => 0,
+            };
         }
         let room = whole.saturating_sub(taken).min(self.limits.cap(purpose).saturating_sub(capped));
         // Others may have taken it before the config declared anything.

@@ -53,6 +53,14 @@ impl Error {
         cause.at(field, error)
     }
 
+    pub fn left_behind() -> Self {
+        Cause::NotFound.at(
+            "name",
+            "the session was removed while this reader was stuck, so the rest is lost; read it to \
+             its end before `perfctl rm`",
+        )
+    }
+
     /// For a descriptor or a thread that the host would not give.
     pub fn out_of_resources(error: impl Into<std::io::Error>) -> Self {
         let error = error.into();

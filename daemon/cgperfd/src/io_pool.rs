@@ -32,6 +32,10 @@ const TICK: Duration = Duration::from_millis(100);
 /// For a job that computes, as one that reads large DWARF does.
 const LONGEST_WAIT: Duration = Duration::from_secs(10);
 
+/// A thread that has waited this long for blocked files, within that time, waits only a tick for more.
+const MOST_BLOCKED: Duration = Duration::from_secs(3);
+const BLOCKED_WITHIN: Duration = Duration::from_secs(15);
+
 /// What a job can hang on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Resource {
@@ -64,6 +68,11 @@ impl Resource {
             Self::KubeletLogs => 4,
             Self::Debuginfod => 5,
         }]
+    }
+
+    /// The daemon's own files, which no number of workloads' stalls may keep from a thread.
+    fn is_own(self) -> bool {
+        matches!(self, Self::StateDirectory | Self::Config)
     }
 
     /// For how long a job may be blocked before it counts as stalled.
@@ -156,6 +165,18 @@ static POOL: LazyLock<Pool> = LazyLock::new(Pool::default);
 thread_local! {
     /// What the present job depends on, on a thread of the pool.
     static WORKING_ON: Cell<Option<Resource>> = const { Cell::new(None) };
+    /// How long this thread has waited for blocked jobs, and since when.
+    static BLOCKED: Cell<(Duration, Instant)> = Cell::new((Duration::ZERO, Instant::now()));
+}
+
+/// Returns whether this thread may wait some more. Else each of many stalled mounts would cost it a second.
+fn charge_thread(time: Duration) -> bool {
+    let (mut blocked, mut since) = BLOCKED.get();
+    if since.elapsed() > BLOCKED_WITHIN {
+        (blocked, since) = (Duration::ZERO, Instant::now());
+    }
+    BLOCKED.set((blocked + time, since));
+    blocked + time < MOST_BLOCKED
 }
 
 impl Pool {
@@ -164,13 +185,17 @@ impl Pool {
         while let Some(job) =
             state.queues.get_mut(&resource).and_then(|queue| queue.start_next(Instant::now()))
         {
-            state.ready.push_back((resource, job));
+            if resource.is_own() {
+                state.ready.push_front((resource, job));
+            } else {
+                state.ready.push_back((resource, job));
+            }
             if state.idle_threads >= state.ready.len() {
                 // A thread that has just ended a job for it takes the next itself.
                 if WORKING_ON.get() != Some(resource) || state.ready.len() > 1 {
                     self.has_work.notify_one();
                 }
-            } else if state.threads < MAX_THREADS {
+            } else if state.threads < MAX_THREADS || resource.is_own() {
                 let thread = std::thread::Builder::new().name("cgperf-io".into());
                 if thread.spawn(|| self.serve()).is_ok() {
                     state.threads += 1;
@@ -285,6 +310,7 @@ impl Pool {
                     .queues
                     .get_mut(&resource)
                     .is_none_or(|it| it.charge_wait(TICK, Instant::now()));
+                has_patience &= resource.is_own() || charge_thread(TICK);
             }
             has_patience &= blocked < resource.patience() && began.elapsed() < LONGEST_WAIT;
         }

@@ -127,6 +127,10 @@ impl Store {
         self.directory_of(session).join(format!("{}.{}", id.start.0, id.grain.extension()))
     }
 
+    pub fn has(&self, session: &str) -> bool {
+        self.sessions.lock().contains_key(session)
+    }
+
     /// Each session with its earliest time and its bytes.
     pub fn contents(&self) -> BTreeMap<String, (UnixMs, u64)> {
         let describe = |(name, segments): (&String, &Segments)| {
@@ -208,30 +212,20 @@ pub(crate) fn describe_damage(path: &Path, error: &io::Error) -> String {
 }
 
 impl Selection {
-    pub fn is_empty(&self) -> bool {
-        self.files.is_empty()
-    }
-
-    /// Returns once the disk has answered.
-    pub fn probe(&self) {
-        if let Some((path, _)) = self.files.first() {
-            let _ = File::open(path).and_then(|mut file| io::Read::read(&mut file, &mut [0]));
-        }
-    }
-
     /// Returns a sentence for each file that could not be read to its end.
     pub fn read(&self, visit: impl FnMut(Window)) -> Vec<String> {
-        self.read_while(|| true, visit)
+        self.read_while(|path| File::open(path), || true, visit)
     }
 
     /// `proceeds` is asked before each window.
-    pub fn read_while(
+    pub fn read_while<R: io::Read>(
         &self,
+        open: impl Fn(&Path) -> io::Result<R>,
         proceeds: impl Fn() -> bool,
         mut visit: impl FnMut(Window),
     ) -> Vec<String> {
         let mut read = |path: &Path, length| {
-            let mut reader = Reader::new(File::open(path)?);
+            let mut reader = Reader::new(open(path)?);
             while proceeds()
                 && let Some(window) = reader.next(length, self.span.start)?
                 && window.span.start < self.span.end

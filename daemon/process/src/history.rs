@@ -59,6 +59,10 @@ impl<T> History<T> {
         self.0.last().map(|(_, value)| value)
     }
 
+    pub fn changes_after(&self, time: Timestamp) -> bool {
+        self.after(time) < self.0.len()
+    }
+
     pub fn forget_before(&mut self, time: Timestamp) {
         self.0.drain(..self.after(time).saturating_sub(1));
     }

@@ -158,7 +158,12 @@ impl ProcessTable {
 
     fn begin_image(&mut self, pid: Pid, time: Timestamp, space: Arc<AddressSpace>) {
         let entry = self.processes.entry(pid).or_default();
-        entry.images.latest().inspect(|previous| previous.supersede());
+        // An exec within a gap can be read after the gap, and then /proc must tell of what came later.
+        if entry.images.changes_after(time) {
+            space.supersede();
+        } else if let Some(previous) = entry.images.latest() {
+            previous.supersede();
+        }
         entry.images.set(time, space);
         entry.ended = None;
     }
@@ -277,5 +282,21 @@ impl ProcessTable {
         // A storm of forks must not leave its tables behind.
         self.processes.shrink_to(4 * self.processes.len());
         self.threads.shrink_to(4 * self.threads.len());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_exec_that_is_read_after_its_gap_leaves_the_process_to_be_read_from_proc() {
+        let (mut table, pid) = (ProcessTable::default(), Pid(7));
+        table.task(pid, Tid(7), Timestamp(1));
+        table.distrust(Span { from: Timestamp(10), until: Timestamp(20) });
+        table.begin_image(pid, Timestamp(15), Arc::new(AddressSpace::unknown(pid, false)));
+        let is_superseded =
+            [16, 21].map(|time| table.task(pid, Tid(7), Timestamp(time)).space.is_superseded());
+        assert_eq!(is_superseded, [true, false]);
     }
 }

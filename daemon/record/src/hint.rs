@@ -44,7 +44,8 @@ const SENTENCES: [(Hint, &str); 24] = [
     ),
     (
         Hint::Downloading,
-        "Names in FILE are late, since its debug file is still coming from debuginfod.",
+        "Names in FILE are late, since debuginfod has yet to give its debug file. The daemon's \
+         log tells of a server that fails.",
     ),
     (
         Hint::SymbolsEvicted,

@@ -184,11 +184,12 @@ impl Store {
         need: Need,
         opener: &dyn Opener,
     ) -> Result<Loaded, Shortfall> {
+        let began = (self.clock)();
+        // The opener knows its roots only after this.
+        let contents = opener.open()?;
         if let Need::SplitCalls(address) = need {
             return self.load_split_calls(file, address, opener);
         }
-        let began = (self.clock)();
-        let contents = opener.open()?;
         if let Need::Page(number) = need {
             return self.load_page(file, number, &*contents);
         }

@@ -21,6 +21,8 @@ pub struct FileIdentity {
     pub inode: u64,
     pub size: u64,
     modified: (i64, i64),
+    /// Reproducible builds all have one time of modification.
+    created: Option<std::time::SystemTime>,
 }
 
 impl FileIdentity {
@@ -30,6 +32,7 @@ impl FileIdentity {
             inode: facts.ino(),
             size: facts.len(),
             modified: (facts.mtime(), facts.mtime_nsec()),
+            created: facts.created().ok(),
         }
     }
 }

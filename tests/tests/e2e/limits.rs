@@ -104,6 +104,7 @@ fn stuck_streams_share_a_quarter_of_the_memory_and_lose_it_with_their_session() 
     rig.run(&format!("start {cgroup} --name s -e page-faults -c 1"));
     // Nothing reads their pipes.
     let _readers: Vec<_> = (1..=4).map(|count| rig.subscribe("s", "", count)).collect();
+    let _intervals = rig.spawn("stream s --aggregates --json --by stack,tid -I 10ms");
     eventually("the streams to drop samples", || {
         Workload::run(&cgroup, "storm=50000");
         (number(&rig.accounting("s")["stream_dropped"]) > 0).then_some(())
@@ -112,6 +113,7 @@ fn stuck_streams_share_a_quarter_of_the_memory_and_lose_it_with_their_session() 
     assert!(queued <= f64::from(24 << 20), "{queued}");
     rig.run("rm s");
     eventually("their memory to be freed", || {
-        (rig.metric("cgperf_stream_bytes")? == 0.0).then_some(())
+        (rig.metric("cgperf_stream_bytes")? + rig.metric("cgperf_aggregate_bytes")? == 0.0)
+            .then_some(())
     });
 }

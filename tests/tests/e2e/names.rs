@@ -324,3 +324,17 @@ fn the_compilers_own_library_stays_within_the_budget() {
     assert_eq!(report["accounting"]["lost"], 0);
     assert!((1e6..=f64::from(128 << 20)).contains(&rig.metric("cgperf_symbol_bytes").unwrap()));
 }
+
+#[test]
+fn a_running_programs_split_dwarf_gives_its_inlined_calls() {
+    let (Some(rig), Some(_)) = (Rig::start(), cgperf_tests::tool("cc")) else { return };
+    let source = "#include <stdio.h>
+        volatile char pages[200 << 12] __attribute__((aligned(4096)));
+        static inline __attribute__((always_inline)) void touch(int page) { pages[page << 12] = 1; }
+        int main() { for (int page = 0; page < 200; page++) touch(page); puts(\"paused\"); fflush(stdout); getchar(); }";
+    std::fs::write(rig.file("split.c"), source).unwrap();
+    rig.shell("cc -O1 -g -gsplit-dwarf -c split.c; cc split.o -o split");
+    let cgroup = crate::unwinding_faults(&rig);
+    let _program = crate::start_in(&rig, &cgroup, "exec ./split").paused();
+    assert_eq!(crate::touches(&rig, "s"), 200);
+}

@@ -168,3 +168,23 @@ fn only_a_profiled_cgroups_files_are_opened_and_they_are_let_go_when_unmapped() 
         (!rig.holds_open(&rig.file("plugin.so"))).then_some(())
     });
 }
+
+#[test]
+fn a_debuginfod_that_is_down_shows_in_the_notes() {
+    // It hangs up on everyone.
+    let rude = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    rude.set_nonblocking(true).unwrap();
+    let config = format!("debuginfod_urls: ['http://{}']", rude.local_addr().unwrap());
+    let (Some(rig), Some(_)) = (Rig::with_config(&config), tool("strip")) else { return };
+    let cgroup = Scratch::create();
+    rig.shell(&format!("strip {} -o stripped", binary("workload").display()));
+    let_files_settle();
+    rig.run(&format!("start {cgroup} --name s {EVERY_FAULT}"));
+    let _workload =
+        Workload::of(&rig.file("stripped"), &joining(&cgroup, "faults=700 pause")).paused();
+    eventually("the server to be given up on", || {
+        drop(rude.accept());
+        rig.log().contains("is left alone").then_some(())
+    });
+    assert_mentions(&notes(&rig, "s"), &["stripped are late", "debuginfod"]);
+}

@@ -54,3 +54,11 @@ fn memory_that_no_share_explains_leaves_less_for_all() {
     assert_eq!(budget.reconcile(120 * MIB), 100 * MIB);
     assert_eq!(budget.room(Use::Sums, Priority::Ordinary), 480 * MIB);
 }
+
+#[test]
+fn a_slow_session_leaves_declared_ones_a_quarter_of_the_room_for_batches() {
+    let budget = budget(800, 1024, 64);
+    let shares =
+        [Priority::Ordinary, Priority::Declared].map(|it| take_all(&budget, Use::Batches, it));
+    assert_eq!(shares.map(|share| share.bytes() / MIB), [150, 50]);
+}

@@ -13,11 +13,11 @@ use tonic::Status;
 
 use crate::auth::Caller;
 use crate::budget::{Priority, Use};
-use crate::error::{Cause, Error, blocking};
+use crate::error::{Cause, Error};
 use crate::query::parse_keys;
-use crate::query::{Narrowing, Selection, session_of};
+use crate::query::{Context, Narrowing, Queries, Selection, session_of};
 use crate::session::Interval;
-use crate::sessions::Sessions;
+
 use crate::sinks::stream::table_parts;
 
 const INTERVALS: std::ops::RangeInclusive<Duration> =
@@ -38,10 +38,11 @@ fn narrowed(narrowing: &Narrowing, Interval { table, within, mut so_far }: Inter
 }
 
 pub fn follow(
-    sessions: &Sessions,
+    queries: Arc<Queries>,
     caller: &Caller,
     request: &api::StreamAggregatesRequest,
 ) -> Result<ReceiverStream<Result<api::StreamAggregatesResponse, Status>>, Error> {
+    let sessions = &queries.sessions;
     let (session, selector) = (
         session_of(sessions, caller, &request.name)?,
         sessions.targets().selector_for(caller, &request.target, request.pid)?,
@@ -97,24 +98,31 @@ pub fn follow(
                 _ = session.ended() => {}
                 () = parts.closed() => return,
             }
-            let (session, narrowing, tap) = (session.clone(), narrowing.clone(), tap.clone());
-            let next = move || Ok(narrowed(&narrowing, session.next_interval(&tap)?));
-            let Interval { table, within, so_far } = match blocking(next).await {
+            let (own, narrowing, own_tap) = (session.clone(), narrowing.clone(), tap.clone());
+            let next = move |context: &Context<'_>| {
+                Ok(narrowed(&narrowing, context.next_interval(&own, &own_tap)?))
+            };
+            let Interval { table, within, so_far } = match queries.run(next).await {
                 Ok(interval) => interval,
                 Err(error) => return drop(parts.send(Err(error.into())).await),
             };
             let (is_last, start_elapsed_ns) =
                 (so_far.state() != State::Running, so_far.elapsed_ns - within.elapsed_ns);
-            for (table, session) in table_parts(table, so_far) {
-                let interval = session.as_ref().map(|_| within.clone());
-                let _ = parts
-                    .send(Ok(api::StreamAggregatesResponse {
-                        table: Some(table),
-                        session,
-                        start_elapsed_ns,
-                        interval,
-                    }))
-                    .await;
+            for (table, status) in table_parts(table, so_far) {
+                let interval = status.as_ref().map(|_| within.clone());
+                let part = api::StreamAggregatesResponse {
+                    table: Some(table),
+                    session: status,
+                    start_elapsed_ns,
+                    interval,
+                };
+                tokio::select! {
+                    _ = parts.send(Ok(part)) => {}
+                    () = session.outstayed() => {
+                        drop((session, tap));
+                        return drop(parts.send(Err(Error::left_behind().into())).await);
+                    }
+                }
             }
             if is_last {
                 return;

@@ -33,11 +33,13 @@ pub struct Profiler {
 type Parts<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;
 
 /// Stops a session when the call that owns it is dropped.
-struct Tether(Arc<Session>);
+struct Tether(std::sync::Weak<Session>);
 
 impl Drop for Tether {
     fn drop(&mut self) {
-        self.0.begin_to_stop("its client went away");
+        if let Some(session) = self.0.upgrade() {
+            session.begin_to_stop("its client went away");
+        }
     }
 }
 
@@ -190,7 +192,7 @@ impl ProfilerService for Profiler {
         let tether = || {
             to_control(&self.sessions, &caller, &asked.name, "stop with its client")
                 .inspect(|session| session.tether())
-                .map(Tether)
+                .map(|session| Tether(Arc::downgrade(&session)))
         };
         let _tether = asked.stop_on_hangup.then(tether).transpose()?;
         Ok(Response::new(api::WaitSessionResponse { session: Some(session.ended().await) }))
@@ -244,7 +246,8 @@ impl ProfilerService for Profiler {
                             caller,
                             StartRequest { name, spec, stream: Some(filter), restored: None },
                         )?;
-                        let tether = started.is_new.then(|| Tether(started.session));
+                        let tether =
+                            started.is_new.then(|| Tether(Arc::downgrade(&started.session)));
                         (
                             started.stream.ok_or_else(|| Cause::Internal.at("", INTERNAL_ERROR))?,
                             tether,
@@ -270,8 +273,9 @@ impl ProfilerService for Profiler {
         request: Request<api::StreamAggregatesRequest>,
     ) -> Reply<Self::StreamAggregatesStream> {
         let slot = self.queries.admit_stream()?;
-        self.reply(request, |sessions, caller, asked| {
-            Ok(holding(slot, aggregates::follow(sessions, caller, &asked)?))
+        let queries = self.queries.clone();
+        self.reply(request, |_, caller, asked| {
+            Ok(holding(slot, aggregates::follow(queries, caller, &asked)?))
         })
         .await
     }

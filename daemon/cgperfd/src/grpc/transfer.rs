@@ -66,20 +66,30 @@ pub async fn export(
     session: Arc<Session>,
 ) -> Result<ReceiverStream<Result<api::ExportRecordingResponse, Status>>, Status> {
     let reading = session.admit_reader()?;
-    let (kept, status) = blocking(move || session.kept()).await?;
+    let own = session.clone();
+    let (kept, status) = blocking(move || own.kept()).await?;
     let (parts, queued) = mpsc::channel(2);
+    let runtime = tokio::runtime::Handle::current();
     let send_all = move || {
-        let (_reading, accounting) = (reading, status.accounting.unwrap_or_default());
-        let send = |part: Result<&[u8], Error>| {
-            let part = part.map(|data| api::ExportRecordingResponse { data: data.to_vec() });
-            parts.blocking_send(part.map_err(Status::from)).ok()
+        let _reading = reading;
+        let send = |data: &[u8]| {
+            let part = Ok(api::ExportRecordingResponse { data: data.to_vec() });
+            runtime.block_on(async {
+                tokio::select! {
+                    sent = parts.send(part) => sent.map_err(|_| Error::left_behind()),
+                    () = session.outstayed() => Err(Error::left_behind()),
+                }
+            })
         };
-        kept.as_file(accounting.lost.saturating_add(accounting.spool_dropped)).try_for_each(
-            |bytes| match bytes {
-                Ok(bytes) => bytes.chunks(PART_BYTES).try_for_each(|part| send(Ok(part))),
-                Err(error) => send(Err(unreadable_spool(&error))).and(None),
-            },
-        )
+        let accounting = status.accounting.unwrap_or_default();
+        let lost = accounting.lost.saturating_add(accounting.spool_dropped);
+        let outcome = kept.as_file(lost).try_for_each(|bytes| {
+            bytes.map_err(|error| unreadable_spool(&error))?.chunks(PART_BYTES).try_for_each(send)
+        });
+        drop((kept, session));
+        if let Err(error) = outcome {
+            let _ = parts.blocking_send(Err(error.into()));
+        }
     };
     std::thread::Builder::new()
         .name("cgperf-export".into())

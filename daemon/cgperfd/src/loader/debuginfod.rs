@@ -83,6 +83,14 @@ impl Debuginfod {
         !failed.contains_key(server) && !failed.contains_key(&url_of(server, id))
     }
 
+    /// Some server that may have it has failed, and is to be asked again later.
+    fn awaits_retry(&self, id: &BuildId) -> bool {
+        let failed = self.failed.lock();
+        let has_failed =
+            |key: &str| failed.get(key).is_some_and(|time| time.elapsed() < RETRY_TIME);
+        self.servers.iter().any(|server| has_failed(server) && !has_failed(&url_of(server, id)))
+    }
+
     fn open(&self, id: &BuildId) -> Result<File, FileError> {
         Ok(File::open(self.directory.join(id.as_str()))?)
     }
@@ -179,10 +187,14 @@ impl DebugServer for Debuginfod {
                 Err(error) => Err(error),
             };
         }
-        found.map_or_else(Download::Failed, Download::Done)
+        match found {
+            Ok(file) => Download::Done(file),
+            Err(FileError::Absent) if self.awaits_retry(id) => Download::UnderWay,
+            Err(error) => Download::Failed(error),
+        }
     }
 
     fn is_downloading(&self, id: &BuildId) -> bool {
-        self.downloads.lock().under_way.contains_key(id)
+        self.downloads.lock().under_way.contains_key(id) || self.awaits_retry(id)
     }
 }

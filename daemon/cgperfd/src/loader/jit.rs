@@ -136,8 +136,8 @@ pub struct JitFiles {
     pub process: Identity,
     /// It is held for as long as the process's other files are.
     pub root: Weak<Root>,
-    /// When the process was last asked to write its map.
-    pub asked: Mutex<Option<Instant>>,
+    /// When the process was last asked to write its map, and the thread that did.
+    pub asked: Mutex<Option<(Instant, std::thread::JoinHandle<()>)>>,
     own: Weak<Self>,
     space: Weak<AddressSpace>,
     holds: Weak<Holds>,

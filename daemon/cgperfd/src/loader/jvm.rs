@@ -10,13 +10,13 @@ use std::time::{Duration, Instant};
 use cgperf_process::{AddressSpace, Backing};
 use cgperf_record::{Pid, Tid};
 use cgperf_runtimes::{Runtime, hotspot};
-use cgperf_symbols::confined;
+use cgperf_symbols::{FileError, Shortfall, confined};
 use rustix::fs::{AtFlags, Mode, OFlags};
 use rustix::process::{PidfdFlags, Signal};
 
 use super::jit::{Identity, JitFiles};
 use super::open::Root;
-use crate::io_pool::{self, Resource, Stalled};
+use crate::io_pool::{self, Resource};
 use crate::procfs::{self, StartTime};
 
 const MAX_OPTIONS_BYTES: u64 = 1 << 20;
@@ -38,14 +38,20 @@ fn read_options_file(tid: Tid, path: &[u8]) -> Option<Vec<u8>> {
 }
 
 /// False, which is HotSpot's default, for a process that is gone.
-fn read_options(pid: Pid, library: &Backing) -> bool {
+fn read_options(pid: Pid, library: &Backing) -> Result<bool, Shortfall> {
     let tid = Tid::leader_of(pid);
-    let read = |file| procfs::read(tid, file).unwrap_or_default();
+    let read = |file| match procfs::path(tid, file)
+        .map(|path| std::fs::read(path).map_err(FileError::from))
+    {
+        Some(Ok(bytes)) => Ok(bytes),
+        Some(Err(FileError::Passing)) => Err(Shortfall::Failing),
+        Some(Err(FileError::Absent)) | None => Ok(Vec::new()),
+    };
     let is_preserved =
-        hotspot::preserves_frame_pointer(&read("cmdline"), &read("environ"), |path| {
+        hotspot::preserves_frame_pointer(&read("cmdline")?, &read("environ")?, |path| {
             read_options_file(tid, path)
         });
-    *library.keeps_frame_pointers.get_or_init(|| is_preserved)
+    Ok(*library.keeps_frame_pointers.get_or_init(|| is_preserved))
 }
 
 /// Only a living process can tell them.
@@ -57,7 +63,7 @@ pub fn read_options_early(space: &AddressSpace, backing: &Arc<Backing>) {
 }
 
 /// `None` unless the process is a JVM.
-pub fn keeps_frame_pointers(space: &AddressSpace) -> Result<Option<bool>, Stalled> {
+pub fn keeps_frame_pointers(space: &AddressSpace) -> Result<Option<bool>, Shortfall> {
     let Some(library) = space.code_files().into_iter().find(|file| is_jvm(file)) else {
         return Ok(None);
     };
@@ -65,19 +71,24 @@ pub fn keeps_frame_pointers(space: &AddressSpace) -> Result<Option<bool>, Stalle
         return Ok(Some(known));
     }
     let pid = space.pid;
-    io_pool::call_once(Resource::Process(pid), space.id, move || Some(read_options(pid, &library)))
+    io_pool::call_once(Resource::Process(pid), space.id, move || read_options(pid, &library))?
+        .map(Some)
 }
 
 /// Has it write its perf map, as `jcmd` would, unless it was asked lately. That can take seconds.
 pub fn ask_for_map(files: Arc<JitFiles>) {
     let mut asked = files.asked.lock();
-    if asked.is_some_and(|time| time.elapsed() < MAP_INTERVAL) {
+    // One that hangs is not joined by more.
+    if asked
+        .as_ref()
+        .is_some_and(|(time, thread)| time.elapsed() < MAP_INTERVAL || !thread.is_finished())
+    {
         return;
     }
-    *asked = Some(Instant::now());
     let (process, root) = (files.process, files.root.clone());
-    let ask = move || root.upgrade().and_then(|root| attach(process, &root));
-    let _ = std::thread::Builder::new().name("cgperf-jvm".into()).spawn(ask);
+    let ask = move || _ = root.upgrade().and_then(|root| attach(process, &root));
+    let thread = std::thread::Builder::new().name("cgperf-jvm".into()).spawn(ask);
+    *asked = thread.ok().map(|thread| (Instant::now(), thread));
 }
 
 fn attach(process: Identity, root: &Root) -> Option<()> {

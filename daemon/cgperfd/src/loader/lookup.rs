@@ -107,7 +107,7 @@ impl Lookup {
     fn jit_step(&self, space: &AddressSpace) -> Answer<Step> {
         match self.recorded.is_none().then(|| jvm::keeps_frame_pointers(space)) {
             Some(Ok(Some(false))) => Answer::whole(Step::End(Hint::JvmFramePointer)),
-            Some(Err(stalled)) => Answer::short(Step::Late, stalled.into()),
+            Some(Err(shortfall)) => Answer::short(Step::Late, shortfall),
             _ => Answer::whole(Step::FramePointer),
         }
     }

@@ -22,6 +22,8 @@ use crate::procfs;
 /// Ours, and the host's where we run in a container.
 const HOST_ROOTS: [&str; 2] = ["/", "/proc/1/root"];
 
+const BTRFS_MAGIC: u32 = 0x9123_683e;
+
 /// A process's root directory.
 pub struct Root(Closing<OwnedFd>);
 
@@ -34,6 +36,8 @@ impl AsFd for Root {
 pub struct OpenFile {
     pub identity: FileIdentity,
     pub file: Closing<File>,
+    /// Btrfs gives mappings one device for all subvolumes, whose inode numbers repeat.
+    has_unique_inode: bool,
     /// Mappings from this time on had its present contents.
     pub settled: Timestamp,
     /// Where it was first found, and where its debug file may be.
@@ -45,6 +49,8 @@ impl OpenFile {
         let facts = file.metadata()?;
         Ok(Self {
             identity: FileIdentity::of(&facts),
+            has_unique_inode: inode.major != 0
+                || rustix::fs::fstatfs(&file).is_ok_and(|it| it.f_type as u32 != BTRFS_MAGIC),
             settled: FileTimes::of(&facts).settled,
             file: Closing::new(Resource::mount_of(inode), file),
             root: Weak::new(),
@@ -195,9 +201,20 @@ impl OpenFiles {
         let file = self.by_inode.lock().get(&inode)?.upgrade()?;
         let is_same = match backing.identity.get() {
             Some(known) => *known == file.identity,
-            None => backing.is_since(file.settled),
+            None => file.has_unique_inode && backing.is_since(file.settled),
         };
         (is_same && file.is_unchanged()).then_some(file)
+    }
+
+    fn share(&self, file: OpenFile, inode: Inode) -> Arc<OpenFile> {
+        let known = self.by_inode.lock().get(&inode).and_then(Weak::upgrade);
+        if let Some(equal) = known.filter(|it| !it.has_unique_inode && it.identity == file.identity)
+        {
+            return equal;
+        }
+        let file = Arc::new(file);
+        self.by_inode.lock().insert(inode, Arc::downgrade(&file));
+        file
     }
 
     fn find(
@@ -259,9 +276,7 @@ impl OpenFiles {
                 let mut file = OpenFile::new(self.find(pid, &mut root, backing, inode)?, inode)?;
                 file.settled = file.settled.min(backing.mapped_at.unwrap_or(Timestamp::MAX));
                 file.root = root.as_ref().map_or_else(Weak::new, Arc::downgrade);
-                let file = Arc::new(file);
-                self.by_inode.lock().insert(inode, Arc::downgrade(&file));
-                file
+                self.share(file, inode)
             }
         };
         if !backing.is_jitdump() {

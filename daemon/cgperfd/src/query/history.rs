@@ -1,19 +1,49 @@
 //! One session's history, with its open window if it runs.
 
+use std::io::{self, Read};
+use std::path::Path;
 use std::sync::Arc;
 
 use cgperf_history::{Column, Coverage, Selector, Span, Summary, Window};
 use cgperf_profile::{Key, Query, Table};
 use cgperf_proto::{self as api, State};
 
-use super::{Context, Question, parse_keys};
+use super::{Context, Question, Turn, parse_keys};
 use crate::auth::Caller;
+use crate::disk;
 use crate::error::{Cause, Error};
 use crate::io_pool::{self, Resource};
 use crate::session::{Session, describe_starvation, ratios};
 use crate::sinks::history::accounting_of;
 
 const MAX_GAPS: usize = 100;
+
+fn stalled_disk() -> Error {
+    Cause::Unavailable.at(
+        "",
+        "the state directory does not answer, so the history cannot be read; check the disk that \
+         holds it",
+    )
+}
+
+/// A stall fails the query, where damage would only cost it some windows.
+fn noting_stall(error: io::Error, turn: &Turn) -> io::Error {
+    if error.kind() == io::ErrorKind::TimedOut {
+        turn.fail(stalled_disk());
+    }
+    error
+}
+
+struct Watched<'a, R> {
+    reader: R,
+    turn: &'a Turn,
+}
+
+impl<R: Read> Read for Watched<'_, R> {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        self.reader.read(into).map_err(|error| noting_stall(error, self.turn))
+    }
+}
 
 pub struct HistoryReader<'a> {
     pub name: String,
@@ -28,7 +58,7 @@ impl<'a> HistoryReader<'a> {
         let session = sessions.find(name);
         session.iter().try_for_each(|session| caller.check_sums(&session.published().session))?;
         let writes = |session: &Arc<Session>| session.published().services.is_some();
-        match (sessions.env.history.contents().contains_key(name), session) {
+        match (sessions.env.history.has(name), session) {
             (false, None) => Err(sessions.no_such_session(caller, name)),
             (false, Some(session)) if !writes(&session) => Err(Cause::Precondition.at(
                 "since_unix_ns",
@@ -59,7 +89,12 @@ impl<'a> HistoryReader<'a> {
         let Some(session) = &self.session else {
             let (store, name) = (self.context.sessions.env.history.clone(), self.name.clone());
             let window =
-                self.ask_disk(move || store.recent_window(&name)).flatten().unwrap_or_default();
+                io_pool::call(Resource::StateDirectory, move || store.recent_window(&name));
+            let window = window
+                .inspect_err(|_| self.context.turn.fail(stalled_disk()))
+                .ok()
+                .flatten()
+                .unwrap_or_default();
             let is_counting = !window.entries.is_empty() && window.samples() == 0;
             return (window.columns, is_counting);
         };
@@ -72,23 +107,22 @@ impl<'a> HistoryReader<'a> {
         )
     }
 
-    /// Fails the query if the state directory has stalled.
-    fn ask_disk<T: Send + 'static>(&self, read: impl FnOnce() -> T + Send + 'static) -> Option<T> {
-        let outcome = io_pool::call(Resource::StateDirectory, read);
-        if outcome.is_err() {
-            self.context.turn.fail(Cause::Unavailable.at(
-                "",
-                "the state directory does not answer, so the history cannot be read; check the \
-                 disk that holds it",
-            ));
-        }
-        outcome.ok()
+    /// For what a visitor of windows has gathered so far.
+    pub fn reserve(&self, bytes: usize) {
+        self.context.turn.reserve(bytes);
     }
 
     /// Those that may not be in the store yet: the open one, and those that wait for the disk.
     fn windows_in_memory(&self, span: Span) -> Result<Vec<Arc<Window>>, Error> {
         let Some(session) = &self.session else { return Ok(Vec::new()) };
-        let snapshot = session.snapshot(&|| self.context.turn.proceeds())?;
+        let turn = &self.context.turn;
+        turn.reserve(session.published().query_bytes());
+        let snapshot = match session.snapshot(&|| turn.proceeds() && session.is_responsive()) {
+            Ok(snapshot) => snapshot,
+            // The answer has a note of that, and says which times it covers.
+            Err(_) if !session.is_responsive() => return Ok(Vec::new()),
+            Err(error) => return Err(error),
+        };
         let mut windows = snapshot.unwritten_windows;
         windows.retain(|window| window.span.overlaps(span));
         if let Some(open) = snapshot.open_window.filter(|open| open.span.overlaps(span)) {
@@ -106,17 +140,21 @@ impl<'a> HistoryReader<'a> {
             Vec::new()
         });
         let stored = sessions.env.history.select(&self.name, span);
-        if !stored.is_empty() {
-            let probed = stored.clone();
-            self.ask_disk(move || probed.probe());
-        }
-        let damage = stored.read_while(
+        let open = |path: &Path| match disk::Reader::open(path) {
+            Ok(reader) => Ok(Watched { reader, turn }),
+            Err(error) => Err(noting_stall(error, turn)),
+        };
+        let mut damage = stored.read_while(
+            open,
             || turn.proceeds(),
             |window| {
                 unwritten.retain(|other| other.span.start != window.span.start);
                 visit(window);
             },
         );
+        if turn.outcome().is_err() {
+            damage.clear();
+        }
         for sentence in &damage {
             tracing::warn!("{sentence}");
         }

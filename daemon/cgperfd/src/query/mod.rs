@@ -25,6 +25,7 @@ pub use timeline::Timeline;
 use turn::{Scheduler, Turn};
 
 use crate::error::{Cause, Error, blocking};
+use crate::session::{Interval, Session, Tap};
 use crate::sessions::Sessions;
 
 /// Each has a thread. Large ones can take only about half of them.
@@ -54,6 +55,12 @@ pub struct Context<'a> {
 }
 
 impl Context<'_> {
+    pub fn next_interval(&self, session: &Session, tap: &Tap) -> Result<Interval, Error> {
+        self.turn.reserve(session.published().query_bytes());
+        self.turn.outcome()?;
+        session.next_interval(tap)
+    }
+
     /// A query that stops early when its turn says so.
     pub fn query_by(&self, keys: &[Key]) -> Query {
         let turn = self.turn.clone();

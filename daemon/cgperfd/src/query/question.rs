@@ -50,12 +50,14 @@ impl Question {
             self.query(context, &keys),
             self.selection.clone(),
         )?;
+        // First, since a snapshot that is held makes the worker copy its sums.
+        context.turn.reserve(session.published().query_bytes());
+        context.turn.outcome()?;
         let snapshot = session.snapshot(&|| context.turn.proceeds())?;
         if snapshot.has_rolled {
             return Ok(None);
         }
-        context.turn.reserve(snapshot.query_bytes());
-        context.turn.outcome()?;
+
         let answer = snapshot.query(&narrowing.asked, narrowing.merges());
         context.turn.outcome()?;
         Ok(Some(narrowing.apply(answer)))

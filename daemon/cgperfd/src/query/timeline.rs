@@ -65,6 +65,12 @@ impl Timeline {
         }
     }
 
+    /// With the answer that is made of it.
+    pub fn bytes(&self) -> usize {
+        const POINT_BYTES: usize = 64;
+        self.points * POINT_BYTES
+    }
+
     pub fn largest_first(self) -> Result<Vec<(Labels, Steps)>, Error> {
         if self.points > MAX_POINTS {
             return Err(Cause::Limit.at(

@@ -29,6 +29,8 @@ struct State {
     next_ticket: u64,
     /// Held by queries that wait, and so cannot give it back soon.
     idle_bytes: usize,
+    /// One query, and no more, may have memory for which there is no room.
+    is_overdrawn: bool,
 }
 
 pub struct Scheduler {
@@ -49,6 +51,8 @@ impl Scheduler {
 
 struct Progress {
     is_large: bool,
+    /// Others may be waiting for it to end, so it needs no place.
+    has_overdrawn: bool,
     memory: Share,
     /// Once there is one, whatever the query has summed is incomplete.
     failure: Option<Error>,
@@ -64,7 +68,11 @@ pub struct Turn {
 
 impl Drop for Turn {
     fn drop(&mut self) {
-        self.scheduler.state.lock().large -= usize::from(self.progress.get_mut().is_large);
+        let mut state = self.scheduler.state.lock();
+        let progress = self.progress.get_mut();
+        progress.memory.set(0);
+        state.large -= usize::from(progress.is_large);
+        state.is_overdrawn &= !progress.has_overdrawn;
         self.scheduler.has_changed.notify_all();
     }
 }
@@ -76,7 +84,12 @@ impl Turn {
             scheduler: scheduler.clone(),
             is_cancelled,
             cpu_time_at_start: cgperf_kernel::thread_cpu_time(),
-            progress: Mutex::new(Progress { is_large: false, memory, failure: None }),
+            progress: Mutex::new(Progress {
+                is_large: false,
+                has_overdrawn: false,
+                memory,
+                failure: None,
+            }),
         }
     }
 
@@ -98,7 +111,8 @@ impl Turn {
 
     /// To be asked between any two steps of work. It may wait.
     pub fn proceeds(&self) -> bool {
-        let is_small = !self.progress.lock().is_large;
+        let is_small =
+            matches!(*self.progress.lock(), Progress { is_large: false, has_overdrawn: false, .. });
         let spent = || cgperf_kernel::thread_cpu_time().saturating_sub(self.cpu_time_at_start);
         if is_small && self.outcome().is_ok() && spent() > SMALL_TIME {
             self.become_large();
@@ -153,7 +167,14 @@ impl Turn {
             }
             // Waiting would not help where no other query is about to let go of much.
             let of_others = budget.used(Use::Queries).saturating_sub(held + state.idle_bytes);
-            if bytes <= SMALL_BYTES || of_others <= budget.limits().cap(Use::Queries) / 8 {
+            if bytes > SMALL_BYTES
+                && !state.is_overdrawn
+                && of_others <= budget.limits().cap(Use::Queries) / 8
+            {
+                state.is_overdrawn = true;
+                progress.has_overdrawn = true;
+            }
+            if bytes <= SMALL_BYTES || progress.has_overdrawn {
                 return progress.memory.set(bytes);
             }
             drop(progress);
@@ -239,6 +260,17 @@ mod tests {
         });
         assert!(!third.proceeds() && third.outcome().is_err());
         assert!(scheduler.state.lock().waiting.is_empty());
+    }
+
+    #[test]
+    fn only_one_query_at_a_time_may_exceed_the_part_for_queries() {
+        let scheduler = scheduler();
+        let [first, second] = [(); 2].map(|()| turn(&scheduler));
+        first.reserve_within(101 * MIB, Duration::ZERO);
+        // As if it were waiting.
+        scheduler.state.lock().idle_bytes = 101 * MIB;
+        second.reserve_within(101 * MIB, Duration::ZERO);
+        assert_eq!((first.outcome().is_ok(), second.outcome().is_ok()), (true, false));
     }
 
     #[test]

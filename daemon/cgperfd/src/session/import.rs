@@ -171,6 +171,7 @@ impl Imported {
             progress: Arc::default(),
             history: None,
             stream_queues: Mutex::default(),
+            is_removed: watch::Sender::new(false),
             _sums_memory: Arc::new(Mutex::new(memory)),
         })
     }

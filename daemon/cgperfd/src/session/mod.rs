@@ -67,6 +67,7 @@ pub struct Published {
     pub late_files: usize,
     /// Its new rows fold for want of memory that others have.
     pub is_short_of_memory: bool,
+    sums_bytes: usize,
     ended: Option<Ended>,
 }
 
@@ -79,6 +80,11 @@ struct Ended {
 impl Published {
     pub fn is_running(&self) -> bool {
         self.session.state() == State::Running
+    }
+
+    /// About what a query takes, with the copy of the sums that the worker may have to make meanwhile.
+    pub fn query_bytes(&self) -> usize {
+        self.sums_bytes / 2 + if self.is_running() { self.sums_bytes } else { 0 }
     }
 }
 
@@ -109,6 +115,7 @@ pub struct Session {
     progress: Arc<Progress>,
     history: Option<Arc<HistoryWriter>>,
     stream_queues: Mutex<Vec<Weak<Queue>>>,
+    is_removed: watch::Sender<bool>,
     _sums_memory: Arc<Mutex<Share>>,
 }
 
@@ -204,11 +211,13 @@ impl Session {
         Ok(snapshot)
     }
 
+    pub fn is_responsive(&self) -> bool {
+        self.progress.busy_since.lock().is_none_or(|since| since.elapsed() < LONGEST_ROUND)
+    }
+
     /// Up to date, unless it makes no progress, which its notes then say.
     pub fn refresh(&self) -> api::Session {
-        let is_responsive =
-            || self.progress.busy_since.lock().is_none_or(|it| it.elapsed() < LONGEST_ROUND);
-        let _ = self.ask(Command::Refresh, &is_responsive);
+        let _ = self.ask(Command::Refresh, &|| self.is_responsive());
         self.status()
     }
 
@@ -225,12 +234,34 @@ impl Session {
 
     /// Closes its events, so that they can be opened anew. `None` if it has ended, or makes no progress.
     pub fn pause(&self) -> Option<Pause> {
-        self.ask(Command::Pause, &|| true).ok()?
+        // The worker ignores the command once this is gone.
+        let waiter = Arc::new(());
+        let pause = |reply| Command::Pause(Arc::downgrade(&waiter), reply);
+        let outcome = self.ask(pause, &|| self.is_responsive());
+        outcome
+            .inspect_err(|_| {
+                tracing::warn!(
+                    session = self.name,
+                    "makes no progress, so its events stay as they are"
+                )
+            })
+            .ok()?
+    }
+
+    /// Ends a while after both its own start and the session's removal. A reader that has taken
+    /// nothing in that time is stuck, and must not keep the session's memory and files.
+    pub fn outstayed(&self) -> impl Future<Output = ()> + Send + use<> {
+        let mut is_removed = self.is_removed.subscribe();
+        async move {
+            let _ = is_removed.wait_for(|is_removed| *is_removed).await;
+            tokio::time::sleep(Queue::PATIENCE).await;
+        }
     }
 
     /// For a session that has been removed: nothing more is kept for readers that are stuck.
     pub fn abandon(&self) {
         let _ = self.commands.send(Command::Abandon);
+        self.is_removed.send_replace(true);
         for queue in self.stream_queues.lock().drain(..) {
             tokio::spawn(Queue::discard_once_stuck(queue));
         }

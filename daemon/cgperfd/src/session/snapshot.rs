@@ -94,11 +94,6 @@ impl Snapshot {
         status
     }
 
-    /// About what a query of it takes, with the copy that the worker may have to make meanwhile.
-    pub fn query_bytes(&self) -> usize {
-        self.sums.bytes() / 2 + if self.counted.is_some() { self.sums.bytes() } else { 0 }
-    }
-
     /// As it would be if the session ended now. Rows that `will_merge` get no percentiles.
     pub fn query(mut self, query: &Query, will_merge: bool) -> (Table, api::Session) {
         if let Some(counted) = &self.counted

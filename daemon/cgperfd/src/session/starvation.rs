@@ -203,6 +203,7 @@ impl StarvationMeter {
         self.busy.extend(self.active.drain());
         self.busy.retain(|path| self.target.reach.hierarchy.id_of(path).is_some());
         self.read_each(self.busy.iter().cloned().collect(), false);
+        self.forget_removed();
     }
 
     pub fn read_all(&mut self) {
@@ -229,6 +230,11 @@ impl StarvationMeter {
         }
         self.read_each(paths.into_iter().collect(), true);
         self.visited.clear();
+        self.forget_removed();
+    }
+
+    fn forget_removed(&mut self) {
+        let hierarchy = &self.target.reach.hierarchy;
         if self.totals.len() > self.crowd {
             self.totals.retain(|path, it| it.id.is_none() || hierarchy.id_of(path).is_some());
             self.crowd = FEW_CGROUPS.max(2 * self.totals.len());

@@ -1,7 +1,7 @@
 //! A session's samples, one by one: live, or replayed from its spool.
 
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use cgperf_pipeline::gather::BoundFilter;
 use cgperf_pipeline::{Schema, Sink, SumLimits, Sums};
@@ -16,7 +16,7 @@ use crate::budget::{Priority, Use};
 use crate::error::{Cause, Error};
 use crate::loader::Lookup;
 use crate::sinks::recording::{Kept, unreadable_spool};
-use crate::sinks::stream::{SampleStream, Subscriber, WhenFull};
+use crate::sinks::stream::{Queue, SampleStream, Subscriber, WhenFull};
 use crate::source::recorded::{Destination, GroupReads, Playback, header};
 
 const REPLAY_QUEUE_BYTES: usize = 4 << 20;
@@ -68,9 +68,7 @@ impl Session {
             let queue = Arc::downgrade(&subscriber.queue);
             match self.ask(|reply| Command::Subscribe(Box::new(subscriber), reply), &|| true)? {
                 Some(true) => {
-                    let mut queues = self.stream_queues.lock();
-                    queues.retain(|queue| queue.strong_count() > 0);
-                    queues.push(queue);
+                    self.note_queue(queue);
                     return Ok(stream);
                 }
                 Some(false) => return Err(self.too_many_streams()),
@@ -78,6 +76,12 @@ impl Session {
             }
         }
         self.replay(filter, env)
+    }
+
+    fn note_queue(&self, queue: Weak<Queue>) {
+        let mut queues = self.stream_queues.lock();
+        queues.retain(|queue| queue.strong_count() > 0);
+        queues.push(queue);
     }
 
     fn replay(
@@ -93,6 +97,7 @@ impl Session {
         let memory = env.budget.share(Use::Streams, Priority::Ordinary);
         let (mut subscriber, stream) =
             Subscriber::new(&self.schema, filter, REPLAY_QUEUE_BYTES, memory, WhenFull::Wait);
+        self.note_queue(Arc::downgrade(&subscriber.queue));
         let (schema, env) = (self.schema.clone(), env.clone());
         let run = move || {
             let _permit = permit;

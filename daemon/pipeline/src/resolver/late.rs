@@ -15,6 +15,9 @@ use super::{Image, Rename, Resolver, jit};
 /// Beyond this many, a frame keeps its mark and its offset.
 const MAX_LATE_FRAMES: usize = 1 << 15;
 
+/// In one go. The other files have their turn in later rounds.
+const MAX_FAILED_TRIES: usize = 64;
+
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct LateKey {
     space: SpaceId,
@@ -38,6 +41,8 @@ struct LateFile {
     /// `None` where the list of mappings is what is late.
     region: Option<Region>,
     code: HashMap<Address, LateCode>,
+    /// The round in which it was last tried.
+    tried_in: u64,
 }
 
 #[derive(Default)]
@@ -66,6 +71,7 @@ impl LateFiles {
                 tid: image.tid,
                 region: region.cloned(),
                 code: HashMap::new(),
+                tried_in: 0,
             }
         })
     }
@@ -173,16 +179,37 @@ impl Resolver {
     pub(super) fn name_late_files(&mut self, rename: Rename<'_>) {
         let mut files = std::mem::take(&mut self.late_files.files);
         let before = self.late_files.frames;
-        files.retain(|_, file| {
+        let mut in_turn: Vec<_> = files.values_mut().collect();
+        in_turn.sort_by_key(|file| file.tried_in);
+        let mut failed_tries = 0;
+        for file in in_turn {
+            file.tried_in = self.round;
             self.name_file(file, rename);
-            !file.code.is_empty()
-        });
+            failed_tries += usize::from(!file.code.is_empty());
+            if failed_tries == MAX_FAILED_TRIES {
+                break;
+            }
+        }
+        files.retain(|_, file| !file.code.is_empty());
         self.late_files.files = files;
         if self.late_files.frames < before {
-            // Those that are still late are found again.
-            for image in self.images.values_mut() {
-                image.code.retain(|_, code| !code.outermost().hint.is_some_and(Hint::is_late));
-            }
+            self.uncache_late_frames();
+        }
+    }
+
+    /// For sums that have forgotten their rows.
+    pub fn forget_late_frames(&mut self) {
+        if self.late_files.frames > 0 {
+            self.late_files =
+                LateFiles { numbered: self.late_files.numbered, ..LateFiles::default() };
+            self.uncache_late_frames();
+        }
+    }
+
+    /// Those that are still late are found again.
+    fn uncache_late_frames(&mut self) {
+        for image in self.images.values_mut() {
+            image.code.retain(|_, code| !code.outermost().hint.is_some_and(Hint::is_late));
         }
     }
 }

@@ -131,7 +131,8 @@ impl Querier<'_> {
         history.read(span, |window| {
             timeline.add(&window, kind.event.as_deref(), |entry| {
                 selector.matches(&entry.task) && call_site.passes(&entry.stack)
-            })
+            });
+            history.reserve(timeline.bytes());
         });
         let is_average = asked.aggregation() == TimeSeriesAggregationType::Average;
         let one = |(labels, steps): (cgperf_profile::Labels, BTreeMap<u64, f64>)| {

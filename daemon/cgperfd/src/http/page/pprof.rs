@@ -14,7 +14,7 @@ use super::Parameters;
 use crate::auth::Caller;
 use crate::budget::{Priority, Use};
 use crate::error::{Cause, Error, blocking};
-use crate::query::{Narrowing, Queries, Selection, session_of};
+use crate::query::{Context, Narrowing, Queries, Selection, session_of};
 
 const MAX_SECONDS: u64 = 600;
 
@@ -65,8 +65,8 @@ pub async fn profile(
     };
     let (tap, start, session, narrowing) = blocking(begin).await?;
     let _ = tokio::time::timeout(Duration::from_secs(seconds), session.ended()).await;
-    let finish = move || {
-        let (interval, mut bytes) = (session.next_interval(&tap)?, Vec::new());
+    let finish = move |context: &Context<'_>| {
+        let (interval, mut bytes) = (context.next_interval(&session, &tap)?, Vec::new());
         let (table, status) = narrowing.apply((interval.table, interval.within));
         let lost =
             status.accounting.as_ref().map_or(0, |it| it.lost.saturating_add(it.source_lost));
@@ -82,5 +82,5 @@ pub async fn profile(
             .map(|()| bytes)
             .map_err(|error| Cause::Internal.at("", error))
     };
-    Ok(([(header::CONTENT_TYPE, "application/octet-stream")], blocking(finish).await?))
+    Ok(([(header::CONTENT_TYPE, "application/octet-stream")], queries.run(finish).await?))
 }

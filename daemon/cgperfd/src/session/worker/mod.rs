@@ -55,7 +55,8 @@ pub enum Command {
     /// The reply says whether there was room for it.
     Subscribe(Box<Subscriber>, Sender<bool>),
     Kept(Sender<Option<Kept>>),
-    Pause(Sender<Pause>),
+    /// Only for as long as its sender still waits.
+    Pause(Weak<()>, Sender<Pause>),
     /// `done` is dropped once the end has been published.
     Stop {
         reason: String,
@@ -183,7 +184,11 @@ impl Worker {
     fn obey(&mut self, command: Command) -> Result<(), Ending> {
         match command {
             Command::Wake => self.update(Freshness::Routine),
-            Command::Hurry => self.update(Freshness::Named),
+            Command::Hurry => {
+                // Every session gets this at any profiled exit, so it publishes nothing.
+                self.round(Freshness::Named);
+                Ok(())
+            }
             Command::Refresh(reply) => self.update_for(reply, |_| ()),
             Command::Snapshot(reply) => self.update_for(reply, |worker| worker.snapshot()),
             Command::AddTap(tap, reply) => self.update_for(reply, |worker| {
@@ -199,7 +204,8 @@ impl Worker {
                 worker.publish();
                 kept
             }),
-            Command::Pause(reply) => self.pause(&reply),
+            Command::Pause(waiter, _) if waiter.strong_count() == 0 => Ok(()),
+            Command::Pause(_, reply) => self.pause(&reply),
             Command::Stop { reason, done } => {
                 let (state, reason) = self.live.reason_to_end().unwrap_or((State::Stopped, reason));
                 Err(Ending { state, reason, _done: None }.awaited_by(done))

@@ -25,6 +25,7 @@ impl Published {
             session: status.clone(),
             passing_notes: Vec::new(),
             cgroups: sums.cgroup_totals(),
+            sums_bytes: sums.bytes(),
             services: None,
             footprint: None,
             slowdown: 1,

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use cgperf_history::Starvations;
+use cgperf_kernel::cgroup::CgroupPath;
 use cgperf_kernel::{now, thread_cpu_time};
 use cgperf_pipeline::gather::Batch;
 use cgperf_pipeline::{EventLayout, Sink};
@@ -236,6 +237,9 @@ impl Worker {
         self.schedule.last_review = Instant::now();
         let hierarchy = &self.live.definition.target.reach.hierarchy;
         Arc::make_mut(&mut self.sums).forget_cgroups(|path| hierarchy.id_of(path).is_some());
+        let exists =
+            |path: &str| CgroupPath::new(path).and_then(|path| hierarchy.id_of(&path)).is_some();
+        Arc::make_mut(&mut self.starvation).forget(exists);
         self.live.review_cpuset();
     }
 

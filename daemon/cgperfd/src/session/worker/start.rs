@@ -188,6 +188,7 @@ impl Start {
             progress,
             history: worker.windows.as_ref().map(|windows| windows.writer.clone()),
             stream_queues: Mutex::new(first_queue.into_iter().collect()),
+            is_removed: watch::Sender::new(false),
             _sums_memory: worker.memory.sums.clone(),
         });
         std::thread::Builder::new()

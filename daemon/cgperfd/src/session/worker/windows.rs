@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cgperf_history::Starvations;
-use cgperf_kernel::cgroup::CgroupPath;
+
 use cgperf_record::Timestamp;
 
 use super::Worker;
@@ -120,18 +120,17 @@ impl Worker {
             self.generation += 1;
             let sums = Arc::make_mut(&mut self.sums);
             sums.forget_rows();
+            self.aggregator.resolver.forget_late_frames();
             self.memory.limit(sums);
             windows.start_from_nothing();
         }
-        let hierarchy = &self.live.definition.target.reach.hierarchy;
-        let exists =
-            |path: &str| CgroupPath::new(path).and_then(|path| hierarchy.id_of(&path)).is_some();
-        Arc::make_mut(&mut self.starvation).forget(exists);
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use cgperf_kernel::cgroup::CgroupPath;
+
     use super::*;
 
     #[test]

@@ -40,18 +40,16 @@ fn the_first_window_ends_on_a_round_time() {
 #[test]
 fn after_a_stall_each_window_that_was_missed_closes_at_its_own_end() {
     let clocks = Clocks(Instant::now());
-    let (mut timer, woken) = (WindowTimer::new(clocks.at(5_000)), clocks.at(38_000));
+    // The wall clock has only whole milliseconds.
+    let woken = Now { stamp: Timestamp(38_000_900_000), ..clocks.at(38_000) };
+    let mut timer = WindowTimer::new(clocks.at(5_000));
     let mut closed = Vec::new();
     while timer.time_to_close(woken).is_zero() {
-        closed.push((timer.end().0 / 1_000_000, timer.close_at_end(woken)));
+        closed.push((timer.end().0 as f64 / 1e9, timer.close_at_end(woken)));
     }
     assert_eq!(
         closed,
-        [
-            (10_000, span(5_000, 10_000)),
-            (20_000, span(10_000, 20_000)),
-            (30_000, span(20_000, 30_000))
-        ]
+        [(10.0, span(5_000, 10_000)), (20.0, span(10_000, 20_000)), (30.0, span(20_000, 30_000))]
     );
     assert_eq!(timer.span(woken), span(30_000, 38_000));
 }

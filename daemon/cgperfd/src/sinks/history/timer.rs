@@ -69,7 +69,9 @@ impl WindowTimer {
     pub fn close_at_end(&mut self, now: Now) -> Span {
         let span = Span { start: self.start, end: self.round_end() };
         self.start = span.end;
-        if !self.has_jumped(now) {
+        // A new reference moves the ends by up to a millisecond, and what has been gathered for
+        // windows that are over was filed by the old ones.
+        if !self.has_jumped(now) && self.end() > now.stamp {
             self.reference = now;
         }
         span

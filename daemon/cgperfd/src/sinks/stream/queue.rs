@@ -51,6 +51,9 @@ impl State {
 }
 
 impl Queue {
+    /// For a reader of a session that has been removed.
+    pub const PATIENCE: Duration = Duration::from_secs(5);
+
     pub fn new(most_bytes: usize, memory: Share) -> Arc<Self> {
         let state = State {
             messages: VecDeque::new(),
@@ -121,18 +124,31 @@ impl Queue {
         state.memory.set(0);
     }
 
+    /// Ends a replay, which would else wait with the session's files open.
+    fn dismiss_writer(&self) {
+        let mut state = self.state.lock();
+        if state.has_writer {
+            state.messages.push_back(Queued {
+                message: Err(crate::error::Error::left_behind().into()),
+                bytes: 0,
+            });
+            state.has_reader = false;
+            self.has_room.notify_one();
+        }
+    }
+
     /// For the stream of a session that has been removed. A reader that keeps reading gets everything.
     pub async fn discard_once_stuck(queue: std::sync::Weak<Self>) {
-        const PATIENCE: Duration = Duration::from_secs(5);
         let mut last_seen = None;
         while let Some(queue) = queue.upgrade() {
             let taken = Some(queue.state.lock().taken);
             if taken == last_seen {
-                return queue.discard_samples();
+                queue.discard_samples();
+                return queue.dismiss_writer();
             }
             last_seen = taken;
             drop(queue);
-            tokio::time::sleep(PATIENCE).await;
+            tokio::time::sleep(Self::PATIENCE).await;
         }
     }
 }
