@@ -20,7 +20,7 @@ pub use assembled::{
 pub use container::Container;
 pub use faults::{Debuginfod, Frozen, Mount, StallingMount};
 pub use needs::{captures, client, has_hardware, has_root, kernel_is_at_least, skip, tool};
-pub use rig::{Rig, sum_where};
+pub use rig::{Memory, Rig, sum_where};
 pub use scratch::{Pod, Scratch};
 pub use workload::Workload;
 

@@ -11,6 +11,14 @@ use tempfile::TempDir;
 
 use crate::{Owned, binary, eventually, has_root, number, output_of, words};
 
+/// In bytes, as one scrape of `/metrics` has it.
+pub struct Memory {
+    pub in_uses: f64,
+    pub slack: f64,
+    /// The resident size and the rings.
+    pub actual: f64,
+}
+
 pub struct Rig {
     pub daemon: Owned,
     pub http: String,
@@ -196,8 +204,7 @@ impl Rig {
             .find_map(|line| line.strip_prefix(series)?.strip_prefix(' ')?.parse().ok())
     }
 
-    /// The memory that `/metrics` accounts for, and what the same scrape says the daemon has, with its rings.
-    pub fn explained_and_actual_bytes(&self) -> (f64, f64) {
+    pub fn scrape_memory(&self) -> Memory {
         let metrics = self.get("/metrics").1;
         let value = |name: &str| -> f64 {
             let line = metrics
@@ -207,7 +214,11 @@ impl Rig {
         };
         let uses =
             "program process_table ring symbol batch name aggregate unwritten_history stream query";
-        (uses.split(' ').map(value).sum(), value("process_resident_memory") + value("ring"))
+        Memory {
+            in_uses: uses.split(' ').map(value).sum(),
+            slack: value("heap_slack"),
+            actual: value("process_resident_memory") + value("ring"),
+        }
     }
 
     pub fn holds_open(&self, file: &std::path::Path) -> bool {

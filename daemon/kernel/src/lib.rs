@@ -22,8 +22,8 @@ pub use host::{BranchUnit, Features, Host, Privileges};
 pub use perf_event::{CLOCK, PerfEvent, Scope, now};
 pub use pmu::Pmu;
 pub use process::{
-    may_enter_io_uring, raise_descriptor_limit, release_free_memory, run_only_on, thread_cpu_time,
-    thread_exists, tune_allocator,
+    heap_in_use, may_enter_io_uring, raise_descriptor_limit, release_free_memory, run_only_on,
+    thread_cpu_time, thread_exists, tune_allocator,
 };
 pub use ring::{Head, Ring};
 pub use topology::cpu_model;

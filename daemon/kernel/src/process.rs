@@ -18,6 +18,18 @@ pub fn release_free_memory() {
     }
 }
 
+/// What glibc's allocator has handed out. It wraps at 4 GiB.
+pub fn heap_in_use() -> Option<u32> {
+    #[cfg(target_env = "gnu")]
+    {
+        // SAFETY: takes no pointer, and is safe to call from any thread at any time.
+        let heap = unsafe { libc::mallinfo() };
+        Some(heap.uordblks.wrapping_add(heap.hblkhd).cast_unsigned())
+    }
+    #[cfg(not(target_env = "gnu"))]
+    None
+}
+
 /// Makes glibc give large blocks back as they are freed, and keep few heaps. By default it has eight
 /// for each CPU, and each holds on to its own high-water mark. Call it before any thread starts.
 pub fn tune_allocator() {

@@ -4,8 +4,8 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use cgperf_tests::{
-    Debuginfod, Mount, Owned, Pod, Rig, Scratch, StallingMount, Workload, binary, eventually,
-    number,
+    Debuginfod, Memory, Mount, Owned, Pod, Rig, Scratch, StallingMount, Workload, binary,
+    eventually, number,
 };
 use fastrand::Rng;
 use rustix::process::Signal;
@@ -33,8 +33,7 @@ struct Soak<'a> {
     config: &'a str,
     mount: &'a StallingMount,
     debuginfod: &'a Debuginfod,
-    /// At each look, the bytes that the metrics explained and those that the daemon had.
-    memory: std::sync::Mutex<Vec<(f64, f64)>>,
+    memory: std::sync::Mutex<Vec<Memory>>,
 }
 
 impl Soak<'_> {
@@ -101,7 +100,7 @@ impl Soak<'_> {
     }
 
     fn watch_memory(&self, _: &mut Rng) {
-        let bytes = self.rig.explained_and_actual_bytes();
+        let bytes = self.rig.scrape_memory();
         self.memory.lock().unwrap().push(bytes);
         sleep_ms(200);
     }
@@ -243,24 +242,31 @@ deaf.local_addr().unwrap()
     };
     for phase in 0..PHASES {
         soak.run(phase, Duration::from_secs(seconds / PHASES));
-        let mut looks = std::mem::take(&mut *soak.memory.lock().unwrap());
-        let most = looks.iter().map(|(_, actual)| *actual).fold(0.0, f64::max);
-        looks.sort_by(|a, b| (a.0 / a.1).total_cmp(&(b.0 / b.1)));
-        let [least, median] =
-            [0, looks.len() / 2].map(|index| 100.0 * looks[index].0 / looks[index].1);
+        let scrapes = std::mem::take(&mut *soak.memory.lock().unwrap());
+        let most = scrapes.iter().map(|it| it.actual).fold(0.0, f64::max);
+        let median_percent = |explained: fn(&Memory) -> f64| {
+            let mut percents: Vec<_> =
+                scrapes.iter().map(|it| 100.0 * explained(it) / it.actual).collect();
+            percents.sort_by(f64::total_cmp);
+            percents[percents.len() / 2]
+        };
+        let (by_uses, with_slack) =
+            (median_percent(|it| it.in_uses), median_percent(|it| it.in_uses + it.slack));
         sleep_ms(3000);
-        let (explained, at_rest) = rig.explained_and_actual_bytes();
+        let rest = rig.scrape_memory();
         eprintln!(
-            "after {} s: at most {:.0} MiB, of which the metrics explain {median:.0}% (at worst {least:.0}%); at rest {:.0} of {:.0} MiB, and {} descriptors",
+            "after {} s: at most {:.0} MiB; uses explain {by_uses:.0}%, and {with_slack:.0}% with the heap's slack; at rest {:.0} + {:.0} of {:.0} MiB; {} descriptors",
             (phase + 1) * seconds / PHASES,
             most / MIB,
-            explained / MIB,
-            at_rest / MIB,
+            rest.in_uses / MIB,
+            rest.slack / MIB,
+            rest.actual / MIB,
             rig.descriptors()
         );
         assert!(most <= MEMORY_LIMIT as f64 && rig.peak_resident_bytes() <= MEMORY_LIMIT);
         // A leak would be memory that no metric explains.
-        assert!(median >= 80.0 && explained >= 0.8 * at_rest);
+        assert!(with_slack >= 80.0 && rest.in_uses + rest.slack >= 0.8 * rest.actual);
+        assert!(rest.slack <= MEMORY_LIMIT as f64 / 6.0);
     }
     // Those of the disk's thread, the history's file and the push come later.
     rig.await_descriptors(descriptors + 10);

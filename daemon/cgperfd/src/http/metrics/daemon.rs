@@ -6,7 +6,7 @@ use prometheus::process_collector::ProcessCollector;
 
 use super::{Scrape, Subjects};
 use crate::budget::{Budget, Use};
-use crate::io_pool;
+use crate::{io_pool, procfs};
 
 impl Scrape {
     fn memory(&self, budget: &Budget) -> prometheus::Result<()> {
@@ -45,6 +45,15 @@ impl Scrape {
                 }
             };
             self.single(name, help, budget.used(purpose) as f64)?;
+        }
+        // It tells a leak from a heap with holes.
+        if let (Some(resident), Some(in_use)) =
+            (procfs::own_resident_memory(), cgperf_kernel::heap_in_use())
+            && u32::try_from(resident.anonymous).is_ok()
+        {
+            let slack = (resident.anonymous + resident.in_files)
+                .saturating_sub(budget.used(Use::Program) + in_use as usize);
+            self.single("heap_slack_bytes", "Memory in threads' stacks, and freed memory that shares its pages with what is in use.", slack as f64)?;
         }
         Ok(())
     }
