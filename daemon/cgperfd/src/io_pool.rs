@@ -351,6 +351,11 @@ pub fn spawn(resource: Resource, work: impl FnOnce() + Send + 'static) -> Result
     POOL.submit(resource, Job::new(None, work), true).map(drop)
 }
 
+/// Does not wait, and adds nothing while a job with the same `tag` is under way.
+pub fn spawn_once(resource: Resource, tag: impl Hash, work: impl FnOnce() + Send + 'static) {
+    let _ = POOL.submit(resource, Job::new(Some(POOL.hasher.hash_one(tag)), work), true);
+}
+
 /// The resource of each job that has taken longer than it should.
 pub fn overdue() -> Vec<Resource> {
     let state = POOL.state.lock();

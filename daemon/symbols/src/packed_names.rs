@@ -1,8 +1,13 @@
 //! A table's names, compressed in blocks. Few are ever looked at, and each of those about once.
 
+use std::sync::LazyLock;
+
+use parking_lot::Mutex;
+use zstd::bulk::Decompressor;
+
 use crate::table::name_at;
 
-const BLOCK_BYTES: usize = 16 << 10;
+const BLOCK_BYTES: usize = 8 << 10;
 /// Up to here names stay as they are, which spares the libraries that every program uses.
 const PLAIN_BYTES: usize = 128 << 10;
 const FASTEST_LEVEL: i32 = 1;
@@ -73,7 +78,9 @@ impl PackedNames {
         let Some(size) = block.unpacked_size else {
             return name_at(&block.bytes, offset - block.start).to_vec();
         };
-        let names = zstd::bulk::decompress(&block.bytes, size as usize).unwrap_or_default();
+        // Making one takes as long as a block does.
+        static DECOMPRESSOR: LazyLock<Mutex<Decompressor<'static>>> = LazyLock::new(Mutex::default);
+        let names = DECOMPRESSOR.lock().decompress(&block.bytes, size as usize).unwrap_or_default();
         name_at(&names, offset - block.start).to_vec()
     }
 

@@ -9,7 +9,7 @@ use crate::FileKey;
 
 pub const PAGE_BYTES: u64 = 16 << 10;
 const MAX_PAGES: usize = 256;
-const UNUSED_TIME: Duration = Duration::from_secs(5);
+const UNUSED_TIME: Duration = Duration::from_secs(30);
 
 struct Page {
     bytes: Arc<Vec<u8>>,

@@ -10,7 +10,7 @@ use std::error::Error;
 use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use cgperf_kernel::Host;
 use cgperf_proto::profiler_service_server::ProfilerServiceServer;
@@ -43,8 +43,6 @@ struct Daemon {
     load_config: ConfigLoader,
     /// The last reload worked.
     is_config_current: AtomicBool,
-    /// When the last turn of upkeep ended.
-    last_turn: parking_lot::Mutex<Instant>,
 }
 
 struct Listeners {
@@ -85,9 +83,9 @@ async fn serve(daemon: Arc<Daemon>, listeners: Listeners) -> Result<(), Box<dyn 
     tokio::spawn(server(grpc).on_socket(listeners.socket.try_into()?));
     tracing::info!("serving unix:{}", config.listeners.socket.display());
     daemon.pushers.configure(&daemon.sessions);
-    tokio::spawn(daemon.clone().keep_watch(memory));
+
     tokio::spawn(daemon.sessions.env.catalog.clone().follow_runtimes());
-    tokio::spawn(daemon.clone().keep_up(upkeep, hangups));
+    tokio::spawn(daemon.clone().keep_up(upkeep, memory, hangups));
     let _ = sd_notify::notify(&[NotifyState::Ready]);
 
     tokio::select! {
@@ -138,7 +136,6 @@ pub fn run(config: Config, host: Host, load_config: ConfigLoader) -> Result<(), 
         credentials: tls::Credentials::default(),
         load_config,
         is_config_current: true.into(),
-        last_turn: Instant::now().into(),
     };
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(2)

@@ -61,32 +61,42 @@ impl Daemon {
         tracing::info!("reloaded the config");
     }
 
-    /// Apart from the upkeep, so that nothing which that waits for can hold it up.
-    pub(super) async fn keep_watch(self: Arc<Self>, mut memory: MemoryWatch) {
-        loop {
-            tokio::time::sleep(TURN).await;
-            tokio::task::block_in_place(|| memory.turn());
-            if self.last_turn.lock().elapsed() < LONGEST_TURN {
-                let _ = sd_notify::notify(&[sd_notify::NotifyState::Watchdog]);
-            }
+    fn turn(&self, upkeep: &mut Upkeep, is_reload: bool) {
+        if is_reload {
+            self.reload(upkeep);
         }
+        if self.gate.owes_own_token() {
+            self.gate.refresh_tokens();
+        }
+        if let Some(tls) = &self.sessions.config().tls {
+            self.credentials.reread(tls);
+        }
+        upkeep.turn();
     }
 
-    pub(super) async fn keep_up(self: Arc<Self>, upkeep: Upkeep, mut hangups: Signal) {
+    /// It waits for no turn, so that nothing which one waits for can hold up the memory or the watchdog.
+    pub(super) async fn keep_up(
+        self: Arc<Self>,
+        upkeep: Upkeep,
+        mut memory: MemoryWatch,
+        mut hangups: Signal,
+    ) {
         let upkeep = Arc::new(Mutex::new(upkeep));
+        let (mut turn_began, mut owes_reload) = (Instant::now(), false);
         loop {
-            let is_hangup = tokio::time::timeout(TURN, hangups.recv()).await.is_ok();
-            let (daemon, upkeep) = (self.clone(), upkeep.clone());
-            let turn = move || {
-                if is_hangup {
-                    daemon.reload(&mut upkeep.lock());
-                }
-                daemon.gate.reread_tokens();
-                daemon.sessions.config().tls.iter().for_each(|tls| daemon.credentials.reread(tls));
-                upkeep.lock().turn();
-                *daemon.last_turn.lock() = Instant::now();
-            };
-            let _ = tokio::task::spawn_blocking(turn).await;
+            let pause = if owes_reload { TURN / 20 } else { TURN };
+            owes_reload |= tokio::time::timeout(pause, hangups.recv()).await.is_ok();
+            memory.turn();
+            // A turn that is under way has the other reference.
+            if Arc::strong_count(&upkeep) == 1 {
+                turn_began = Instant::now();
+                let (daemon, upkeep, is_reload) =
+                    (self.clone(), upkeep.clone(), std::mem::take(&mut owes_reload));
+                tokio::task::spawn_blocking(move || daemon.turn(&mut upkeep.lock(), is_reload));
+            }
+            if turn_began.elapsed() < LONGEST_TURN {
+                let _ = sd_notify::notify(&[sd_notify::NotifyState::Watchdog]);
+            }
         }
     }
 }

@@ -29,7 +29,12 @@ use crate::error::{Cause, Error};
 /// This much of an identity's rate may come at once.
 const BURST: Duration = Duration::from_secs(2);
 
+/// Tokens that were read longer ago are read again before one is accepted.
+const TOKENS_LAST: Duration = Duration::from_secs(1);
+
 pub struct Gate {
+    /// When the tokens were read. Whoever changes the policy holds this.
+    tokens_read: Mutex<Instant>,
     policy: RwLock<(Rules, Arc<Config>)>,
     /// For each identity, when its requests so far would be over at its rate, and when it was last logged as too fast.
     paces: Mutex<HashMap<String, (Instant, Option<Instant>)>>,
@@ -65,21 +70,33 @@ impl Gate {
     pub fn new(config: Arc<Config>) -> Self {
         Self {
             policy: RwLock::new((Rules::of(&config, &Rules::default()), config)),
+            tokens_read: Mutex::new(Instant::now()),
             paces: Mutex::default(),
             refusals: AtomicU64::new(0),
         }
     }
 
     pub fn reconfigure(&self, config: Arc<Config>) {
+        let _turn = self.tokens_read.lock();
         let earlier = self.policy.read().0.clone();
         let rules = Rules::of(&config, &earlier);
         *self.policy.write() = (rules, config);
     }
 
-    pub fn reread_tokens(&self) {
+    fn has_fresh_tokens(&self) -> bool {
+        self.tokens_read.try_lock().is_some_and(|time| time.elapsed() < TOKENS_LAST)
+    }
+
+    /// It can wait for a few seconds.
+    pub fn refresh_tokens(&self) {
+        let mut tokens_read = self.tokens_read.lock();
+        if tokens_read.elapsed() < TOKENS_LAST {
+            return;
+        }
         let earlier = self.policy.read().0.clone();
         let rules = earlier.with_current_tokens();
         self.policy.write().0 = rules;
+        *tokens_read = Instant::now();
     }
 
     pub fn owes_own_token(&self) -> bool {
@@ -227,6 +244,10 @@ impl Authorized {
     async fn answer(self, mut request: Request<Body>) -> Response {
         let (Self(Authorize { gate, peer, was_admitted }, routes), path) =
             (self, request.uri().path().to_owned());
+        if token_of(&request).is_some() && !gate.has_fresh_tokens() {
+            let gate = gate.clone();
+            let _ = tokio::task::spawn_blocking(move || gate.refresh_tokens()).await;
+        }
         let mut name = "anonymous".to_owned();
         let (mut response, mut why) = match gate.admit(&peer, &mut request, &mut name) {
             Ok(()) => {

@@ -197,6 +197,15 @@ impl Catalog {
         }
     }
 
+    /// Does not wait for them.
+    pub fn read_logs_soon(self: &Arc<Self>) {
+        let (catalog, directory) = (self.clone(), self.knowledge.lock().config.log_dir.clone());
+        io_pool::spawn_once(Resource::KubeletLogs, (), move || {
+            let found = Names::in_logs(&directory);
+            catalog.change(|knowledge| knowledge.sources[Source::Logs as usize].update(found));
+        });
+    }
+
     /// For each runtime in the config, whether it answered when last asked.
     pub fn runtimes(&self) -> Vec<(&'static str, bool)> {
         let Knowledge { config, sources, .. } = &*self.knowledge.lock();

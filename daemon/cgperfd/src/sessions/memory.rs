@@ -43,13 +43,17 @@ impl MemoryWatch {
 
     pub fn turn(&mut self) {
         self.turns += 1;
-        if self.turns.is_multiple_of(TURNS_PER_REVIEW) {
+        let is_review = self.turns.is_multiple_of(TURNS_PER_REVIEW);
+        if is_review {
             self.env.review_memory_limit();
         }
         self.env.loader.bytes();
         let unexplained = self.reconcile();
         self.least_unexplained = self.least_unexplained.min(unexplained);
-        if unexplained >= self.least_unexplained + WORTH_RELEASING {
+        // A busy daemon would only fault it in again, so a little can wait.
+        let worth_releasing =
+            if is_review { WORTH_RELEASING } else { self.env.budget.limits().whole / 32 };
+        if unexplained >= self.least_unexplained + worth_releasing {
             cgperf_kernel::release_free_memory();
             self.least_unexplained = self.reconcile();
         }

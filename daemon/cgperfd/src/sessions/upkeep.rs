@@ -37,7 +37,7 @@ impl Upkeep {
         let sessions = &self.sessions;
         self.turns += 1;
         if sessions.all().iter().any(|session| session.published().is_running()) {
-            sessions.env.catalog.read_logs();
+            sessions.env.catalog.read_logs_soon();
             reopen::cover_new_cpus(sessions);
             reopen::cover_wider_cpusets(sessions);
         }
