@@ -81,12 +81,12 @@ pub struct Resident {
 }
 
 pub fn own_resident_memory() -> Option<Resident> {
-    let status = std::fs::read_to_string("/proc/self/status").ok()?;
-    let bytes = |key: &str| {
-        let line = status.lines().find_map(|line| line.strip_prefix(key))?;
-        Some(line.split_whitespace().next()?.parse::<usize>().ok()? * 1024)
+    let pages = std::fs::read_to_string("/proc/self/statm").ok()?;
+    let bytes = |field: usize| {
+        Some(pages.split(' ').nth(field)?.parse::<usize>().ok()? * rustix::param::page_size())
     };
-    Some(Resident { anonymous: bytes("RssAnon:")?, in_files: bytes("RssFile:")? })
+    let (resident, in_files) = (bytes(1)?, bytes(2)?);
+    Some(Resident { anonymous: resident.saturating_sub(in_files), in_files })
 }
 
 pub fn comm(pid: Pid, tid: Tid) -> Option<Arc<str>> {

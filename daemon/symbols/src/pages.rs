@@ -7,8 +7,9 @@ use hashbrown::HashMap;
 
 use crate::FileKey;
 
-pub const PAGE_BYTES: u64 = 16 << 10;
-const MAX_PAGES: usize = 256;
+/// Having another thread open the file costs far more than reading this much of it.
+pub const PAGE_BYTES: u64 = 128 << 10;
+const MAX_PAGES: usize = 64;
 const UNUSED_TIME: Duration = Duration::from_secs(30);
 
 struct Page {
