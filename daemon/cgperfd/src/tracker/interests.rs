@@ -15,6 +15,7 @@ use cgperf_record::{Attr, AttrFlags as A, CgroupId, CpuId, Pid, Record};
 use hashbrown::{HashMap, HashSet};
 use parking_lot::Mutex;
 use rustix::event::epoll;
+use rustix::io::Errno;
 
 use super::Tracker;
 use super::sideband::attr;
@@ -95,12 +96,18 @@ struct Prompts {
 impl Prompts {
     fn open_events(&self, scope: Scope<'_>) -> io::Result<Vec<PerfEvent>> {
         let attr = attr(A::MMAP | A::MMAP2 | A::TASK | A::DISABLED);
-        let open = |(cpu, ring): &(CpuId, Ring)| {
-            let event = PerfEvent::open(&attr, scope, *cpu, None)?;
+        let mut events = Vec::new();
+        for (cpu, ring) in &self.rings {
+            let event = match PerfEvent::open(&attr, scope, *cpu, None) {
+                // It has gone offline. If it comes back, everything is opened again.
+                Err(error) if Errno::from_io_error(&error) == Some(Errno::NODEV) => continue,
+                opened => opened?,
+            };
             event.write_to(ring.as_fd())?;
-            event.enable().map(|()| event)
-        };
-        self.rings.iter().map(open).collect()
+            event.enable()?;
+            events.push(event);
+        }
+        Ok(events)
     }
 
     fn follow_interests(&mut self) -> io::Result<()> {
