@@ -5,13 +5,15 @@
 sessions:
   always-on:
     cgroup: /
-    # A clock means the same on every host, and `I` leaves idle CPUs alone.
+    # A clock means the same on every host. `I` drops the samples of the idle loop, though the timer
+    # still wakes an idle CPU. Neither session touches isolated or nohz_full CPUs.
     events: ['cpu-clock:I']
     frequency: 99
     symbols_only: true
     history: true
   counters:
     cgroup: /
+    # It holds two counters on each CPU, and gives them up while another session needs them.
     events: [cycles, instructions]
     counting: true
     history: true

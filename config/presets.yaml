@@ -9,6 +9,8 @@ presets:
     events: ['{cycles,instructions,branches,branch-misses}:S']
   faults:
     events: ['{cpu-clock,page-faults,major-faults}:S']
+  topdown:
+    events: [topdown]
   pgo:
     branch_filter: [any, u]
     branches_optional: true

@@ -10,7 +10,7 @@ const PLAIN: &str = "SessionSpec Plan PlannedGroup PlannedEvent ImpliedField Cos
 /// Fields that are left out when unset.
 const OPTIONAL: [(&str, &str); 5] = [
     ("SessionSpec", ""),
-    ("Session", "reach"),
+    ("Session", "reach cpu_model units"),
     ("PlannedEvent", "sample_period sample_freq"),
     ("Cost", "threads fork_ns"),
     (

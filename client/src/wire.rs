@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use cgperf_profile::{
-    Counts, Detail, Dso, Event, Frame, Key, LinkLayout, Ratio, Row, SourceLine, Stack, Table, Value,
+    Counts, Detail, Dso, Event, Frame, Key, LinkLayout, Quotient, Ratio, Row, SourceLine, Stack,
+    Table, Term, Value,
 };
 use cgperf_proto as api;
 
@@ -71,6 +72,26 @@ impl Code {
     }
 }
 
+fn quotient(ratio: &api::Ratio) -> Ratio {
+    let (numerator, denominator) = (ratio.numerator as usize, ratio.denominator as usize);
+    Ratio::quotient(&ratio.name, Quotient { numerator, denominator, scale: ratio.scale })
+}
+
+fn formula(formula: &api::Formula) -> Ratio {
+    let columns = |columns: &[u32]| columns.iter().map(|&column| column as usize).collect();
+    let term = |term: &api::Term| Term {
+        factor: term.factor,
+        times: columns(&term.times),
+        over: columns(&term.over),
+    };
+    Ratio {
+        name: formula.name.as_str().into(),
+        numerator: formula.numerator.iter().map(term).collect(),
+        denominator: formula.denominator.iter().map(term).collect(),
+        is_share: formula.is_share,
+    }
+}
+
 /// Adds one part's rows.
 pub fn append(table: &mut Table, part: api::Table) {
     let code = Code::new(part.code.unwrap_or_default());
@@ -84,13 +105,8 @@ pub fn append(table: &mut Table, part: api::Table) {
             is_secondary: column.is_secondary,
         })
         .collect();
-    let ratio = |ratio: api::Ratio| Ratio {
-        name: ratio.name.into(),
-        numerator: ratio.numerator as usize,
-        denominator: ratio.denominator as usize,
-        scale: ratio.scale,
-    };
-    table.ratios = part.ratios.into_iter().map(ratio).collect();
+    table.ratios =
+        part.ratios.iter().map(quotient).chain(part.formulas.iter().map(formula)).collect();
     let counts = |sums: api::Sums| Counts { samples: sums.samples, values: sums.values };
     table.whole = part.whole.map(counts);
     table.remarks.is_exact = part.is_exact;

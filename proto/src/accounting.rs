@@ -42,9 +42,14 @@ impl Accounting {
         for (event, &share) in &other.running {
             self.running.entry(event.clone()).and_modify(|it| *it = it.min(share)).or_insert(share);
         }
-        for event in &other.not_counted {
-            if !self.not_counted.contains(event) {
-                self.not_counted.push(event.clone());
+        for (events, others) in [
+            (&mut self.not_counted, &other.not_counted),
+            (&mut self.not_supported, &other.not_supported),
+        ] {
+            for event in others {
+                if !events.contains(event) {
+                    events.push(event.clone());
+                }
             }
         }
     }

@@ -156,3 +156,6 @@ pub mod duration {
         super::parsed(from, parse).map(|time| Some(time.as_nanos() as u64))
     }
 }
+
+/// How the refusal of an event begins, where the host has a PMU that lacks it.
+pub const PMU_LACKS: &str = "this host's PMU has no";

@@ -10,8 +10,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use cgperf_proto::text::{Named, duration};
-use cgperf_proto::{Attach, QueryRequest};
-use clap::{Args, Parser, Subcommand};
+use cgperf_proto::{Attach, QueryRequest, SessionSpec};
+use clap::{Args, Parser, Subcommand, ValueEnum};
 
 pub use fleet::{Certs, Connection};
 pub use report::{Format, Grouping, ReportOptions};
@@ -163,6 +163,12 @@ pub enum Command {
         after_help = "Examples:\n  perfctl top db --by comm,function\n  perfctl top /system.slice"
     )]
     Top(Top),
+    /// Check this host's counters, precise events, branch records and filters against known answers
+    #[command(
+        after_help = "Needs root, and starts a private daemon if none is running. Exits with 1 if a check failed.\n\n\
+                            Example:\n  sudo perfctl selftest --json > selftest.json"
+    )]
+    Selftest,
     /// Every session
     List,
     /// One session, and what became of each of its samples
@@ -221,6 +227,8 @@ pub enum Command {
     },
     #[command(name = "internal-exec", hide = true)]
     Exec(Launch),
+    #[command(name = "internal-workload", hide = true)]
+    Workload { work: Work },
 }
 
 #[derive(Args)]
@@ -233,6 +241,9 @@ pub struct Stat {
     /// Take the events of a preset, such as ipc or cache
     #[arg(long)]
     pub preset: Option<String>,
+    /// Show the shares of retiring, bad speculation, front-end bound and back-end bound
+    #[arg(long, conflicts_with = "preset")]
+    pub topdown: bool,
     /// Also print each interval, such as 1s. A bare number is milliseconds
     #[arg(short = 'I', long, value_parser = interval, value_name = "TIME")]
     pub interval: Option<Duration>,
@@ -245,6 +256,24 @@ pub struct Stat {
     /// Print what would be opened, and open nothing
     #[arg(long)]
     pub dry_run: bool,
+}
+
+impl Stat {
+    pub fn spec(&self) -> SessionSpec {
+        SessionSpec {
+            counting: true,
+            events: self
+                .topdown
+                .then(|| "topdown".into())
+                .into_iter()
+                .chain(self.events.clone())
+                .collect(),
+            preset: self.preset.clone().unwrap_or_default(),
+            attach: self.attach.unwrap_or_default().into(),
+            duration_ns: self.duration.map(|time| time.as_nanos() as u64),
+            ..self.target.spec()
+        }
+    }
 }
 
 fn interval(typed: &str) -> Result<Duration, String> {
@@ -287,6 +316,21 @@ pub struct Stream {
     /// Leave after this many samples, or intervals
     #[arg(long, value_name = "N")]
     pub limit: Option<u64>,
+}
+
+/// What one of `selftest`'s programs does.
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Work {
+    /// Touches fresh pages.
+    Faults,
+    /// The same in two threads, which then compute.
+    TwoThreads,
+    /// Goes round a loop of one branch, for a while.
+    Spin,
+    /// The same, a fixed number of times.
+    CountedSpin,
+    /// Follows a chain through more memory than a core's caches hold.
+    Chase,
 }
 
 /// What must be done between a fork and an exec, which safe code can do only in a new program.

@@ -9,7 +9,7 @@ use cgperf_proto::QueryRequest;
 use super::output::Output;
 use crate::arguments::{Diff, Format};
 use crate::failure::Failure;
-use crate::fleet::{Fleet, notes_on_detail};
+use crate::fleet::{Fleet, note_on_unlike_cpus, notes_on_detail};
 use crate::render::session::{accounting, footnotes};
 use crate::render::{self, changes, rows, tell};
 
@@ -48,6 +48,7 @@ pub async fn diff(fleet: &Fleet, options: &Diff, json: bool) -> Result<(), Failu
     }
     let ((mut first, mut a), (mut second, mut b)) = sides;
     b.notes.extend(notes_on_detail([&first, &second], &differing));
+    b.notes.extend(note_on_unlike_cpus([("A", &a), ("B", &b)]));
     let shared = (a.start_unix_ns + a.elapsed_ns)
         .min(b.start_unix_ns + b.elapsed_ns)
         .saturating_sub(a.start_unix_ns.max(b.start_unix_ns));

@@ -5,17 +5,20 @@ mod diff;
 mod import;
 pub mod launch;
 mod listings;
+mod local;
 mod optimizer;
 mod output;
 mod owned;
 mod record;
 mod report;
 mod run;
+pub mod selftest;
 mod stat;
 mod stream;
 mod top;
 
 use std::io::Write;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use cgperf_profile::printable;
@@ -24,7 +27,7 @@ use clap::CommandFactory;
 use serde_json::json;
 use tonic::Code;
 
-use crate::arguments::{Arguments, Command};
+use crate::arguments::{Arguments, Command, Connection};
 use crate::failure::Failure;
 use crate::fleet::{Absence, Fleet, merge_sessions, socket_in};
 use crate::render::{self, print, print_json, tell};
@@ -36,12 +39,11 @@ pub async fn dispatch(
 ) -> Result<ExitCode, Failure> {
     match command {
         Command::Run { session, report, command } => {
-            let socket =
-                if let [only] = &connection.addr[..] { socket_in(only.trim()) } else { None };
-            let socket = socket.ok_or_else(|| {
-                Failure::usage("`run` starts a program on this host; give --addr as unix:PATH")
-            })?;
+            let socket = local_socket(&connection, "run")?;
             return run::run(&socket, &session, &report, &command, json).await;
+        }
+        Command::Selftest => {
+            return selftest::selftest(&local_socket(&connection, "selftest")?, json).await;
         }
         Command::Completions { shell } => {
             let mut script = Vec::new();
@@ -56,6 +58,15 @@ pub async fn dispatch(
         }
     }
     Ok(ExitCode::SUCCESS)
+}
+
+fn local_socket(connection: &Connection, command: &str) -> Result<PathBuf, Failure> {
+    let socket = if let [only] = &connection.addr[..] { socket_in(only.trim()) } else { None };
+    socket.ok_or_else(|| {
+        Failure::usage(format!(
+            "`{command}` starts a program on this host; give --addr as unix:PATH"
+        ))
+    })
 }
 
 /// What is asked of a session as a whole.
@@ -144,6 +155,8 @@ async fn with_fleet(fleet: &Fleet, command: Command, json: bool) -> Result<(), F
         Command::Run { .. }
         | Command::Completions { .. }
         | Command::Certs(_)
+        | Command::Selftest
+        | Command::Workload { .. }
         | Command::Exec(_) => {}
     }
     Ok(())

@@ -137,6 +137,7 @@ impl<'a> Report<'a> {
         let (grouping, is_terminal) = (&self.options.grouping, self.output.is_terminal());
         let weight = grouping.weight(&tables[0], rows::default_weight(&tables[0]))?;
         session.notes.extend(tables[0].too_few_samples(weight));
+        session.notes.extend(render::topdown::verdict(&tables[0]));
         let session = &*session;
         tables.iter_mut().for_each(|table| table.sort(weight));
         if self.format == Format::Table && tables[0].keys.first() == Some(&Key::TIME) {

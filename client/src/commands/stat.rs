@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use cgperf_profile::{Counts, Row, Table};
-use cgperf_proto::{self as api, SessionSpec};
+use cgperf_proto as api;
 
 use super::owned::{self, Interrupts, Progress};
 use crate::arguments::Stat;
@@ -31,17 +31,17 @@ fn with_target_row(mut table: Table, session: &api::Session) -> Table {
 fn print_counts(table: &Table, session: &api::Session, heading: &str) -> std::io::Result<()> {
     let task =
         render::session::task_of(session).map_or(String::new(), |task| format!("{task} in "));
+    let shown: Vec<_> =
+        table.events.iter().enumerate().filter(|(_, event)| !event.is_secondary).collect();
+    // In a fleet, other hosts may have counted it.
+    let not_supported = session.accounting.iter().flat_map(|it| &it.not_supported);
+    let missing: Vec<_> =
+        not_supported.filter(|name| table.events.iter().all(|it| *it.name != **name)).collect();
     let line = |counts: &Counts, cgroup: String| {
-        let values = table
-            .events
-            .iter()
-            .zip(&counts.values)
-            .map(|(event, &value)| if event.is_time { seconds(value) } else { count(value) });
-        let ratios = table
-            .ratios
-            .iter()
-            .map(|ratio| ratio.of(counts).map_or("-".into(), |value| format!("{value:.3}")));
-        values.chain(ratios).chain([cgroup]).collect::<Vec<_>>()
+        let values = shown.iter().map(|&(column, event)| if event.is_time { seconds } else { count }(counts.weight(Some(column))));
+        let blanks = missing.iter().map(|_| "not supported".into());
+        let ratios = table.ratios.iter().map(|ratio| render::ratio(ratio, counts));
+        values.chain(blanks).chain(ratios).chain([cgroup]).collect::<Vec<_>>()
     };
     let each = table.rows.iter().map(|row| {
         line(
@@ -51,14 +51,20 @@ fn print_counts(table: &Table, session: &api::Session, heading: &str) -> std::io
     });
     let all =
         (table.rows.len() > 1).then(|| line(&table.sum(), format!("all of {}", session.cgroup)));
-    let names: Vec<_> = table
-        .events
-        .iter()
-        .map(|event| &*event.name)
+    let names: Vec<_> = (shown.iter().map(|(_, event)| &*event.name))
+        .chain(missing.iter().map(|name| name.as_str()))
         .chain(table.ratios.iter().map(|ratio| &*ratio.name))
         .chain([heading])
         .collect();
     Grid { right_aligned: names.len() - 1, ..Grid::new(&names, each.chain(all)) }.print()
+}
+
+/// Those over all rows.
+fn add_sums(report: &mut serde_json::Value, table: &Table) {
+    let sums = rows::sums_json(table, &table.sum());
+    for (key, sums) in sums.into_iter().filter(|(key, _)| key != "samples") {
+        report[key] = sums;
+    }
 }
 
 async fn follow(
@@ -84,7 +90,7 @@ async fn follow(
         if interval.is_some() && json {
             let mut line = rows::report_json(&table, &session);
             (line["interval_ns"], line["elapsed_ns"]) = (session.elapsed_ns.into(), end_ns.into());
-            line["values"] = rows::sums_json(&table, &table.sum())["values"].take();
+            add_sums(&mut line, &table);
             render::print_json(&line)?;
         } else if interval.is_some() {
             print_counts(
@@ -99,28 +105,22 @@ async fn follow(
             render::print("")?;
         }
     }
-    let (totals, last) = fleet.query(&super::whole(&started.name), &[], false).await?;
+    let (totals, mut last) = fleet.query(&super::whole(&started.name), &[], false).await?;
+    last.notes.extend(render::topdown::verdict(&totals));
     let totals = with_target_row(totals, &last);
     if !json {
         print_counts(&totals, &last, "cgroup")?;
         render::print(format_args!("\n{}", footnotes(&last).join("\n")))?;
     } else if interval.is_none() {
         let mut report = rows::report_json(&totals, &last);
-        report["values"] = rows::sums_json(&totals, &totals.sum())["values"].take();
+        add_sums(&mut report, &totals);
         render::print_json(&report)?;
     }
     super::check_not_failed(&last)
 }
 
 pub async fn stat(fleet: &Fleet, options: &Stat, json: bool) -> Result<(), Failure> {
-    let spec = SessionSpec {
-        counting: true,
-        events: options.events.clone(),
-        preset: options.preset.clone().unwrap_or_default(),
-        attach: options.attach.unwrap_or_default().into(),
-        duration_ns: options.duration.map(|time| time.as_nanos() as u64),
-        ..options.target.spec()
-    };
+    let spec = options.spec();
     if options.dry_run {
         return super::print_plans(fleet, &spec, json).await;
     }

@@ -120,6 +120,7 @@ impl View {
             options.grouping.weight(&table, rows::default_weight(&table))?
         };
         notes.extend(table.too_few_samples(weight));
+        notes.extend(crate::render::topdown::verdict(&table));
         let span = self.recent.iter().map(|interval| interval.session.elapsed_ns).sum();
         let gaps = self.recent.iter().flat_map(|interval| interval.session.gaps.clone()).collect();
         let session = &api::Session {

@@ -1,5 +1,7 @@
 //! Several hosts' answers as one.
 
+use std::collections::BTreeMap;
+
 use cgperf_profile::{Detail, Key, Table, files_that_differ};
 use cgperf_proto::{self as api, State};
 
@@ -84,6 +86,25 @@ pub fn notes_on_detail<'a>(
     notes.into_iter().flatten().collect()
 }
 
+/// Each session comes with what to call it.
+pub fn note_on_unlike_cpus<'a>(
+    sessions: impl IntoIterator<Item = (&'a str, &'a api::Session)>,
+) -> Option<String> {
+    let mut examples = BTreeMap::new();
+    for (name, session) in sessions.into_iter().filter(|(_, it)| !it.cpu_model.is_empty()) {
+        examples.entry(&session.cpu_model).or_insert(name);
+    }
+    let models: Vec<_> =
+        examples.iter().map(|(model, name)| format!("{model} in {name}")).collect();
+    (models.len() > 1).then(|| {
+        format!(
+            "These counts are from unlike CPUs ({}), where one name can be different events: `cache-misses` is of the \
+             last level on Intel, L2 on AMD and L1 on Arm. Ratios that they work out differently are left out. Ask each kind by itself.",
+            models.join("; ")
+        )
+    })
+}
+
 pub fn merge_tables(mut tables: Vec<Table>) -> Result<Table, Failure> {
     if tables.len() > 1 {
         tables.iter_mut().for_each(align_times);
@@ -130,6 +151,7 @@ pub fn merge_sessions(all: &[(String, api::Session)]) -> api::Session {
                 .map(|gap| api::Gap { reason: format!("{host}: {}", gap.reason), ..gap.clone() }),
         );
     }
+    notes.extend(note_on_unlike_cpus(all.iter().map(|(host, session)| (host.as_str(), session))));
     let sessions = || all.iter().map(|(_, session)| session);
     let (host, gravest) = all
         .iter()
@@ -155,5 +177,62 @@ pub fn merge_sessions(all: &[(String, api::Session)]) -> api::Session {
         notes,
         gaps,
         ..first.clone()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use cgperf_profile::{Counts, Event, Quotient, Ratio, Row};
+
+    use super::*;
+
+    #[test]
+    fn a_merged_report_says_when_its_hardware_counts_are_from_unlike_cpus() {
+        let notes = |models: [&str; 3]| {
+            let host = |(index, model): (usize, &str)| {
+                (
+                    format!("web{index}"),
+                    api::Session { cpu_model: model.into(), ..Default::default() },
+                )
+            };
+            merge_sessions(&models.into_iter().enumerate().map(host).collect::<Vec<_>>()).notes
+        };
+        assert_eq!(notes(["Intel", "Intel", ""]), [""; 0]);
+        assert!(
+            notes(["Intel", "Intel", "AMD"])[0]
+                .contains("unlike CPUs (AMD in web2; Intel in web0)")
+        );
+    }
+
+    #[test]
+    fn a_ratio_is_left_out_if_some_host_lacks_one_of_its_events() {
+        let table = |events: &[&str]| Table {
+            events: events.iter().map(|name| Event::counting(name)).collect(),
+            ratios: (1..events.len())
+                .map(|numerator| {
+                    Ratio::quotient(
+                        events[numerator],
+                        Quotient { numerator, denominator: 0, scale: 1.0 },
+                    )
+                })
+                .collect(),
+            rows: vec![Row {
+                cells: Vec::new(),
+                own: Counts { samples: 1, values: vec![10; events.len()] },
+                total: None,
+            }],
+            ..Table::default()
+        };
+        let whole = || table(&["cycles", "branches", "instructions"]);
+        let merged = merge_tables(vec![
+            Table::default(),
+            whole(),
+            table(&["cycles", "instructions"]),
+            whole(),
+        ])
+        .unwrap();
+        let ratios: Vec<_> =
+            merged.ratios.iter().map(|ratio| (&*ratio.name, ratio.of(&merged.sum()))).collect();
+        assert_eq!(ratios, [("instructions", Some(1.0))]);
     }
 }

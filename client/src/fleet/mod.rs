@@ -22,7 +22,7 @@ pub use daemon::Daemon;
 pub use feed::Feed;
 pub use intervals::{Interval, Intervals};
 use merge::{HostKey, merge_tables};
-pub use merge::{merge_sessions, notes_on_detail};
+pub use merge::{merge_sessions, note_on_unlike_cpus, notes_on_detail};
 pub use samples::Arrival;
 
 use crate::arguments::Connection;

@@ -10,11 +10,10 @@ use super::{Grid, count};
 pub fn grid(comparison: &Comparison, limit: usize) -> Grid {
     let table = &comparison.heading;
     let line = |counts: &[Counts; 2], shares: [f64; 2], cells: Vec<String>| {
-        let ratios = table.ratios.iter().flat_map(|ratio| {
-            counts
-                .each_ref()
-                .map(|side| ratio.of(side).map_or("-".into(), |value| format!("{value:.3}")))
-        });
+        let ratios = table
+            .ratios
+            .iter()
+            .flat_map(|ratio| counts.each_ref().map(|side| super::ratio(ratio, side)));
         let change = format!("{:+.2}%", 100.0 * (shares[1] - shares[0]));
         shares
             .map(|share| format!("{:.2}%", 100.0 * share))

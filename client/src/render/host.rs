@@ -11,7 +11,7 @@ pub fn info(host: &api::GetHostInfoResponse) -> io::Result<()> {
         ("host", host.host.clone()),
         ("daemon", format!("cgperfd {}", host.version)),
         ("kernel", format!("{} {}", host.kernel, host.architecture)),
-        ("cpus", host.cpus.clone()),
+        ("cpus", format!("{} {}", host.cpus, host.cpu_model)),
         ("cgroups", format!("{} {}", host.cgroup_layout, host.cgroup_mount)),
         ("pmus", host.pmus.join(", ")),
         ("max rate", format!("{} samples a second", count(host.max_sample_rate))),

@@ -7,12 +7,13 @@ pub mod rows;
 pub mod sample_json;
 pub mod sample_text;
 pub mod session;
+pub mod topdown;
 
 use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
 use std::time::Duration;
 
-use cgperf_profile::printable;
+use cgperf_profile::{Counts, Ratio, printable};
 use crossterm::style::Stylize;
 
 /// Writes a line to standard error, which may be closed.
@@ -39,6 +40,14 @@ pub fn count(number: u64) -> String {
 
 pub fn seconds(ns: u64) -> String {
     format!("{:.3?}", Duration::from_nanos(ns)).replace("0.000ns", "0s")
+}
+
+pub fn ratio(ratio: &Ratio, counts: &Counts) -> String {
+    match ratio.of(counts) {
+        None => "-".into(),
+        Some(share) if ratio.is_share => format!("{:.1}%", 100.0 * share),
+        Some(value) => format!("{value:.3}"),
+    }
 }
 
 /// In the local zone, as --since takes it.

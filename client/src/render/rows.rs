@@ -50,10 +50,7 @@ pub fn grid(table: &Table, weight: Option<usize>, limit: usize) -> Grid {
             has_samples.then(|| count(own.samples)),
         ];
         let value = |&event: &usize| if table.events[event].is_time { seconds } else { count }(own.weight(Some(event)));
-        let ratios = table
-            .ratios
-            .iter()
-            .map(|ratio| ratio.of(own).map_or("-".into(), |value| format!("{value:.3}")));
+        let ratios = table.ratios.iter().map(|ratio| super::ratio(ratio, own));
         shares
             .into_iter()
             .flatten()
@@ -162,6 +159,9 @@ pub fn rows_json(table: &Table) -> Json {
 
 pub fn report_json(table: &Table, session: &api::Session) -> Json {
     let mut json = json!({"rows": rows_json(table), "accounting": session.accounting, "elapsed_ns": session.elapsed_ns, "notes": session.notes});
+    if !session.units.is_empty() {
+        json["units"] = json!(session.units);
+    }
     session.cpu.iter().for_each(|cpu| json["cpu"] = json!(cpu));
     (json["start_unix_ns"], json["gaps"]) = (session.start_unix_ns.into(), json!(session.gaps));
     json

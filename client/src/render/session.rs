@@ -1,5 +1,6 @@
 //! A session and its accounting, for people.
 
+use std::collections::BTreeMap;
 use std::io;
 
 use cgperf_profile::{Counter, printable};
@@ -64,6 +65,29 @@ fn starvation(cpu: &api::Starvation, cgroup: &str) -> String {
     parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
 }
 
+/// A line for each share of the time, which a group's members have in common.
+fn partly_running(session: &api::Session, accounting: &api::Accounting) -> Vec<String> {
+    let mut by_percent = BTreeMap::<u64, Vec<String>>::new();
+    for (event, share) in &accounting.running {
+        if *share < 0.995 && !accounting.not_counted.contains(event) {
+            by_percent
+                .entry((share * 100.0).round() as u64)
+                .or_default()
+                .push(format!("`{event}`"));
+        }
+    }
+    let is_scaled = is_counting(session) && session.attach() != Attach::Shared;
+    let effect = if is_scaled { "counts are scaled up" } else { "sums cover only that time" };
+    let line = |(percent, events): (u64, Vec<String>)| {
+        let (verb, whose) = if events.len() == 1 { ("was", "its") } else { ("were", "their") };
+        format!(
+            "{} {verb} on the PMU {percent}% of the time, and {whose} {effect}.",
+            events.join(", ")
+        )
+    };
+    by_percent.into_iter().map(line).collect()
+}
+
 /// All that a reader of the session's numbers should know, a line each.
 pub fn footnotes(session: &api::Session) -> Vec<String> {
     let it = session.accounting.clone().unwrap_or_default();
@@ -76,21 +100,12 @@ pub fn footnotes(session: &api::Session) -> Vec<String> {
     lines.extend(
         (!unattributed.is_empty()).then(|| format!("Unattributed: {}", unattributed.join(", "))),
     );
-    lines.extend(
-        it.not_counted
-            .iter()
-            .map(|event| format!("`{event}` was not counted: its group never got on the PMU.")),
-    );
-    let effect = if is_counting(session) {
-        "its counts are scaled up"
-    } else {
-        "its sums cover only that time"
-    };
-    let multiplexed =
-        it.running.iter().filter(|(_, share)| (f64::MIN_POSITIVE..0.995).contains(*share));
-    lines.extend(multiplexed.map(|(event, share)| {
-        format!("`{event}` was on the PMU {:.0}% of the time, and {effect}.", share * 100.0)
+    lines.extend(it.not_counted.iter().map(|event| match it.not_supported.contains(event) {
+        true => format!("`{event}` is not supported on this host."),
+        false => format!("`{event}` was not counted: its group never got on the PMU."),
     }));
+    lines.extend(partly_running(session, &it));
+    lines.extend(session.units.iter().map(|(event, unit)| format!("`{event}` is in {unit}.")));
     lines.extend(session.cpu.as_ref().map(|cpu| starvation(cpu, &session.cgroup)));
     lines.extend(
         (session.state() == api::State::Failed)

@@ -2,8 +2,10 @@
 //! `stat`, so those are for the I/O pool. The rest answers at once.
 
 use std::fs::File;
+use std::io::BufReader;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, OnceLock};
 use std::time::{Duration, SystemTime};
 
 use cgperf_process::Maps;
@@ -186,4 +188,14 @@ pub fn status(tid: Tid) -> Option<Status> {
         switches: field("voluntary_ctxt_switches:")?.parse::<u64>().ok()?
             + field("nonvoluntary_ctxt_switches:")?.parse::<u64>().ok()?,
     })
+}
+
+/// As [`cgperf_symbols::interrupt_code`]. Reading kallsyms takes a tenth of a second, so it is done once.
+pub fn interrupt_code() -> Arc<[Range<u64>]> {
+    static CODE: OnceLock<Arc<[Range<u64>]>> = OnceLock::new();
+    if let Some(code) = CODE.get() {
+        return code.clone();
+    }
+    let Ok(kallsyms) = File::open("/proc/kallsyms") else { return Arc::default() };
+    CODE.get_or_init(|| cgperf_symbols::interrupt_code(BufReader::new(kallsyms)).into()).clone()
 }

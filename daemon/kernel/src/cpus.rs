@@ -36,6 +36,10 @@ impl CpuList {
     pub fn intersection(&self, other: &Self) -> Self {
         Self(&self.0 & &other.0)
     }
+
+    pub fn without(&self, other: &Self) -> Self {
+        Self(&self.0 - &other.0)
+    }
 }
 
 impl FromIterator<CpuId> for CpuList {

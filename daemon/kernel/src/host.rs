@@ -1,14 +1,20 @@
-//! A snapshot of what this host can do. Plans are made from it alone.
+//! A snapshot of what this host can do. Plans are made from it, and from [`Trials`].
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use cgperf_record::{Attr, AttrFlags, CpuId, Rate, ReadFormat, SampleFields, Tid};
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::CapabilitySet;
+use rustix::time::{ClockId, clock_getres};
 
 use crate::event::{Software, VendorEvents};
-use crate::{CpuList, PerfEvent, Pmu, Scope, Tracefs, read_value};
+use crate::{
+    BranchUnit, Capacity, CpuList, PerfEvent, Pmu, Processor, Scope, ThisKernel, Tracefs, Trials,
+    read_value,
+};
 
 /// The inode number that the kernel always gives it.
 const HOSTS_PID_NAMESPACE: u64 = 0xefff_fffc;
@@ -87,40 +93,25 @@ impl Privileges {
     }
 }
 
-/// The kind of hardware that would record branches, since each refuses different requests.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum BranchUnit {
-    /// Intel's, and any that is not known.
-    #[default]
-    Lbr,
-    AmdLbr,
-    AmdBrs,
-    ArmBrbe,
-}
-
-impl BranchUnit {
-    fn of_this_cpu() -> Self {
-        let cpuinfo = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-        let flags = cpuinfo.lines().find(|line| line.starts_with("flags")).unwrap_or_default();
-        match flags.split(' ').find(|flag| ["amd_lbr_v2", "brs"].contains(flag)) {
-            Some("brs") => Self::AmdBrs,
-            Some(_) => Self::AmdLbr,
-            None if cfg!(target_arch = "aarch64") => Self::ArmBrbe,
-            None => Self::Lbr,
-        }
-    }
-}
-
 #[derive(Clone, Debug, Default)]
 pub struct Host {
+    pub processor: Processor,
     pub branch_unit: BranchUnit,
     pub name: String,
     pub kernel: String,
     pub architecture: String,
     pub cpus: CpuList,
+    /// Those that are set aside for work that nothing is to interrupt. It includes `tickless`.
+    pub isolated: CpuList,
+    /// `nohz_full`.
+    pub tickless: CpuList,
+    /// The kernel's timer tick.
+    pub tick: Duration,
     pub page_size: usize,
     pub nodes: cgperf_record::NodeMap,
     pub pmus: Vec<Pmu>,
+    /// Of each core PMU, as they were before the daemon opened any event.
+    pub capacities: BTreeMap<String, Capacity>,
     pub tracefs: Option<Arc<Tracefs>>,
     pub vendor_events: Arc<VendorEvents>,
     pub features: Features,
@@ -135,18 +126,26 @@ pub struct Host {
 
 impl Host {
     pub fn probe(vendor_events: VendorEvents) -> Self {
+        let cpuinfo = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
         let fixed = Self {
+            processor: Processor::from_cpuinfo(&cpuinfo),
+            tick: clock_getres(ClockId::MonotonicCoarse).try_into().unwrap_or_default(),
             page_size: rustix::param::page_size(),
             tracefs: Tracefs::find().map(Arc::new),
             vendor_events: Arc::new(vendor_events),
             features: Features::probe(),
             nodes: crate::topology::nodes(),
-            branch_unit: BranchUnit::of_this_cpu(),
+            branch_unit: BranchUnit::from_cpuinfo(&cpuinfo),
             has_own_pid_namespace: rustix::fs::stat("/proc/self/ns/pid")
                 .is_ok_and(|it| it.st_ino != HOSTS_PID_NAMESPACE),
             ..Self::default()
         };
-        fixed.refreshed()
+        fixed.refreshed().with_capacities(&ThisKernel)
+    }
+
+    pub fn with_capacities(self, trials: &dyn Trials) -> Self {
+        let measure = |pmu: &Pmu| Some((pmu.name.clone(), Capacity::measure(pmu, &self, trials)?));
+        Self { capacities: self.core_pmus().filter_map(measure).collect(), ..self }
     }
 
     /// Reads again what can change under a running daemon. The kernel lowers its maximum sample
@@ -156,7 +155,13 @@ impl Host {
         let sysctl = |name| read_value::<i64>(Path::new("/proc/sys/kernel").join(name));
         let cpus = crate::online_cpus();
         let paranoid = sysctl("perf_event_paranoid").unwrap_or(2) as i32;
+        let list = |path| read_value::<CpuList>(path).unwrap_or_default();
+        let tickless = list("/sys/devices/system/cpu/nohz_full");
+        let isolated =
+            ["/sys/devices/system/cpu/isolated", "/sys/fs/cgroup/cpuset.cpus.isolated"].map(list);
         Self {
+            isolated: isolated.iter().chain([&tickless]).flat_map(CpuList::iter).collect(),
+            tickless,
             name: uname.nodename().to_string_lossy().into_owned(),
             kernel: uname.release().to_string_lossy().into_owned(),
             architecture: uname.machine().to_string_lossy().into_owned(),
@@ -174,5 +179,20 @@ impl Host {
     /// One PMU, one for each core type of a hybrid CPU, or none in most virtual machines.
     pub fn core_pmus(&self) -> impl Iterator<Item = &Pmu> {
         self.pmus.iter().filter(|pmu| pmu.is_core)
+    }
+
+    pub fn pmu(&self, name: &str) -> Option<&Pmu> {
+        self.pmus.iter().find(|pmu| pmu.name == name)
+    }
+
+    /// One of `cpus` that is online, and if possible not isolated.
+    pub fn cpu_for_trials(&self, cpus: &CpuList) -> Option<CpuId> {
+        cpus.intersection(&self.cpus).iter().min_by_key(|&cpu| self.isolated.contains(cpu))
+    }
+
+    /// For behaviour that no trial can show. A vendor's kernel may have it sooner.
+    pub fn kernel_is_at_least(&self, major: u32, minor: u32) -> bool {
+        let mut numbers = self.kernel.split(['.', '-']).map(|part| part.parse().unwrap_or(0));
+        (numbers.next(), numbers.next()) >= (Some(major), Some(minor))
     }
 }

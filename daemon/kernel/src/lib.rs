@@ -5,26 +5,32 @@
 
 mod aux_ring;
 pub mod bpf;
+mod capacity;
 pub mod cgroup;
 mod cpus;
 pub mod event;
 mod host;
+mod opener;
 mod perf_event;
 mod pmu;
 mod process;
+mod processor;
 mod ring;
 mod topology;
 mod tracefs;
 
 pub use aux_ring::AuxRing;
+pub use capacity::{Capacity, Need};
 pub use cpus::{CpuList, cpu_incarnations, online_cpus};
-pub use host::{BranchUnit, Features, Host, Privileges};
+pub use host::{Features, Host, Privileges};
+pub use opener::{Opener, Refused, ThisKernel, Trials, open_group};
 pub use perf_event::{CLOCK, PerfEvent, Scope, now};
 pub use pmu::Pmu;
 pub use process::{
     heap_in_use, may_enter_io_uring, raise_descriptor_limit, release_free_memory, run_only_on,
     thread_cpu_time, thread_exists, tune_allocator,
 };
+pub use processor::{BranchUnit, Processor};
 pub use ring::{Head, Ring};
 pub use topology::cpu_model;
 pub use tracefs::Tracefs;

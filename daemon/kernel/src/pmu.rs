@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use cgperf_record::{BranchCounters, PmuType};
+use cgperf_record::{BranchCounters, PmuType, Scale};
 
 use crate::{CpuList, list_directory, read_value};
 
@@ -52,12 +52,25 @@ pub struct Pmu {
     pub formats: BTreeMap<String, TermFormat>,
     /// Event names in lower case, and the terms they stand for.
     pub aliases: BTreeMap<String, String>,
+    /// For the aliases that have a scale or a unit.
+    pub scales: BTreeMap<String, Scale>,
     pub caps: BTreeMap<String, String>,
 }
 
 impl Pmu {
     pub fn is_spe(&self) -> bool {
         self.name.starts_with("arm_spe")
+    }
+
+    /// AMD's instruction-based sampling, of operations or of fetches.
+    pub fn is_ibs(&self) -> bool {
+        self.name.starts_with("ibs_")
+    }
+
+    /// A capability that is a number, in decimal or hex.
+    pub fn cap(&self, name: &str) -> Option<u64> {
+        let text = self.caps.get(name)?;
+        text.strip_prefix("0x").map_or(text.parse(), |hex| u64::from_str_radix(hex, 16)).ok()
     }
 
     pub fn branch_counters(&self) -> Option<BranchCounters> {
@@ -88,6 +101,15 @@ impl Pmu {
         let cpus: Option<CpuList> = read_value(directory.join("cpus"));
         let per_cpu = ["arm_spe", "ibs_"].iter().any(|prefix| name.starts_with(prefix));
         let mask: Option<CpuList> = read_value(directory.join("cpumask"));
+        let aliases: BTreeMap<_, _> = files("events").collect();
+        let scale = |alias: &String| {
+            let note = |ending| directory.join(format!("events/{alias}.{ending}"));
+            let factor = read_value::<f64>(note("scale"))
+                .filter(|factor| factor.is_normal() && *factor > 0.0);
+            let unit = read_value::<String>(note("unit")).unwrap_or_default();
+            (factor.is_some() || !unit.is_empty())
+                .then(|| (alias.clone(), Scale::new(factor.unwrap_or(1.0), unit)))
+        };
         Some(Pmu {
             kind: PmuType(read_value(directory.join("type"))?),
             is_core: name == "cpu" || cpus.is_some(),
@@ -96,7 +118,8 @@ impl Pmu {
             formats: files("format")
                 .filter_map(|(term, text)| Some((term, TermFormat::parse(&text)?)))
                 .collect(),
-            aliases: files("events").collect(),
+            scales: aliases.keys().filter_map(scale).collect(),
+            aliases,
             caps: files("caps").collect(),
             name,
         })

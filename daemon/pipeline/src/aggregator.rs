@@ -187,6 +187,9 @@ impl Aggregator {
         for (sum, count) in sums.foreign_counts.iter_mut().zip(&batch.foreign_counts) {
             *sum += count;
         }
+        for (&event, &ns) in &batch.throttled_ns {
+            sums.throttled_ns[event] = sums.throttled_ns[event].saturating_add(ns);
+        }
     }
 
     /// Sums what was taken before `window_end`. Timed samples later than `horizon` wait too, since

@@ -101,9 +101,12 @@ impl Held {
         let row = self.batch.rows[index as usize].clone();
         let image = self.name_task(row.key.task, row.time, resolver);
         let chain = &self.batch.bytes[row.chain];
-        let checked = layout
-            .frame_pointer_limit
-            .map(|limit| resolver.check_chain(image, chain, limit.into(), row.time));
+        let checked = match layout.frame_pointer_limit {
+            Some(limit) => Some(resolver.check_chain(image, chain, limit.into(), row.time)),
+            None => {
+                layout.stacks_from_branches().then(|| resolver.check_calls(image, chain, row.time))
+            }
+        };
         let chain = checked.as_deref().unwrap_or(chain);
         self.stacks[index as usize] = Some(resolver.stack(image, row.key.leaf, chain, row.time));
     }

@@ -1,9 +1,17 @@
 //! What it takes to make sense of a session's records, whether they are live or recorded.
 
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use cgperf_kernel::event::{Software, generic_name};
 use cgperf_profile::{Event, Text};
 use cgperf_record::registers::RegisterSet;
 use cgperf_record::tracepoint::Format;
-use cgperf_record::{Attr, BranchCounters, BranchFilter, Rate, SampleFields as F};
+use cgperf_record::{
+    Address, Attr, BranchCounters, BranchFilter, PmuType, Privilege, Rate, Sample,
+    SampleFields as F, Scale, Tid, Words,
+};
 
 /// Fields that become keys of their own.
 const DETAIL_FIELDS: F = F::ADDR
@@ -27,6 +35,16 @@ pub struct NamedEvent {
     /// Its PMU and config words.
     pub attr: Attr,
     pub tracepoint: Option<Format>,
+    /// Its sums are multiplied by this. Single samples keep the kernel's counts.
+    pub scale: Option<Scale>,
+    /// Some core types lack it, so it cannot be divided by an event that all have.
+    pub is_partial: bool,
+}
+
+impl NamedEvent {
+    pub fn scaled(&self, count: u64) -> u64 {
+        self.scale.as_ref().map_or(count, |scale| scale.apply(count))
+    }
 }
 
 /// An attr whose records reach the pipeline.
@@ -47,6 +65,10 @@ pub struct EventLayout {
     /// Its chains are the kernel's walk along frame pointers, which stops after this many frames.
     pub frame_pointer_limit: Option<u16>,
     pub off_cpu: Option<OffCpuRole>,
+    /// Samples of the idle task are kept only if they are in [`Schema::interrupt_code`].
+    pub drops_idle_loop: bool,
+    /// The events that stop when the kernel says that it has throttled this one.
+    pub stops_with: Vec<usize>,
 }
 
 /// An event's part in timing how long threads are off the CPU.
@@ -86,7 +108,7 @@ impl EventLayout {
     }
 
     pub fn is_spe(&self) -> bool {
-        self.attr.pmu == cgperf_record::PmuType::DECODED_SPE
+        self.attr.pmu == PmuType::DECODED_SPE
     }
 
     pub fn has_weights(&self) -> bool {
@@ -111,6 +133,26 @@ impl EventLayout {
         self.attr.fields.contains(F::CALLCHAIN)
             && self.unwinding.is_none()
             && !self.stacks_from_branches()
+    }
+
+    /// Where a sample was, unless `chain` starts there. A precise event's chain starts at the
+    /// interrupt, some instructions later.
+    #[inline]
+    pub fn leaf_beside(&self, sample: &Sample<'_>, chain: &[u8]) -> Option<(Privilege, Address)> {
+        let ip = sample.ip?;
+        // A chain starts with a marker.
+        let is_in_chain =
+            Words::new(chain).get(1).is_some_and(|first| first == ip.0 || !self.is_hardware());
+        (!is_in_chain).then_some((sample.privilege, ip))
+    }
+
+    fn is_hardware(&self) -> bool {
+        !matches!(self.attr.pmu, PmuType::SOFTWARE | PmuType::TRACEPOINT | PmuType::BREAKPOINT)
+    }
+
+    /// It samples occurrences in the kernel's own code, such as faults or context switches.
+    pub fn is_software_occurrence(&self) -> bool {
+        self.attr.pmu == PmuType::SOFTWARE && !Software::is_clock(&self.attr)
     }
 
     pub fn stacks_from_branches(&self) -> bool {
@@ -141,11 +183,26 @@ pub struct Schema {
     pub architecture: String,
     pub symbols_only: bool,
     pub nodes: cgperf_record::NodeMap,
+    /// The kernel's functions under which it does the work of interrupts.
+    pub interrupt_code: Arc<[Range<u64>]>,
+    /// The kernel's timer tick, which ends any throttling.
+    pub tick: Duration,
 }
 
 impl Schema {
     pub fn registers(&self) -> RegisterSet {
         RegisterSet::of(&self.architecture)
+    }
+
+    /// Whether a sample found its CPU with nothing to do. The idle task also does the work of interrupts.
+    pub fn is_idle_loop(&self, sample: &Sample<'_>) -> bool {
+        if sample.task.is_none_or(|(_, tid)| tid != Tid(0)) {
+            return false;
+        }
+        let mut frames = sample.call_chain.unwrap_or_default().frames();
+        !frames.any(|(_, code)| {
+            self.interrupt_code.iter().any(|range| range.contains(&code.for_lookup().0))
+        })
     }
 
     pub fn columns(&self) -> Vec<Event> {
@@ -184,7 +241,6 @@ impl Schema {
         attr: &Attr,
         tracepoint: Option<Format>,
     ) -> usize {
-        use cgperf_kernel::event::{Software, generic_name};
         let is_free = |name: &String| self.events.iter().all(|known| *known.name != *name);
         let modified = (!modifiers.is_empty()).then(|| format!("{name}:{modifiers}"));
         let numbered = (2..).map(|number| format!("{name}#{number}"));
@@ -197,6 +253,8 @@ impl Schema {
             generic_name,
             attr: attr.clone(),
             tracepoint,
+            scale: None,
+            is_partial: false,
         });
         self.events.len() - 1
     }

@@ -48,6 +48,8 @@ pub struct Sums {
     pub readings: u64,
     /// For each event, what threads outside the cgroup counted.
     pub foreign_counts: Vec<u64>,
+    /// For each event, how long the kernel had it stopped for interrupting too often, over all CPUs.
+    pub throttled_ns: Vec<u64>,
     /// The truncated stacks and the lasting hints of all of its samples.
     pub remarks: Remarks,
     /// Folded samples that the profile does not know of: those of forgotten rows, and those whose
@@ -65,7 +67,7 @@ impl Sums {
         for analysis in &analyses {
             profile = analysis.prepare(profile);
         }
-        let mut totals = Totals::new(profile, schema.events.len(), limits.cgroups);
+        let mut totals = Totals::new(profile, &schema.events, limits.cgroups);
         // So that its series exist before anything happens.
         if let Some(path) = cgroup {
             totals.cgroup_slot(path);
@@ -78,6 +80,7 @@ impl Sums {
             counters: Counters::default(),
             readings: 0,
             foreign_counts: vec![0; schema.events.len()],
+            throttled_ns: vec![0; schema.events.len()],
             remarks: Remarks::default(),
             unseen: 0,
         }
@@ -140,9 +143,9 @@ impl Sums {
         self.totals.all.samples
     }
 
-    /// The sum of an event over all rows.
+    /// The sum of an event over all rows, without its scale.
     pub fn sum(&self, event: usize) -> u64 {
-        self.totals.all.values[event]
+        self.totals.unscaled[event]
     }
 
     /// As far as the records themselves tell.

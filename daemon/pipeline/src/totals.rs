@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use cgperf_kernel::cgroup::CgroupPath;
 use cgperf_profile::{Counts, Labels, Profile, RowId, RowKey, Stack};
-use cgperf_record::CpuId;
+use cgperf_record::{CpuId, Scale};
 use indexmap::IndexMap;
 
-use crate::{Count, NamedTask};
+use crate::{Count, NamedEvent, NamedTask};
 
 /// In cycles: 4, 8 and so on, and a last one without a bound.
 pub const LATENCY_BUCKETS: usize = 12;
@@ -56,15 +56,20 @@ pub struct CgroupTotals {
 pub struct Totals {
     pub profile: Profile,
     pub all: Counts,
+    /// Each event's sum as the kernel counts it.
+    pub unscaled: Vec<u64>,
+    scales: Vec<Option<Scale>>,
     pub cgroups: Arc<CgroupTotals>,
     max_cgroups: usize,
 }
 
 impl Totals {
-    /// The profile may have columns beyond the first `events`.
-    pub fn new(profile: Profile, events: usize, max_cgroups: usize) -> Self {
-        let other = CgroupSums::zero(events);
+    /// The profile may have further columns after those of `events`.
+    pub fn new(profile: Profile, events: &[NamedEvent], max_cgroups: usize) -> Self {
+        let other = CgroupSums::zero(events.len());
         Self {
+            unscaled: vec![0; events.len()],
+            scales: events.iter().map(|event| event.scale.clone()).collect(),
             profile,
             all: other.counts.clone(),
             cgroups: Arc::new(CgroupTotals { other, ..CgroupTotals::default() }),
@@ -106,7 +111,12 @@ impl Totals {
         self.profile.add_samples(row.id, samples);
         of_cgroup.samples += samples;
         self.all.samples += samples;
-        for Count { event, value } in counts {
+        for Count { event, mut value } in counts {
+            self.unscaled[event] = self.unscaled[event].wrapping_add(value);
+            if let Some(scale) = &self.scales[event] {
+                // From the totals, so that fractions are carried and not lost.
+                value = scale.apply(self.unscaled[event]).wrapping_sub(self.all.values[event]);
+            }
             self.profile.add_value(row.id, event, value);
             of_cgroup.values[event] = of_cgroup.values[event].wrapping_add(value);
             self.all.values[event] = self.all.values[event].wrapping_add(value);

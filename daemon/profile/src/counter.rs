@@ -59,6 +59,14 @@ counters! {
         is_stored: true,
         is_shown_at_zero: true,
     }
+    Idle {
+        name: "idle",
+        metric: "samples_idle",
+        help: "Samples of the idle loop, which the modifier I leaves out.",
+        label: "idle",
+        is_stored: true,
+        is_shown_at_zero: false,
+    }
     PmuThrottled {
         name: "pmu_throttled",
         metric: "pmu_throttled",

@@ -13,6 +13,7 @@ mod frame;
 mod key;
 mod profile;
 mod query;
+mod ratio;
 mod remarks;
 mod table;
 #[cfg(test)]
@@ -27,8 +28,9 @@ pub use frame::{Dso, Frame, FrameKind, Stack};
 pub use key::{Key, Labels, Value};
 pub use profile::{Profile, RowId, RowKey, Snapshot, Tally};
 pub use query::{Proceeds, Query, SymbolsOnly, TaskTest};
+pub use ratio::{Quotient, Ratio, Term};
 pub use remarks::{Remarked, Remarks, files_that_differ};
-pub use table::{Counts, Event, Ratio, Row, Table};
+pub use table::{Counts, Event, Row, Table};
 pub use text::printable;
 
 /// Shared, since the same few names recur in every row.

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use indexmap::IndexMap;
 
-use crate::{Hasher, Key, Remarks, Text, Value};
+use crate::{Hasher, Key, Ratio, Remarks, Text, Value};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Event {
@@ -27,27 +27,6 @@ impl Event {
 
     pub fn secondary(name: &str) -> Self {
         Self { is_secondary: true, ..Self::counting(name) }
-    }
-}
-
-/// A derived column, such as instructions per cycle.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Ratio {
-    pub name: Text,
-    /// Indexes into the table's events.
-    pub numerator: usize,
-    pub denominator: usize,
-    pub scale: f64,
-}
-
-impl Ratio {
-    /// `None` where the denominator counted nothing.
-    pub fn of(&self, counts: &Counts) -> Option<f64> {
-        let value = |event: usize| counts.values.get(event).map(|&value| value as f64);
-        Some(
-            self.scale * value(self.numerator)?
-                / value(self.denominator).filter(|&value| value > 0.0)?,
-        )
     }
 }
 
@@ -113,14 +92,7 @@ impl Table {
         for counts in self.all_counts() {
             counts.values = kept.iter().map(|&event| counts.weight(Some(event))).collect();
         }
-        let moved = |ratio: &Ratio| {
-            let place = |event| kept.binary_search(event).ok();
-            Some(Ratio {
-                numerator: place(&ratio.numerator)?,
-                denominator: place(&ratio.denominator)?,
-                ..ratio.clone()
-            })
-        };
+        let moved = |ratio: &Ratio| ratio.moved(|event| kept.binary_search(&event).ok());
         self.ratios = self.ratios.iter().filter_map(moved).collect();
     }
 
@@ -158,8 +130,10 @@ impl Table {
             .chain(&mut self.whole)
     }
 
-    /// Gives both tables the columns and ratios that either has, matched by name.
+    /// Gives both tables the columns that either has, matched by name, and the ratios that both
+    /// have alike. Any other would mix the events of both with those of one.
     pub fn align_with(&mut self, other: &mut Table) {
+        let is_blank = self.events.is_empty();
         let place_of = |event: &Event| {
             self.events.iter().position(|known| known.name == event.name).unwrap_or_else(|| {
                 self.events.push(event.clone());
@@ -167,13 +141,13 @@ impl Table {
             })
         };
         let places: Vec<_> = other.events.iter().map(place_of).collect();
-        for ratio in &other.ratios {
-            let is_new = self.ratios.iter().all(|known| known.name != ratio.name);
-            if let (true, Some(&numerator), Some(&denominator)) =
-                (is_new, places.get(ratio.numerator), places.get(ratio.denominator))
-            {
-                self.ratios.push(Ratio { numerator, denominator, ..ratio.clone() });
-            }
+        let others =
+            other.ratios.iter().filter_map(|ratio| ratio.moved(|event| places.get(event).copied()));
+        let others: Vec<_> = others.collect();
+        if is_blank {
+            self.ratios = others;
+        } else if !other.events.is_empty() {
+            self.ratios.retain(|ratio| others.contains(ratio));
         }
         let width = self.events.len();
         self.all_counts().for_each(|counts| counts.values.resize(width, 0));

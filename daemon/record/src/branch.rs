@@ -38,6 +38,11 @@ impl Branch {
         self.from.0 == 0 && self.to.0 == 0
     }
 
+    /// AMD's LBR also records branches that were only speculated, and never ran.
+    pub fn is_on_wrong_path(self) -> bool {
+        self.flags >> 24 & 3 == 1
+    }
+
     /// `None` where the PMU did not say.
     pub fn mispredicted(self) -> Option<bool> {
         (self.flags & 3 != 0).then_some(self.flags & 1 != 0)

@@ -15,6 +15,7 @@ pub enum Hint {
     NotUnwound = 9,
     AbsentPage = 10,
     LateRules = 11,
+    BranchRecordsEnd = 12,
     PythonMap = 16,
     JvmMap = 17,
     NodeMap = 18,
@@ -31,7 +32,12 @@ pub enum Hint {
 }
 
 /// `FILE` stands for the frame's file.
-const SENTENCES: [(Hint, &str); 24] = [
+const SENTENCES: [(Hint, &str); 25] = [
+    (
+        Hint::BranchRecordsEnd,
+        "Some stacks end where the CPU's branch records do, which hold only the innermost calls, and none from before the \
+         session. Use --call-graph dwarf.",
+    ),
     (Hint::LateRules, "Some stacks end in a file whose unwind rules could not be had in time."),
     (
         Hint::FileStalled,

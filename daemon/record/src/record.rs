@@ -94,6 +94,14 @@ impl<'a> RawRecord<'a> {
         }
     }
 
+    /// Appends it without its last `excess` bytes.
+    pub fn write_shortened(self, excess: usize, out: &mut Vec<u8>) {
+        let size = self.bytes.len().saturating_sub(excess).max(Self::HEADER_BYTES);
+        out.extend_from_slice(&self.bytes[..Self::HEADER_BYTES - size_of::<u16>()]);
+        out.extend_from_slice(&(size as u16).to_le_bytes());
+        out.extend_from_slice(&self.bytes[Self::HEADER_BYTES..size]);
+    }
+
     /// The event that wrote the record, on a ring whose events all sample `IDENTIFIER`.
     #[inline]
     pub fn identifier(self) -> Option<EventId> {
@@ -180,8 +188,15 @@ pub enum Record<'a> {
     LostSamples {
         count: u64,
     },
-    Throttle,
-    Unthrottle,
+    /// The kernel has stopped this clone of an event for interrupting too often.
+    Throttle {
+        stream: EventId,
+        time: Timestamp,
+    },
+    Unthrottle {
+        stream: EventId,
+        time: Timestamp,
+    },
     Cgroup {
         id: CgroupId,
         path: &'a [u8],
@@ -232,8 +247,15 @@ impl<'a> Record<'a> {
                 Self::Lost { count: cursor.u64()? }
             }
             RecordKind::LOST_SAMPLES => Self::LostSamples { count: cursor.u64()? },
-            RecordKind::THROTTLE => Self::Throttle,
-            RecordKind::UNTHROTTLE => Self::Unthrottle,
+            RecordKind::THROTTLE | RecordKind::UNTHROTTLE => {
+                let (time, _id, stream) =
+                    (Timestamp(cursor.u64()?), cursor.u64()?, EventId(cursor.u64()?));
+                if raw.kind == RecordKind::THROTTLE {
+                    Self::Throttle { stream, time }
+                } else {
+                    Self::Unthrottle { stream, time }
+                }
+            }
             RecordKind::CGROUP => {
                 Self::Cgroup { id: CgroupId(cursor.u64()?), path: until_nul(cursor.0) }
             }

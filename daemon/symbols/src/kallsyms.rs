@@ -16,6 +16,13 @@ pub struct KernelSymbols {
     image_start: u64,
 }
 
+/// A symbol's address, kind and name. `None` where the address is hidden.
+pub(crate) fn parse_line(line: &str) -> Option<(u64, &str, &str)> {
+    let mut parts = line.split_ascii_whitespace();
+    let address = u64::from_str_radix(parts.next()?, 16).ok().filter(|&address| address > 0)?;
+    Some((address, parts.next()?, parts.next()?))
+}
+
 impl KernelSymbols {
     /// kallsyms has no sizes, so only addresses in the kernel's text or in a module are named:
     /// code made at run time would otherwise take the name of whatever lies before it.
@@ -23,12 +30,7 @@ impl KernelSymbols {
         let (mut symbols, mut strings, mut text) = (Vec::new(), Vec::new(), 0..0);
         let mut image_start = 0;
         for line in kallsyms.lines().map_while(Result::ok) {
-            let mut parts = line.split_ascii_whitespace();
-            let (Some(start), Some(kind), Some(name)) = (parts.next(), parts.next(), parts.next())
-            else {
-                continue;
-            };
-            let Ok(start @ 1..) = u64::from_str_radix(start, 16) else { continue };
+            let Some((start, kind, name)) = parse_line(&line) else { continue };
             let rank = match (name, kind) {
                 ("_stext", _) => {
                     text.start = start;

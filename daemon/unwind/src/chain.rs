@@ -74,3 +74,12 @@ pub fn check_chain(
         }
     }
 }
+
+/// The same for the calls in a CPU's branch records, which are all true but may not reach the thread's start.
+pub fn check_calls(chain: &[u64], steps: &mut impl Steps, out: &mut Vec<u64>) -> Option<Hint> {
+    out.extend(chain);
+    let starts_thread = |&word: &u64| {
+        steps.step(CodeAddress::Return(Address(word))).is_some_and(|step| step.is_thread_start())
+    };
+    (!chain.iter().rev().any(starts_thread)).then_some(Hint::BranchRecordsEnd)
+}

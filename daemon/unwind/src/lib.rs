@@ -10,7 +10,7 @@ use cgperf_record::{Address, CallChain, CodeAddress, Hint, Sample};
 
 pub use architecture::Architecture;
 use architecture::REGISTERS;
-pub use chain::check_chain;
+pub use chain::{check_calls, check_chain};
 use walk::{Changes, Registers, Walk};
 
 use cgperf_symbols::Step;
@@ -103,9 +103,40 @@ pub fn unwind(
             registers.set(number, Some(value));
         }
     }
+    let copy = sample.user_stack.unwrap_or_default();
+    let sampled_address = registers.get(cpu.instruction);
+    let Some(&interrupted) = kernels.first().filter(|&&first| Some(first) != sampled_address)
+    else {
+        return unwind_from(cpu, registers, copy, kernels, steps, out);
+    };
+
+    // A precise event's instruction ran before the interrupt, where the chain starts. With IBS and
+    // older PEBS the other registers are the interrupt's, and with newer PEBS the instruction's.
+    let first = out.len();
+    let mut at_interrupt = registers.clone();
+    at_interrupt.set(cpu.instruction, Some(interrupted));
+    let ending = unwind_from(cpu, at_interrupt, copy, kernels, steps, out)?;
+    let mut from_instruction = Vec::new();
+    let other_ending = unwind_from(cpu, registers, copy, &[], steps, &mut from_instruction);
+    if other_ending.is_some() && from_instruction.len() <= out.len() - first {
+        return Some(ending);
+    }
+    out.truncate(first);
+    out.extend(from_instruction);
+    other_ending
+}
+
+fn unwind_from(
+    cpu: &'static Architecture,
+    registers: Registers,
+    copy: &[u8],
+    kernels: &[u64],
+    steps: &mut impl Steps,
+    out: &mut Vec<u64>,
+) -> Option<Hint> {
     let (start, mut address) = (registers.get(cpu.stack)?, registers.get(cpu.instruction)?);
     let (first_record, mut changes) = (registers.get(cpu.frame), Changes::with_capacity(REGISTERS));
-    let mut walk = Walk { cpu, copy: sample.user_stack.unwrap_or_default(), start, registers };
+    let mut walk = Walk { cpu, copy, start, registers };
     let (first, mut is_interrupted) = (out.len(), true);
     // The frame pointers of the last two frames, which bound the later one's.
     let mut records = [None; 2];

@@ -7,6 +7,7 @@ use super::architecture::{Architecture, REGISTERS};
 use super::{MAX_FRAMES, Step};
 use cgperf_symbols::{CfaRule, RegisterRule, Rules};
 
+#[derive(Clone)]
 pub struct Registers {
     values: [u64; REGISTERS],
     known: u64,

@@ -16,7 +16,7 @@ use cgperf_proto::SessionSpec;
 use cgperf_record::{Address, Attr, AttrFlags, CodeAddress, CpuId, Tid, Timestamp};
 use cgperf_symbols::{Answer, CodeName, FileKey, Step};
 use cgperfd::config::Limits;
-use cgperfd::plan::{Load, Plan, PlanContext, Target, plan};
+use cgperfd::plan::{Plan, PlanContext, Target, plan};
 use rustix::event::{Timespec, epoll};
 
 const RING_BYTES: usize = 1 << 20;
@@ -95,15 +95,8 @@ fn plan_every_fault() -> Plan {
         period: Some(1),
         ..SessionSpec::default()
     };
-    let context = PlanContext {
-        host: &Host::probe(Default::default()),
-        limits: &Limits::default(),
-        target: Target::whole_host(),
-        load: Load::default(),
-        declared: false,
-        bpf_obstacle: None,
-    };
-    plan(&spec, &context).unwrap()
+    let (host, limits) = (Host::probe(Default::default()), Limits::default());
+    plan(&spec, &PlanContext::new(&host, &limits, Target::whole_host())).unwrap()
 }
 
 /// Samples every fault of threads that stay on their CPUs, while `work` runs. Returns how many were kept.

@@ -8,18 +8,13 @@ use cgperf_proto::SessionSpec;
 
 use crate::config::{Config, ConfigFile};
 use crate::error::{Cause, Error};
-use crate::plan::{self, Load, PlanContext, Target};
+use crate::plan::{self, PlanContext, Target};
 
 /// What this host merely lacks is no mistake, since one file may serve a whole fleet.
 fn check_spec(spec: &SessionSpec, config: &Config, host: &Host) -> Result<(), Error> {
-    let target = Target::whole_host();
     let context = PlanContext {
-        host,
-        limits: &config.limits,
-        target,
-        load: Load::default(),
         declared: true,
-        bpf_obstacle: None,
+        ..PlanContext::new(host, &config.limits, Target::whole_host())
     };
     match plan::plan(&plan::with_preset(spec, &config.presets)?, &context) {
         Err(error) if error.cause == Cause::Invalid => Err(error),

@@ -7,12 +7,12 @@ use std::time::{Duration, Instant};
 
 use cgperf_kernel::{Head, PerfEvent, Ring};
 use cgperf_record::{CpuId, EventId};
-use hashbrown::{HashMap, HashSet};
+use hashbrown::HashSet;
 
 use super::TracedCpu;
 use crate::tracker::{SampleRings, Tracker};
 use cgperf_pipeline::Schema;
-use cgperf_pipeline::gather::{RingHistory, Router};
+use cgperf_pipeline::gather::{LayoutsById, RingHistory, Router};
 use cgperf_profile::Counter;
 
 const LARGEST_RECORD: usize = 1 << 16;
@@ -46,8 +46,8 @@ pub struct RingReader {
     traced: Vec<TracedCpu>,
     flushed: Option<Instant>,
     heads: Vec<Head>,
-    /// Each event's layout. With only one layout, records do not say which event wrote them.
-    layouts: Option<HashMap<EventId, u32>>,
+    schema: Arc<Schema>,
+    layouts: LayoutsById,
     tracker: Arc<Tracker>,
     pub router: Router,
     /// Counts the drains that found a ring full enough to have lost records.
@@ -76,7 +76,8 @@ impl RingReader {
             traced,
             flushed: None,
             heads: Vec::new(),
-            layouts: (schema.layouts.len() > 1).then(HashMap::new),
+            schema: schema.clone(),
+            layouts: LayoutsById::new(schema),
             tracker: tracker.clone(),
             router: Router::new(schema.clone(), tracker.processes.clone()),
             close_calls: 0,
@@ -119,8 +120,8 @@ impl RingReader {
     /// Sends an event's records to this reader's ring on its CPU.
     pub fn adopt(&mut self, event: &PerfEvent, cpu: CpuId, layout: usize) -> io::Result<()> {
         event.write_to(self.ring_of(cpu).ok_or(io::ErrorKind::NotFound)?.as_fd())?;
-        if let Some(layouts) = &mut self.layouts {
-            layouts.insert(event.id()?, layout as u32);
+        if self.layouts.needs_ids() {
+            self.layouts.insert(event.id()?, layout as u32);
         }
         Ok(())
     }
@@ -128,7 +129,7 @@ impl RingReader {
     /// For events that will write no more.
     pub fn disown(&mut self, events: &HashSet<EventId>) {
         self.drain();
-        self.layouts.iter_mut().for_each(|layouts| layouts.retain(|id, _| !events.contains(id)));
+        self.layouts.remove(|id| events.contains(&id));
         self.router.forget_leaders(|leader| events.contains(&leader));
     }
 
@@ -150,11 +151,7 @@ impl RingReader {
                 (history.losses, ring.free_bytes() < LARGEST_RECORD.min(ring.size() / 2));
             let was_empty = ring.is_empty();
             let framed = ring.drain(head, |raw| {
-                let layout = match &self.layouts {
-                    Some(layouts) => raw.identifier().and_then(|id| layouts.get(&id).copied()),
-                    None => Some(0),
-                };
-                self.router.record(raw, layout, history);
+                self.router.record(raw, self.layouts.of(raw, &self.schema), history);
             });
             if framed.is_err() {
                 self.router.count(Counter::Malformed, 1);

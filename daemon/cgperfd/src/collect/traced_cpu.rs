@@ -79,6 +79,7 @@ impl TracedCpu {
 
         let clock = self.ring.clock();
         let (ours, monotonic) = clock.as_ref().map(AuxRing::both_clocks).unwrap_or_default();
+        self.trace.present = clock.map(|_| ours);
         let mut release = |trace: &mut Trace| {
             counters += trace.release(
                 None,

@@ -7,6 +7,7 @@ use cgperf_proto as api;
 
 use crate::auth::Caller;
 use crate::error::Error;
+use crate::plan::{TopDown, memory_events};
 use crate::sessions::Sessions;
 
 fn capabilities(
@@ -17,8 +18,11 @@ fn capabilities(
     let (may, has) = (host.privileges, host.features);
     let unless = |available: bool, why: &str| (!available).then(|| why.to_owned());
     let any_core = |test: fn(&Pmu) -> bool| host.core_pmus().any(test);
-    let precise = any_core(|pmu| pmu.caps.get("max_precise").is_some_and(|level| level != "0"))
-        || host.pmus.iter().any(|pmu| pmu.name == "ibs_op" || pmu.is_spe());
+    let precise =
+        any_core(|pmu| pmu.cap("max_precise") > Some(0)) || host.pmus.iter().any(Pmu::is_ibs);
+    let free = host.capacities.iter().map(|(pmu, capacity)| format!("; {pmu} has {capacity}"));
+    let hardware_events =
+        format!("cycles, instructions, cache and raw events{}", free.collect::<String>());
     let all = [
         ("cgroups", "sessions on any cgroup", hierarchy.map(ToString::to_string)),
         (
@@ -37,19 +41,29 @@ fn capabilities(
         ),
         (
             "hardware_events",
-            "cycles, instructions, cache and raw events",
+            &hardware_events,
             unless(
                 any_core(|_| true),
                 "this host has no PMU (most virtual machines hide it); use cpu-clock",
             ),
         ),
         (
-            "precise_memory_events",
-            "data sources and latencies",
+            "precise_events",
+            "the modifiers p and P",
             unless(
                 precise,
-                "the host has none of PEBS, IBS and SPE; minor-faults still gives data addresses",
+                "the host has neither PEBS nor IBS; samples can land some instructions late",
             ),
+        ),
+        (
+            "precise_memory_events",
+            "data sources and latencies",
+            memory_events(host).err().map(|it| it.message),
+        ),
+        (
+            "topdown",
+            "stat --topdown and --preset topdown",
+            TopDown::of(host).err().map(|it| it.message),
         ),
         (
             "arm_spe",
@@ -161,6 +175,7 @@ pub fn info(sessions: &Sessions, instance: String) -> api::GetHostInfoResponse {
     api::GetHostInfoResponse {
         version: env!("CARGO_PKG_VERSION").into(),
         instance,
+        cpu_model: host.processor.to_string(),
         cpus: host.cpus.to_string(),
         cgroup_layout: hierarchy.as_ref().map_or("", layout).into(),
         cgroup_mount: hierarchy

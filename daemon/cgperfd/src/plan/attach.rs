@@ -8,14 +8,12 @@ use cgperf_proto::Attach;
 use cgperf_record::{AttrFlags, Rate};
 
 use super::stacks::CHEAP_RATE;
-use super::{Group, Member, Planner, TargetKind};
+use super::{Group, Member, Part, Planner, TargetKind};
 use crate::error::{Cause, Error};
 
 /// Beyond this many sessions with cgroup events of their own, new ones share where they can.
 const FEW_CGROUP_SESSIONS: usize = 4;
 const LOW_FREQUENCY: u64 = 1000;
-/// Most CPUs can count this many hardware events at once, beside the NMI watchdog.
-const SURE_HARDWARE_COUNTERS: usize = 4;
 /// How often a task that is never switched out has its shared counters read.
 const COUNTER_TIMER: Duration = Duration::from_millis(10);
 /// Making and freeing one inherited event.
@@ -29,6 +27,16 @@ impl Planner<'_> {
         let reads = self.groups.iter().any(Group::is_read);
         let is_task = self.context.target.kind.is_task();
         let attach = match self.spec.attach() {
+            asked if self.has_host_wide_ibs() => self.attach_host_wide_ibs(asked)?,
+            Attach::Unspecified if self.needs_own_call_records() => {
+                match self.tasks_obstacle(reads) {
+                    Some(why) => {
+                        self.note(format!("`tasks` mode is not possible: {why}."));
+                        Attach::Cgroup
+                    }
+                    None => Attach::Tasks,
+                }
+            }
             Attach::Unspecified if is_task && self.is_off_cpu() => Attach::Cgroup,
             Attach::Unspecified if is_task => match self.tasks_obstacle(reads) {
                 Some(why) => {
@@ -69,6 +77,20 @@ impl Planner<'_> {
         if is_task && attach == Attach::Cgroup {
             self.note("It is profiled only while it stays in its cgroup.");
         }
+        if attach != Attach::Tasks && self.needs_own_call_records() {
+            self.note(
+                "Outside `tasks` mode this kernel wipes the CPU's records of calls at each context switch, so many stacks \
+                 are truncated. Linux 6.15 keeps them.",
+            );
+        }
+        if attach != Attach::Tasks
+            && self.schema.events.iter().any(|it| Part::of_column(&it.name).is_some())
+        {
+            self.note(
+                "Outside `tasks` mode, what a thread counts just before its part of the group leaves the PMU goes to the \
+                 thread that runs when that part comes back.",
+            );
+        }
         self.groups = self.groups_for(attach);
         if reads {
             self.note(
@@ -77,6 +99,15 @@ impl Planner<'_> {
             );
         }
         Ok(attach)
+    }
+
+    fn attach_host_wide_ibs(&mut self, asked: Attach) -> Result<Attach, Error> {
+        const WHY: &str = "before Linux 6.2 IBS takes only host-wide events";
+        if !matches!(asked, Attach::Unspecified | Attach::Shared) {
+            return Err(Cause::Precondition.at("spec.attach", format!("{WHY}; leave out --attach")));
+        }
+        self.note(format!("Its samples are picked from those of the whole host, since {WHY}."));
+        Ok(Attach::Shared)
     }
 
     /// Shared events interrupt every cgroup, and copy the stacks of all.
@@ -99,7 +130,10 @@ impl Planner<'_> {
     fn is_better_shared(&self) -> bool {
         let many = self.context.load.cgroup_sessions >= FEW_CGROUP_SESSIONS;
         let whole_host = self.context.target.path.parent().is_none();
-        let lasting = self.spec.duration_ns.is_none() && (many || self.context.declared);
+        let has_isolated_cpus = !self.context.host.isolated.is_empty();
+        let lasting = self.spec.duration_ns.is_none()
+            && (many || self.context.declared)
+            && !has_isolated_cpus;
         (lasting || whole_host || self.context.target.kind == TargetKind::Replicas)
             && self.is_cheap_host_wide()
     }
@@ -201,9 +235,7 @@ impl Planner<'_> {
         }
         let (target, features) = (&self.context.target, self.context.host.features);
         let merged = self.merged_for_sharing();
-        let on_pmu =
-            |group: &Group| group.members.iter().filter(|member| member.pmu.is_some()).count();
-        let fits = merged.iter().all(|group| on_pmu(group) <= SURE_HARDWARE_COUNTERS);
+        let fits = self.can_run(&merged, Attach::Shared);
         let wanted = target.has_children
             || target.kind == TargetKind::Replicas
             || self.context.load.cgroup_sessions >= FEW_CGROUP_SESSIONS;
@@ -228,10 +260,12 @@ impl Planner<'_> {
         if attach == Attach::Shared {
             self.groups = merged;
         } else if target.has_children {
-            self.note(
-                "In `cgroup` mode a count covers the descendants too, without saying which; \
-                 --attach shared tells them apart.",
-            );
+            let remedy = if fits {
+                "--attach shared tells them apart"
+            } else {
+                "the PMU has too few free counters for shared counting, but `perfctl record --by cgroup` tells them apart"
+            };
+            self.note(format!("In `cgroup` mode a count covers the descendants too, without saying which; {remedy}."));
         }
         Ok(attach)
     }
@@ -251,6 +285,7 @@ impl Planner<'_> {
             members.extend(here.flat_map(|group| group.members.clone()));
             members.push(self.reader(Software::CpuClock, COUNTER_TIMER.as_nanos() as u64));
             let mut group = Group { cpus, members, branch_counters: None };
+            group.put_slots_first(host);
             // Off the PMU, the group would miss switches and credit counts to the wrong cgroup.
             let pinned = group.has_hardware();
             group.members[0].attr.flags.set(AttrFlags::PINNED, pinned);

@@ -1,6 +1,6 @@
 //! Branch stacks and branch counters, with what each driver would refuse.
 
-use cgperf_kernel::event::Event;
+use cgperf_kernel::event::{Event, TAKEN_BRANCHES, taken_branches_code};
 use cgperf_kernel::{BranchUnit, Pmu};
 use cgperf_proto::CallGraph;
 use cgperf_record::{AttrFlags, BranchFilter as B, PmuType, Rate, SampleFields as F};
@@ -21,14 +21,28 @@ impl<'a> Planner<'a> {
     }
 
     /// Optimisers want samples spread evenly over taken branches, rather than over time.
-    pub(super) fn taken_branches_event(&self) -> Option<String> {
-        let raw = match self.context.host.branch_unit {
-            BranchUnit::Lbr => "r20c4",
-            BranchUnit::AmdLbr | BranchUnit::AmdBrs => "rc4",
-            BranchUnit::ArmBrbe => "r21",
-        };
-        let wanted = self.spec.branches_optional && !self.spec.branch_filter.is_empty();
-        (wanted && self.records_branches()).then(|| format!("{raw}/name=taken-branches/u"))
+    pub(super) fn samples_taken_branches(&self) -> bool {
+        self.spec.branches_optional
+            && !self.spec.branch_filter.is_empty()
+            && self.records_branches()
+    }
+
+    pub(super) fn taken_branches(&mut self) -> String {
+        let host = self.context.host;
+        if host.core_pmus().any(|pmu| taken_branches_code(pmu, host).is_none()) {
+            self.note(format!(
+                "It samples all branches, since the event for taken ones is not known for {}.",
+                host.processor
+            ));
+        }
+        format!("{TAKEN_BRANCHES}:u")
+    }
+
+    /// Before Linux 6.15 the kernel keeps a thread's calls over a context switch only for that thread's own events.
+    pub(super) fn needs_own_call_records(&self) -> bool {
+        let has_calls =
+            self.members().any(|member| member.attr.branch_filter.contains(B::CALL_STACK));
+        has_calls && !self.context.host.kernel_is_at_least(6, 15)
     }
 
     /// What `-j` and `--call-graph lbr` ask of every event.
@@ -57,7 +71,7 @@ impl<'a> Planner<'a> {
     pub(super) fn add_branches(
         &mut self,
         group: &mut Group,
-        events: &[Event],
+        events: &[&Event],
     ) -> Result<(), Error> {
         let for_all = self.session_branches()?;
         let mut pmu = None;
@@ -94,7 +108,7 @@ impl<'a> Planner<'a> {
                      one such as `cycles`"
                 ),
                 false => "this host has no PMU that records branches (most virtual machines hide \
-                          it); leave out -b, -j and `--call-graph lbr`"
+                          that, and many AMD and Arm CPUs lack it); leave out -b, -j and `--call-graph lbr`"
                     .into(),
             })
         })?;
@@ -114,7 +128,7 @@ impl<'a> Planner<'a> {
                  stacks"
             )));
         }
-        let depth: u64 = pmu.caps.get("branches").and_then(|depth| depth.parse().ok()).unwrap_or(0);
+        let depth = pmu.cap("branches").unwrap_or(0);
         let suits_brs = member.attr.pmu != PmuType::HARDWARE
             && member.attr.config[0] == AMD_TAKEN_BRANCHES
             && matches!(member.attr.rate, Rate::Period(period) if period > depth);

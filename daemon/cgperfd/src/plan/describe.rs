@@ -34,6 +34,7 @@ impl Plan {
                 Role::Samples(_) => "samples",
                 Role::Counts(_) => "counts",
                 Role::Reads => "reads",
+                Role::Leads(_) => "leads",
             }
             .into(),
             r#type: attr.pmu.0,

@@ -1,8 +1,8 @@
 //! The spec's events as groups of attrs, each on the CPUs that can count it.
 
-use cgperf_kernel::CLOCK;
 use cgperf_kernel::event::{self, Event, Placement, Software};
-use cgperf_proto::CallGraph;
+use cgperf_kernel::{CLOCK, Need};
+use cgperf_proto::{Attach, CallGraph};
 use cgperf_record::{Attr, AttrFlags, PmuType, Rate, ReadFormat, SampleFields as F};
 
 use super::{Group, Member, Planner, Role};
@@ -18,72 +18,136 @@ impl Planner<'_> {
     pub(super) fn add_events(&mut self) -> Result<(), Error> {
         let default = [self.default_events()];
         let lists = if self.spec.events.is_empty() { &default[..] } else { &self.spec.events };
+        let mut groups = Vec::new();
         for list in lists {
             let list = match &*list.trim().to_lowercase() {
-                super::spe::MEMORY_ACCESSES => self.memory_events()?,
-                super::off_cpu::OFF_CPU => super::off_cpu::SWITCHES,
-                _ => list,
+                super::memory::MEMORY_ACCESSES => self.memory_accesses()?.into(),
+                super::topdown::TOP_DOWN => self.top_down_events()?,
+                super::off_cpu::OFF_CPU => super::off_cpu::SWITCHES.into(),
+                _ => list.clone(),
             };
-            for group in event::resolve(list, self.context.host)? {
-                if self.schema.events.len() + group.members.len() > MAX_EVENTS {
-                    let message = format!("a session may have {MAX_EVENTS} events; name fewer");
-                    return Err(Cause::Invalid.at("spec.events", message));
-                }
-                self.add_group(&group)?;
+            groups.extend(event::resolve(&list, self.context.host)?);
+            if groups.iter().map(|group| group.members.len()).sum::<usize>() > MAX_EVENTS {
+                let message = format!("a session may have {MAX_EVENTS} events; name fewer");
+                return Err(Cause::Invalid.at("spec.events", message));
             }
+        }
+
+        self.keep_supported(&mut groups)?;
+        for group in self.regrouped_for_leaders(groups) {
+            self.add_in_parts(group)?;
         }
         Ok(())
     }
 
     fn default_events(&mut self) -> String {
-        let has_pmu = self.context.host.core_pmus().next().is_some();
+        let host = self.context.host;
+        let has_pmu = host.core_pmus().next().is_some();
         match (self.spec.counting, has_pmu) {
             (true, true) => {
+                let all = [Need::Cycles, Need::Instructions, Need::General, Need::General];
+                if self.spec.attach() == Attach::Shared
+                    && !host.capacities.values().all(|it| it.fits(all))
+                {
+                    self.note("Branches are left out, since shared counting needs a counter for each event and the PMU has too few.");
+                    return format!("{COUNTED_ANYWHERE},cycles,instructions");
+                }
                 format!("{COUNTED_ANYWHERE},cycles,instructions,branches,branch-misses")
             }
             (true, false) => COUNTED_ANYWHERE.into(),
-            (false, true) => self.taken_branches_event().unwrap_or_else(|| "cycles".into()),
+            (false, true) if self.samples_taken_branches() => self.taken_branches(),
+            (false, true) => "cycles".into(),
             (false, false) => "cpu-clock".into(),
         }
     }
 
-    fn add_group(&mut self, group: &event::Group) -> Result<(), Error> {
-        let mut indexes = Vec::new();
-        for event in &group.members {
-            let attr = event.placements.first().map(|at| at.attr.clone()).unwrap_or_default();
-            let modifiers = event.modifiers.replace('S', "");
-            indexes.push(self.schema.add_event(
-                &event.name,
-                &modifiers,
-                &attr,
-                event.tracepoint.clone(),
-            ));
+    /// Whether the member at this place in a group takes no samples.
+    pub(super) fn only_counts(&self, group: &event::Group, position: usize) -> bool {
+        self.spec.counting || group.leader_reads && position > 0
+    }
+
+    fn is_core(&self, pmu: Option<&String>) -> bool {
+        self.context.host.core_pmus().any(|core| Some(&core.name) == pmu)
+    }
+
+    /// Returns the index of its column.
+    fn add_column(&mut self, event: &Event) -> usize {
+        let attr = event.placements.first().map(|at| at.attr.clone()).unwrap_or_default();
+        let modifiers = event.modifiers.replace('S', "");
+        let index = self.schema.add_event(&event.name, &modifiers, &attr, event.tracepoint.clone());
+        let core_types = event.placements.iter().filter(|at| self.is_core(at.pmu.as_ref())).count();
+
+        let column = &mut self.schema.events[index];
+        column.generic_name.clone_from(&event.generic_name);
+        column.scale.clone_from(&event.scale);
+        column.is_partial = (1..self.context.host.core_pmus().count()).contains(&core_types);
+        if event.placements.is_empty() {
+            self.not_supported.push(index);
         }
+        index
+    }
+
+    /// Each member's place in `group`, and its form on `pmu`. One that only counts can be left out on
+    /// a core type that lacks it. `None` if the group cannot be on this PMU.
+    fn placed_on<'g>(
+        &self,
+        group: &'g event::Group,
+        pmu: Option<&String>,
+    ) -> Option<Vec<(usize, &'g Placement)>> {
+        let mut placed = Vec::new();
+        for (position, event) in group.members.iter().enumerate() {
+            let is_of_other_core =
+                |at: &Placement| self.is_core(at.pmu.as_ref()) && self.is_core(pmu);
+            match event.placements.iter().find(|at| at.pmu.is_none() || at.pmu.as_ref() == pmu) {
+                Some(at) => placed.push((position, at)),
+                None if self.only_counts(group, position)
+                    && event.placements.iter().all(is_of_other_core) => {}
+                None => return None,
+            }
+        }
+        Some(placed)
+    }
+
+    /// Returns each member's column.
+    pub(super) fn add_group(&mut self, group: &event::Group) -> Result<Vec<usize>, Error> {
+        let columns: Vec<_> = group.members.iter().map(|event| self.add_column(event)).collect();
         let placements = group.members.iter().flat_map(|event| &event.placements);
+        if placements.clone().next().is_none() {
+            return Ok(columns);
+        }
         let mut pmus: Vec<_> = placements.filter_map(|at| at.pmu.as_ref()).map(Some).collect();
         pmus.sort();
         pmus.dedup();
         if pmus.is_empty() {
             pmus.push(None);
         }
-        let placed = |pmu: Option<&String>| -> Option<Vec<&Placement>> {
-            let fits = |at: &&Placement| at.pmu.is_none() || at.pmu.as_ref() == pmu;
-            group.members.iter().map(|event| event.placements.iter().find(fits)).collect()
-        };
+
         let before = self.groups.len();
-        for placements in pmus.into_iter().filter_map(placed) {
-            let online = self.context.host.cpus.clone();
-            let cpus = placements.iter().fold(online, |cpus, at| cpus.intersection(&at.cpus));
-            let mut members = Vec::new();
-            for (position, (event, at)) in group.members.iter().zip(placements).enumerate() {
-                let counts = self.spec.counting || group.leader_reads && position > 0;
-                let role = if counts { Role::Counts } else { Role::Samples }(indexes[position]);
-                members.push(self.member(event, at, role, group.leader_reads)?);
+        for pmu in pmus {
+            let Some(placed) = self.placed_on(group, pmu) else { continue };
+            let mut planned = Group {
+                cpus: self.context.host.cpus.clone(),
+                members: Vec::new(),
+                branch_counters: None,
+            };
+            let mut events = Vec::new();
+            for (position, at) in placed {
+                let role =
+                    if self.only_counts(group, position) { Role::Counts } else { Role::Samples }(
+                        columns[position],
+                    );
+                let event = &group.members[position];
+                planned.cpus = planned.cpus.intersection(&at.cpus);
+                planned.members.push(self.member(event, at, role, group.leader_reads)?);
+                events.push(event);
             }
-            let mut planned = Group { cpus, members, branch_counters: None };
-            self.add_branches(&mut planned, &group.members)?;
+            if planned.cpus.is_empty() {
+                continue;
+            }
+            self.add_branches(&mut planned, &events)?;
+            self.settle_precision(&mut planned, &events)?;
             planned.settle_leadership();
-            self.groups.extend(Some(planned).filter(|group| !group.cpus.is_empty()));
+            self.groups.push(planned);
         }
         if self.groups.len() == before {
             let names: Vec<_> = group.members.iter().map(|event| event.name.as_str()).collect();
@@ -96,7 +160,7 @@ impl Planner<'_> {
                 ),
             ));
         }
-        Ok(())
+        Ok(columns)
     }
 
     fn member(
@@ -127,10 +191,10 @@ impl Planner<'_> {
                 format!("max-stack is above kernel.perf_event_max_stack; give at most {most}");
             return Err(Cause::Precondition.at("spec.events", message));
         }
-        Ok(Member { attr, role, name: event.name.clone(), pmu: at.pmu.clone(), unwinding: None })
+        Ok(Member::new(attr, role, &event.name, at.pmu.clone()))
     }
 
-    fn with_common_settings(&self, mut attr: Attr) -> Attr {
+    pub(super) fn with_common_settings(&self, mut attr: Attr) -> Attr {
         attr.flags |= AttrFlags::USE_CLOCKID | AttrFlags::SAMPLE_ID_ALL;
         attr.clock = CLOCK;
         attr.read_format = ReadFormat::all();
@@ -143,13 +207,8 @@ impl Planner<'_> {
         let mut attr = self.with_common_settings(event.attr());
         attr.rate = Rate::Period(period);
         attr.fields = F::TID | F::TIME | F::CGROUP | F::READ | F::STREAM_ID;
-        Member {
-            name: event::generic_name(&attr),
-            attr,
-            role: Role::Reads,
-            pmu: None,
-            unwinding: None,
-        }
+        let name = event::generic_name(&attr);
+        Member::new(attr, Role::Reads, &name, None)
     }
 
     /// Likewise, for each hit of a tracepoint.
@@ -171,7 +230,7 @@ impl Planner<'_> {
             kind if self.context.host.pmus.iter().any(|pmu| pmu.kind == kind && pmu.is_spe()) => {
                 Rate::Period(super::spe::DEFAULT_PERIOD)
             }
-            _ if self.spec.events.is_empty() && self.taken_branches_event().is_some() => {
+            _ if self.spec.events.is_empty() && self.samples_taken_branches() => {
                 Rate::Period(super::branches::TAKEN_BRANCHES_PERIOD)
             }
             _ => Rate::Frequency(DEFAULT_FREQUENCY),
@@ -206,6 +265,12 @@ impl Planner<'_> {
         for member in members.filter(|member| member.role.writes()) {
             member.attr.fields.set(F::IDENTIFIER, several);
         }
+    }
+}
+
+impl Member {
+    pub(super) fn new(attr: Attr, role: Role, name: &str, pmu: Option<String>) -> Self {
+        Self { attr, role, name: name.into(), pmu, unwinding: None, drops_idle_loop: false }
     }
 }
 

@@ -32,7 +32,7 @@ impl Member {
         if exact {
             None
         } else if field.intersects(OF_HARDWARE) {
-            Some("only a precise hardware event has it, such as `cpu/mem-loads/pp` or `ibs_op//`")
+            Some("only a precise hardware event has it, such as those of `-e memory-accesses`")
         } else if Software::PageFaults.is(&self.attr) {
             let early = "it fires before the page exists, so use `minor-faults`";
             field.intersects(OF_MAPPED_PAGE).then_some(early)
@@ -119,7 +119,7 @@ impl Planner<'_> {
                 })
             })
             .collect();
-        self.notes.extend(notes);
+        notes.into_iter().for_each(|note| self.note(note));
     }
 }
 

@@ -1,30 +1,49 @@
 //! From a spec to exactly what will be asked of the kernel, or to an error.
 //!
-//! Planning is a pure function of the spec and [`PlanContext`]: it opens nothing.
+//! Planning is a function of the spec and [`PlanContext`]. What sysfs does not say of a PMU it asks
+//! the context's [`Trials`], which count nothing and leave nothing open.
 
 mod attach;
 mod branches;
+mod counters;
 mod describe;
 mod events;
 mod fields;
 mod filter;
+mod ibs;
+mod idle;
+mod leaders;
+mod memory;
 mod off_cpu;
+mod precision;
+mod refusals;
 mod rings;
 mod spe;
 mod spec;
+mod split;
 mod stacks;
+mod support;
+mod topdown;
 
+use std::ops::Range;
+use std::sync::Arc;
 use std::time::Duration;
 
 use cgperf_kernel::cgroup::CgroupPath;
-use cgperf_kernel::{CpuList, Host};
+use cgperf_kernel::event::Software;
+use cgperf_kernel::{CpuList, Host, ThisKernel, Trials};
 use cgperf_proto::{Attach, Cost, FilterPlace, ImpliedField, SessionSpec};
 use cgperf_record::{Attr, BranchCounters, BranchFilter, Rate, SampleFields};
 
+pub use counters::{Demand, PmuUser, all_can_run};
 pub use filter::check_recorded_fields;
+pub use memory::memory_events;
+pub use refusals::explain_refusal;
 pub use rings::{prompt_ring_bytes, sideband_ring_bytes, tracker_ring_bytes};
 pub use spe::TURN_TIMER;
 pub use spec::{check_name, with_preset};
+pub use split::Part;
+pub use topdown::TopDown;
 
 use crate::config::Limits;
 use crate::error::{Cause, Error};
@@ -74,14 +93,18 @@ impl TargetKind {
 }
 
 /// What other sessions already take.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Load {
     pub cgroup_sessions: usize,
     pub locked_bytes: u64,
+    /// Those that would not give way.
+    pub pmu_users: Vec<PmuUser>,
 }
 
+#[derive(Clone)]
 pub struct PlanContext<'a> {
     pub host: &'a Host,
+    pub trials: &'a dyn Trials,
     pub limits: &'a Limits,
     pub target: Target,
     pub load: Load,
@@ -89,6 +112,24 @@ pub struct PlanContext<'a> {
     pub declared: bool,
     /// Why filters cannot run in this kernel, if they cannot.
     pub bpf_obstacle: Option<String>,
+    /// As [`Schema::interrupt_code`]. Only the modifier `I` needs it.
+    pub interrupt_code: Arc<[Range<u64>]>,
+}
+
+impl<'a> PlanContext<'a> {
+    /// For the only session of this kernel.
+    pub fn new(host: &'a Host, limits: &'a Limits, target: Target) -> Self {
+        Self {
+            host,
+            trials: &ThisKernel,
+            limits,
+            target,
+            load: Load::default(),
+            declared: false,
+            bpf_obstacle: None,
+            interrupt_code: Arc::default(),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -97,14 +138,22 @@ pub enum Role {
     Counts(usize),
     /// Added by the plan: its samples only read the group.
     Reads,
+    /// It counts at the head of a sampling group, as the PMU demands, with a column or without.
+    /// It has a layout, since the kernel may tell of the group's throttling in its name.
+    Leads(Option<usize>),
 }
 
 impl Role {
     pub fn event(self) -> Option<usize> {
         match self {
             Self::Samples(event) | Self::Counts(event) => Some(event),
+            Self::Leads(event) => event,
             Self::Reads => None,
         }
+    }
+
+    pub fn sampled_event(self) -> Option<usize> {
+        self.event().filter(|_| matches!(self, Self::Samples(_)))
     }
 
     pub fn writes(self) -> bool {
@@ -121,6 +170,8 @@ pub struct Member {
     pub pmu: Option<String>,
     /// As in [`EventLayout::unwinding`].
     pub unwinding: Option<SampleFields>,
+    /// As in [`EventLayout::drops_idle_loop`].
+    pub drops_idle_loop: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -148,6 +199,12 @@ pub struct Plan {
     pub duration: Option<Duration>,
     pub implied: Vec<ImpliedField>,
     pub cost: Cost,
+    /// What its groups need of the PMUs' counters.
+    pub demands: Vec<Demand>,
+    /// It closes its events for as long as another session needs their counters.
+    pub gives_way: bool,
+    /// Events that the host lacks, which have columns and no values.
+    pub not_supported: Vec<usize>,
     pub notes: Vec<String>,
 }
 
@@ -158,22 +215,28 @@ struct Planner<'a> {
     schema: Schema,
     groups: Vec<Group>,
     implied: Vec<ImpliedField>,
+    not_supported: Vec<usize>,
     notes: Vec<String>,
 }
 
 /// `spec` must have its preset filled in.
 pub fn plan(spec: &SessionSpec, context: &PlanContext<'_>) -> Result<Plan, Error> {
     spec::check(spec)?;
+    let spared = idle::spared_cpus(spec, context);
+    let host = Host { cpus: context.host.cpus.without(&spared), ..context.host.clone() };
+    let context = &PlanContext { host: &host, ..context.clone() };
     let architecture = context.host.architecture.clone();
     let schema = Schema {
         counting: spec.counting,
         symbols_only: spec.symbols_only,
         architecture,
         nodes: context.host.nodes.clone(),
+        interrupt_code: context.interrupt_code.clone(),
+        tick: context.host.tick,
         ..Schema::default()
     };
-    let (groups, implied, notes) = Default::default();
-    let mut planner = Planner { spec, context, schema, groups, implied, notes };
+    let (groups, implied, not_supported, notes) = Default::default();
+    let mut planner = Planner { spec, context, schema, groups, implied, not_supported, notes };
 
     let filter = filter::parse(&spec.filter, "spec.filter")?;
     planner.add_events()?;
@@ -185,12 +248,13 @@ pub fn plan(spec: &SessionSpec, context: &PlanContext<'_>) -> Result<Plan, Error
     if attach == Attach::Tasks && !spec.counting {
         planner.note_unread_exits();
     }
+    planner.note_isolated_cpus(&spared, attach);
     let cost = planner.cost(attach)?;
     check_privileges(context.host)?;
 
-    let Planner { schema, groups, implied, mut notes, .. } = planner;
-
-    notes.dedup();
+    let demands = planner.demands(&planner.groups, attach);
+    let gives_way = planner.gives_way() && demands.iter().any(Demand::is_pinned);
+    let Planner { schema, groups, implied, not_supported, notes, .. } = planner;
     Ok(Plan {
         cgroup: context.target.path.clone(),
         event_set: EventSet { groups, ring_bytes: cost.ring_bytes as usize },
@@ -200,6 +264,9 @@ pub fn plan(spec: &SessionSpec, context: &PlanContext<'_>) -> Result<Plan, Error
         filter_in,
         implied,
         cost,
+        demands,
+        gives_way,
+        not_supported,
         notes,
     })
 }
@@ -229,14 +296,26 @@ impl Group {
         self.members.iter().any(|member| member.attr.fields.contains(SampleFields::READ))
     }
 
+    /// As [`EventLayout::stops_with`].
+    fn stops_with(&self, member: &Member, host: &Host) -> Vec<usize> {
+        let samples = self.members.iter().any(|member| member.role.sampled_event().is_some());
+        if samples && host.kernel_is_at_least(6, 16) {
+            return self.members.iter().filter_map(|member| member.role.event()).collect();
+        }
+        // A clock goes on counting, and the group's next read has that time.
+        let is_made_up = Software::is_clock(&member.attr) && self.is_read();
+        member.role.sampled_event().filter(|_| !is_made_up).into_iter().collect()
+    }
+
     /// One for each member that writes, in order.
-    fn layouts(&self, schema: &Schema, max_stack: u16) -> Vec<EventLayout> {
+    fn layouts(&self, schema: &Schema, host: &Host) -> Vec<EventLayout> {
+        let max_stack = u16::try_from(host.max_stack).unwrap_or(u16::MAX);
         let events = || self.members.iter().map(|member| member.role.event());
         let flagged = |member: &&Member| member.attr.branch_filter.contains(BranchFilter::COUNTERS);
         let slots: Vec<_> =
             self.members.iter().filter(flagged).filter_map(|member| member.role.event()).collect();
         let layout = |member: &Member| {
-            let (mut attr, event) = (member.attr.clone(), member.role.event());
+            let (mut attr, event) = (member.attr.clone(), member.role.sampled_event());
             let counters =
                 self.branch_counters.filter(|_| attr.fields.contains(SampleFields::BRANCH_STACK));
             attr.branch_filter.set(BranchFilter::COUNTERS, counters.is_some());
@@ -248,6 +327,8 @@ impl Group {
                 unwinding: member.unwinding,
                 frame_pointer_limit: None,
                 off_cpu: None,
+                drops_idle_loop: member.drops_idle_loop,
+                stops_with: self.stops_with(member, host),
                 attr,
                 event,
             };
@@ -331,15 +412,20 @@ impl Planner<'_> {
         filter: Option<&cgperf_filter::Filter>,
     ) -> Result<(Attach, FilterPlace), Error> {
         self.add_fields(filter)?;
+        self.check_ibs_fields()?;
+        self.add_leaders()?;
+        self.leave_out_idle_loop();
         self.add_unwinding();
         self.add_spare_word();
         let off_cpu = if self.is_off_cpu() { self.add_off_cpu_events()? } else { Vec::new() };
         let attach = self.attach(filter.is_some())?;
         let filter_in = self.place_filter(filter, attach)?;
         self.identify_layouts();
-        let max_stack = u16::try_from(self.context.host.max_stack).unwrap_or(u16::MAX);
+        self.check_counters(attach)?;
+        self.try_groups(attach)?;
+        let host = self.context.host;
         self.schema.layouts =
-            self.groups.iter().flat_map(|group| group.layouts(&self.schema, max_stack)).collect();
+            self.groups.iter().flat_map(|group| group.layouts(&self.schema, host)).collect();
         self.schema
             .layouts
             .iter_mut()
@@ -357,6 +443,9 @@ impl Planner<'_> {
     }
 
     fn note(&mut self, note: impl Into<String>) {
-        self.notes.push(note.into());
+        let note = note.into();
+        if !self.notes.contains(&note) {
+            self.notes.push(note);
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! Arm SPE, and the choice of an event for memory accesses.
+//! Arm SPE.
 
 use std::time::Duration;
 
@@ -14,8 +14,6 @@ use super::{Group, Member, Planner, check_recorded_fields};
 use crate::error::{Cause, Error};
 use cgperf_pipeline::EventLayout;
 
-/// Stands for whatever this host samples memory accesses with.
-pub(super) const MEMORY_ACCESSES: &str = "memory-accesses";
 /// Some thousands of records a second from a busy CPU.
 pub(super) const DEFAULT_PERIOD: u64 = 1 << 20;
 /// What each record on SPE's own ring has, so that it tells whose turn on the CPU has ended.
@@ -39,33 +37,6 @@ impl Group {
 }
 
 impl Planner<'_> {
-    pub(super) fn memory_events(&mut self) -> Result<&'static str, Error> {
-        let pmus = &self.context.host.pmus;
-        let has_alias = |name: &str| pmus.iter().any(|pmu| pmu.aliases.contains_key(name));
-        if pmus.iter().any(Pmu::is_spe) {
-            Ok("arm_spe/load_filter=1,store_filter=1,jitter=1,name=memory-accesses/")
-        } else if pmus.iter().any(|pmu| pmu.name == "ibs_op") {
-            self.note(
-                "IBS samples every kind of operation; --filter 'mem_op == load || mem_op == \
-                 store' keeps just the accesses.",
-            );
-            Ok("ibs_op/name=memory-accesses/")
-        } else if has_alias("mem-loads-aux") {
-            Ok("{mem-loads-aux,mem-loads/ldlat=30,name=mem-loads/P},mem-stores:P")
-        } else if has_alias("mem-loads") {
-            Ok(if has_alias("mem-stores") {
-                "mem-loads/ldlat=30,name=mem-loads/P,mem-stores:P"
-            } else {
-                "mem-loads/ldlat=30,name=mem-loads/P"
-            })
-        } else {
-            let message = "this host has none of Arm SPE, Intel PEBS and AMD IBS, which sample \
-                           memory accesses (most cloud VMs don't expose them); use `-e \
-                           minor-faults -d` for data addresses, or a bare-metal host";
-            Err(Cause::Precondition.at("spec.events", message))
-        }
-    }
-
     fn refuse_what_spe_lacks(&self) -> Result<(), Error> {
         let spec = self.spec;
         let has_extras = spec.data_page_size
@@ -115,10 +86,8 @@ impl Planner<'_> {
 
     /// The driver would change a period that it cannot use, and not say so.
     fn spe_period(&mut self, pmus: &[&Pmu]) -> Result<u64, Error> {
-        let least = pmus
-            .iter()
-            .filter_map(|pmu| pmu.caps.get("min_interval")?.parse().ok())
-            .fold(PERIOD_STEP, u64::max);
+        let least =
+            pmus.iter().filter_map(|pmu| pmu.cap("min_interval")).fold(PERIOD_STEP, u64::max);
         let most = (1 << 32) - PERIOD_STEP;
         let Rate::Period(asked) = self.groups[0].members[0].attr.rate else {
             return Err(Cause::Invalid.at(
@@ -151,12 +120,8 @@ impl Planner<'_> {
     pub(super) fn add_spe(&mut self, filter: Option<&Filter>) -> Result<FilterPlace, Error> {
         self.refuse_what_spe_lacks()?;
         let (host, spec) = (self.context.host, self.spec);
-        let pmus: Vec<_> = self
-            .members()
-            .filter_map(|member| {
-                host.pmus.iter().find(|pmu| Some(&pmu.name) == member.pmu.as_ref())
-            })
-            .collect();
+        let pmus: Vec<_> =
+            self.members().filter_map(|member| host.pmu(member.pmu.as_deref()?)).collect();
         let period = self.spe_period(&pmus)?;
         let asks_physical = filter
             .iter()
@@ -217,7 +182,8 @@ impl Planner<'_> {
 fn on_default_clock(attr: &Attr) -> Attr {
     Attr {
         fields: TURN_FIELDS,
-        flags: attr.flags - AttrFlags::USE_CLOCKID,
+        // The driver refuses `I`, and an idle CPU has no operations to sample.
+        flags: attr.flags - AttrFlags::USE_CLOCKID - AttrFlags::EXCLUDE_IDLE,
         clock: 0,
         ..attr.clone()
     }

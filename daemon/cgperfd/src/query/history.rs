@@ -13,7 +13,8 @@ use crate::auth::Caller;
 use crate::disk;
 use crate::error::{Cause, Error};
 use crate::io_pool::{self, Resource};
-use crate::session::{Session, describe_starvation, ratios};
+use crate::plan::TopDown;
+use crate::session::{RatioRules, Session, describe_starvation};
 use crate::sinks::history::accounting_of;
 
 const MAX_GAPS: usize = 100;
@@ -186,13 +187,14 @@ impl<'a> HistoryReader<'a> {
         turn.outcome()?;
         table.remarks.is_exact =
             self.session.as_ref().is_some_and(|it| it.schema.is_exact(query.has_code()));
-        table.ratios = ratios(
-            &config,
-            &coverage
-                .columns
-                .iter()
-                .map(|it| (&*it.event.name, &*it.generic_name))
-                .collect::<Vec<_>>(),
+        let rules = RatioRules {
+            config: &config,
+            top_down: TopDown::of(&sessions.env.host).ok(),
+            schema: self.session.as_ref().map(|session| &*session.schema),
+        };
+        rules.apply(
+            &mut table,
+            &coverage.columns.iter().map(|it| &*it.generic_name).collect::<Vec<_>>(),
         );
         let mut session = self.describe(coverage, damage);
         super::describe(&table, &mut session, !selector.is_everything());

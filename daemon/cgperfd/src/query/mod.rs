@@ -137,6 +137,7 @@ fn describe(table: &Table, session: &mut api::Session, is_part: bool) {
     it.samples = table.sum().samples;
     it.truncated_stacks = remarks.truncated;
     it.folded = remarks.folded;
+    it.idle = 0;
     it.counted.clear();
     it.streams.clear();
     if remarks.unselectable > 0 {

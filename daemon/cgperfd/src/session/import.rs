@@ -153,6 +153,8 @@ impl Imported {
             starvation: Arc::default(),
             generation: 0,
             config: config.clone(),
+            // The others' arithmetic depends on the CPU that made the recording.
+            top_down: Some(plan::TopDown::SlotKinds),
         };
         let ended = Some(Ended { snapshot, kept: Some(kept) });
         let published = Published { passing_notes: hints, ended, ..Published::of(&status, &sums) };

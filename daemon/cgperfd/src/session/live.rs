@@ -64,6 +64,10 @@ pub struct Live {
     now: Tally,
     has_exact_loss: bool,
     close_calls: u64,
+    /// The sums' own, as they were when the totals were last read.
+    throttled_ns: Vec<u64>,
+    /// The last read found a group evicted.
+    is_evicted: bool,
     cpus_at_opening: CpuList,
 }
 
@@ -90,6 +94,8 @@ impl Live {
             now: zero,
             has_exact_loss: false,
             close_calls: 0,
+            throttled_ns: Vec::new(),
+            is_evicted: false,
             cpus_at_opening: CpuList::default(),
         }
     }
@@ -171,7 +177,9 @@ impl Live {
             return Vec::new();
         }
         self.close_calls = close_calls;
+        let evictions = self.evictions();
         self.now.totals = source.totals().rebased(baseline, &self.earlier.totals);
+        self.is_evicted = self.evictions() > evictions;
         if !self.has_exact_loss || is_counting {
             source.flush_loss_notices();
         }
@@ -183,6 +191,25 @@ impl Live {
         taken
             .map(|(cgroup, counts)| OwnCounts { cgroup: cgroup.unwrap_or_else(current), counts })
             .collect()
+    }
+
+    /// Call it in a round that has read the totals, so that the two times are of one moment.
+    pub fn note_throttling(&mut self, sums: &Sums) {
+        self.throttled_ns.clone_from(&sums.throttled_ns);
+    }
+
+    fn evictions(&self) -> u64 {
+        self.now.totals.events.iter().map(|total| total.evictions).sum()
+    }
+
+    /// With `is_now`, only while that lasts.
+    pub fn eviction_note(&self, is_now: bool) -> Option<String> {
+        let applies = if is_now { self.is_evicted } else { self.evictions() > 0 };
+        applies.then(|| {
+            "A pinned group lost its place on some CPU's PMU to other pinned events, and its counts lack that time. It is \
+             tried again every five seconds."
+                .into()
+        })
     }
 
     pub fn review_cpuset(&mut self) {
@@ -242,32 +269,35 @@ impl Live {
                     .into(),
             );
         }
+        notes.extend(self.eviction_note(false));
         accounting.not_counted.clear();
+        accounting.not_supported.clear();
         let counted = self.counted(sums);
         for (index, event) in self.plan.schema.events.iter().enumerate() {
             let name = event.name.to_string();
             let total = self.now.totals.events[index];
-            let was_enabled = total.enabled_ns > 0 || total.evicted;
+            if self.plan.not_supported.contains(&index) {
+                accounting.not_supported.push(name.clone());
+                accounting.not_counted.push(name);
+                continue;
+            }
+            let was_enabled = total.enabled_ns > 0 || total.evictions > 0;
             if was_enabled {
-                let share = total.running_ns as f64 / total.enabled_ns.max(1) as f64;
+                let throttled_ns = self.throttled_ns.get(index).copied().unwrap_or(0);
+                let share = total.running_ns.saturating_sub(throttled_ns) as f64
+                    / total.enabled_ns.max(1) as f64;
                 accounting.running.insert(name.clone(), share.min(1.0));
             }
             if was_enabled && total.running_ns == 0 {
                 accounting.not_counted.push(name);
                 continue;
             }
-            if total.evicted {
-                notes.push(format!(
-                    "`{name}` lost its place on some CPU's PMU and counts there no more; free \
-                     some counters, and start again."
-                ));
-            }
             if self.plan.schema.is_read(index) {
                 accounting
                     .unattributed
-                    .insert(name.clone(), sums.unattributed(index, counted[index]));
+                    .insert(name.clone(), event.scaled(sums.unattributed(index, counted[index])));
             }
-            accounting.counted.extend(counted[index].map(|count| (name, count)));
+            accounting.counted.extend(counted[index].map(|count| (name, event.scaled(count))));
         }
         notes
     }

@@ -7,6 +7,7 @@
 mod environment;
 mod import;
 mod live;
+mod ratios;
 mod snapshot;
 mod starvation;
 mod streams;
@@ -28,7 +29,8 @@ use tokio::sync::{Semaphore, watch};
 pub use environment::Environment;
 pub use import::{Upload, import};
 pub use live::Footprint;
-pub use snapshot::{Snapshot, ratios};
+pub use ratios::RatioRules;
+pub use snapshot::Snapshot;
 pub use starvation::describe_starvation;
 pub use streams::live_reader;
 pub use tap::{Interval, Tap};
@@ -39,6 +41,7 @@ use crate::auth::Caller;
 use crate::budget::Share;
 use crate::config::Config;
 use crate::error::{Cause, Error};
+use crate::plan::Demand;
 use crate::sinks::history::{HistoryWriter, Services};
 use crate::sinks::recording::Kept;
 use crate::sinks::stream::Queue;
@@ -59,6 +62,12 @@ pub struct Published {
     pub services: Option<Arc<Services>>,
     /// While it runs.
     pub footprint: Option<Footprint>,
+    /// While it runs, what its groups need of the PMUs, whether or not they are open.
+    pub demands: Vec<Demand>,
+    /// As [`crate::plan::Plan::gives_way`].
+    pub gives_way: bool,
+    /// Its events are closed until their counters are free.
+    pub is_suspended: bool,
     pub slowdown: u64,
     pub misses_cpus: bool,
     /// Its sums have only the open window, and the rest is in the history.
@@ -230,6 +239,11 @@ impl Session {
     pub fn stop(&self, reason: &str) -> Result<api::Session, Error> {
         self.ask(|done| Command::Stop { reason: reason.into(), done }, &|| true)?;
         Ok(self.status())
+    }
+
+    /// Closes its events until a [`Pause`] is resumed. It goes on answering. `reason` is for the gap.
+    pub fn suspend(&self, reason: String) {
+        let _ = self.ask(|done| Command::Suspend { reason, done }, &|| self.is_responsive());
     }
 
     /// Closes its events, so that they can be opened anew. `None` if it has ended, or makes no progress.

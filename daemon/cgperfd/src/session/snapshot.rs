@@ -4,12 +4,13 @@ use std::sync::Arc;
 
 use cgperf_history::Starvations;
 use cgperf_pipeline::Sums;
-use cgperf_profile::{Key, Labels, Query, Ratio, Table};
+use cgperf_profile::{Key, Labels, Query, Table};
 use cgperf_proto as api;
 use hashbrown::HashSet;
 
-use super::describe_starvation;
+use super::{RatioRules, describe_starvation};
 use crate::config::Config;
+use crate::plan::TopDown;
 use crate::sinks::history::OpenWindow;
 
 /// The worker copies its sums only if a snapshot is still held when it next adds to them.
@@ -30,30 +31,7 @@ pub struct Snapshot {
     /// How often it has forgotten its rows.
     pub(super) generation: u64,
     pub(super) config: Arc<Config>,
-}
-
-/// Each of the config's ratios whose two events are among these, given by name and generic name.
-pub fn ratios(config: &Config, events: &[(&str, &str)]) -> Vec<Ratio> {
-    let find = |wanted: &str| {
-        let named = events.iter().position(|(name, _)| name.eq_ignore_ascii_case(wanted.trim()));
-        named.or_else(|| {
-            events.iter().position(|(_, generic)| generic.eq_ignore_ascii_case(wanted.trim()))
-        })
-    };
-    let mut ratios = Vec::new();
-    for (name, rule) in &config.ratios {
-        if let (Some(numerator), Some(denominator)) =
-            (find(&rule.numerator), find(&rule.denominator))
-        {
-            ratios.push(Ratio {
-                name: name.as_str().into(),
-                numerator,
-                denominator,
-                scale: rule.scale,
-            });
-        }
-    }
-    ratios
+    pub(super) top_down: Option<TopDown>,
 }
 
 impl Snapshot {
@@ -79,12 +57,17 @@ impl Snapshot {
         if table.keys.contains(&Key::BRANCH) || table.keys.contains(&Key::BLOCK) {
             return;
         }
-        let events = self.sums.schema.events.iter();
-        let events: Vec<_> = events.map(|event| (&*event.name, &*event.generic_name)).collect();
-        table.ratios.splice(..0, ratios(&self.config, &events));
+        let schema = &self.sums.schema;
+        let generic_names: Vec<_> =
+            schema.events.iter().map(|event| &*event.generic_name).collect();
+        RatioRules { config: &self.config, top_down: self.top_down, schema: Some(schema) }
+            .apply(table, &generic_names);
         let absent = self.status.accounting.as_ref().map_or(&[][..], |it| &it.not_counted);
         table.retain_events(|column| {
-            events.get(column).is_none_or(|event| absent.iter().all(|name| name != event.0))
+            schema
+                .events
+                .get(column)
+                .is_none_or(|event| absent.iter().all(|name| **name != *event.name))
         });
     }
 

@@ -9,7 +9,7 @@ use cgperf_proto::Attach;
 use crate::budget::{Budget, Priority, Use};
 use crate::config::Limits;
 use crate::error::{Cause, Error};
-use crate::plan::Load;
+use crate::plan::{Load, PmuUser};
 use crate::session::{Footprint, Session};
 
 /// With less, a new session would have nothing but `[other]`.
@@ -32,10 +32,17 @@ pub fn taken_by(sessions: &[Arc<Session>]) -> Footprint {
 }
 
 pub fn load(sessions: &[Arc<Session>]) -> Load {
-    let published = sessions.iter().map(|session| session.published());
-    let with_own_events =
-        published.filter(|it| it.is_running() && it.session.attach() == Attach::Cgroup);
-    Load { cgroup_sessions: with_own_events.count(), locked_bytes: taken_by(sessions).locked_bytes }
+    let mut load = Load { locked_bytes: taken_by(sessions).locked_bytes, ..Load::default() };
+    for session in sessions {
+        let published = session.published();
+        load.cgroup_sessions +=
+            usize::from(published.is_running() && published.session.attach() == Attach::Cgroup);
+        if published.footprint.is_some() && !published.gives_way && !published.demands.is_empty() {
+            load.pmu_users
+                .push(PmuUser { name: session.name.clone(), demands: published.demands.clone() });
+        }
+    }
+    load
 }
 
 struct Demand {

@@ -2,6 +2,7 @@
 
 mod admission;
 mod declared;
+mod giving_way;
 mod memory;
 mod rates;
 mod reopen;

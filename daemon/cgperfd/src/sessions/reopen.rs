@@ -29,12 +29,21 @@ fn open_again(
 }
 
 fn reopen(sessions: &Sessions, session: &Session, slowdown: u64, reason: &'static str) {
-    let mut capture = sessions.capture.lock();
+    with_capture(sessions, &mut sessions.capture.lock(), session, slowdown, reason);
+}
+
+pub fn with_capture(
+    sessions: &Sessions,
+    capture: &mut Capture,
+    session: &Session,
+    slowdown: u64,
+    reason: &'static str,
+) {
     // Without another session, the tracker would go, and with it the names of what has exited.
     let _tracker = capture.running_tracker();
     if let Some(mut pause) = session.pause() {
         pause.definition.slowdown = slowdown;
-        let opened = open_again(sessions, &mut capture, &pause);
+        let opened = open_again(sessions, capture, &pause);
         pause.resume(opened, reason);
     }
 }
@@ -59,7 +68,9 @@ pub fn cover_new_cpus(sessions: &Sessions) {
         return;
     }
     tracing::info!("a CPU has come online, so every session's events are opened again");
-    let pauses: Vec<_> = sessions.all().iter().filter_map(|session| session.pause()).collect();
+    let mut open = sessions.all();
+    open.retain(|session| !session.published().is_suspended);
+    let pauses: Vec<_> = open.iter().filter_map(|session| session.pause()).collect();
     capture.forget();
     for pause in pauses {
         let opened = open_again(sessions, &mut capture, &pause);

@@ -7,11 +7,12 @@ use cgperf_kernel::Host;
 use cgperf_kernel::cgroup::Hierarchy;
 use cgperf_proto::{self as api, Attach, FilterPlace, SessionSpec};
 
-use super::{Sessions, admission};
+use super::{Sessions, admission, giving_way};
 use crate::auth::Caller;
 use crate::budget::Priority;
 use crate::error::{Cause, Error};
-use crate::plan::{self, Plan, PlanContext};
+use crate::plan::{self, Plan, PlanContext, PmuUser};
+use crate::procfs;
 use crate::session::{self, Footprint, Restored, Session, Start, Upload, live_reader};
 use crate::sinks::stream::SampleStream;
 use crate::source::{Capture, Definition, Part, bind_filter};
@@ -69,13 +70,18 @@ impl Sessions {
     pub(super) fn plan_on(&self, host: &Host, definition: &Definition) -> Result<Plan, Error> {
         let spec = &definition.spec;
         let may_use_bpf = !spec.filter.trim().is_empty() && spec.filter_in() != FilterPlace::Daemon;
+        let may_leave_out_idle = spec.events.iter().any(|list| list.contains('I'));
+        let config = self.config();
         let context = PlanContext {
-            host,
-            limits: &self.config().limits,
-            target: definition.target.for_planning(),
+            interrupt_code: if may_leave_out_idle {
+                procfs::interrupt_code()
+            } else {
+                Arc::default()
+            },
             load: admission::load(&self.all()),
             declared: definition.is_declared,
             bpf_obstacle: if may_use_bpf { self.bpf.obstacle() } else { None },
+            ..PlanContext::new(host, &config.limits, definition.target.for_planning())
         };
         let mut plan = plan::plan(spec, &context)?;
         plan.slow_down(definition.slowdown);
@@ -152,6 +158,13 @@ impl Sessions {
             live_reader(&Arc::new(plan.schema.clone()), stream_filter, &config, &self.env)
         });
         let (subscriber, stream) = reader.transpose()?.unzip();
+        if !plan.gives_way && !plan.demands.is_empty() {
+            giving_way::review(
+                self,
+                &mut capture,
+                Some(PmuUser { name: name.clone(), demands: plan.demands.clone() }),
+            );
+        }
         let start = Start {
             name,
             owner: caller.clone(),
@@ -174,6 +187,9 @@ impl Sessions {
             session.tether();
         }
         self.add(&session);
+        if session.published().gives_way {
+            giving_way::review(self, &mut capture, None);
+        }
         drop(capture);
         self.save();
         Ok(Started { session, stream, is_new: true })

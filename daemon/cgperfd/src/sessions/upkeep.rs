@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::declared::Declared;
 use super::rates::Rates;
-use super::{Sessions, reopen, saved, sweeper};
+use super::{Sessions, giving_way, reopen, saved, sweeper};
 use crate::config::Config;
 
 const TURNS_PER_REVIVAL: u64 = 2;
@@ -40,6 +40,7 @@ impl Upkeep {
             sessions.env.catalog.read_logs_soon();
             reopen::cover_new_cpus(sessions);
             reopen::cover_wider_cpusets(sessions);
+            giving_way::review(sessions, &mut sessions.capture.lock(), None);
         }
         self.rates.enforce(sessions);
         sessions.save();

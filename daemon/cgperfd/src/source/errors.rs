@@ -2,12 +2,13 @@
 
 use std::io;
 
+use cgperf_kernel::Refused;
 use cgperf_kernel::cgroup::Cgroup;
-use cgperf_record::{CpuId, SampleFields};
+use cgperf_record::CpuId;
 use rustix::io::Errno;
 
 use crate::error::{Cause, Error};
-use crate::plan::Member;
+use crate::plan::{Member, explain_refusal};
 
 pub struct OpenError {
     /// The thread had exited.
@@ -18,52 +19,12 @@ pub struct OpenError {
 impl OpenError {
     /// `position` is the member's place in its group.
     pub(super) fn new(member: &Member, cpu: CpuId, position: usize, error: io::Error) -> Self {
-        let (errno, attr) = (Errno::from_io_error(&error), &member.attr);
-        let unsupported = matches!(errno, Some(Errno::INVAL | Errno::OPNOTSUPP));
-        let (cause, why) = match errno {
-            Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM) => {
-                return Self { is_gone: false, error: Error::out_of_resources(error) };
-            }
-            Some(Errno::ACCESS | Errno::PERM) => (
-                Cause::Privilege,
-                "the daemon needs CAP_PERFMON, and no security module or lockdown may forbid it",
-            ),
-            Some(Errno::NOENT) => (
-                Cause::Precondition,
-                "this CPU does not have the event, so choose another from `perfctl events`",
-            ),
-            Some(Errno::NODEV) => (Cause::Precondition, "the CPU has gone offline, so try again"),
-            Some(Errno::BUSY) => {
-                (Cause::Precondition, "another program has the PMU to itself, so stop that one")
-            }
-            Some(Errno::TOOBIG) => (
-                Cause::Precondition,
-                "the kernel is too old for one of its terms or the group is too large, so ask for \
-                 less",
-            ),
-            _ if unsupported && attr.fields.contains(SampleFields::BRANCH_STACK) => {
-                (Cause::Precondition, "the PMU cannot record these branches with it, so try -j any")
-            }
-            _ if unsupported && attr.precision > 0 => {
-                (Cause::Precondition, "the PMU cannot sample it so precisely, so use fewer `p`")
-            }
-            _ if unsupported && position > 0 => (
-                Cause::Precondition,
-                "it does not fit on the PMU with the rest of its group, so make the group smaller",
-            ),
-            Some(Errno::OPNOTSUPP) => (
-                Cause::Precondition,
-                "its PMU cannot sample, so count it with `perfctl stat` or sample `cpu-clock`",
-            ),
-            _ => (Cause::Precondition, "check its terms, modifiers and rate with --dry-run"),
-        };
-        let message =
-            format!("the kernel will not open `{}` on CPU {cpu}: {error}; {why}", member.name);
+        let errno = Errno::from_io_error(&error);
         // An exit also revokes a leader that was opened a moment before.
         let is_revoked = errno == Some(Errno::NODEV) && cgperf_kernel::online_cpus().contains(cpu);
         Self {
             is_gone: errno == Some(Errno::SRCH) || is_revoked,
-            error: cause.at("spec.events", message),
+            error: explain_refusal(member, cpu, Refused { position, error }),
         }
     }
 }

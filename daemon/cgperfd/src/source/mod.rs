@@ -17,7 +17,7 @@ use std::sync::Arc;
 
 use cgperf_kernel::cgroup::{Cgroup, CgroupPath};
 use cgperf_kernel::event::Software;
-use cgperf_kernel::{AuxRing, CLOCK, PerfEvent, Ring, Scope};
+use cgperf_kernel::{AuxRing, CLOCK, PerfEvent, Refused, Ring, Scope, ThisKernel, open_group};
 use cgperf_record::{Attr, AttrFlags, CpuId, Rate, Tid};
 use hashbrown::HashMap;
 use parking_lot::Mutex;
@@ -199,25 +199,25 @@ impl Source {
             self.event_set.groups.iter().enumerate().filter(|(_, group)| !group.is_spe())
         {
             for cpu in group.cpus.iter() {
-                let (mut events, mut layout) = (Vec::new(), self.event_set.first_layout(index));
-                for member in &group.members {
-                    let failed = |error| OpenError::new(member, cpu, events.len(), error);
-                    let event = PerfEvent::open(
-                        &member.attr,
-                        if member.hears_wakeups() { Scope::Host } else { scope },
-                        cpu,
-                        events.first(),
-                    )
-                    .map_err(failed)?;
+                let scoped = group.members.iter().map(|member| {
+                    (&member.attr, if member.hears_wakeups() { Scope::Host } else { scope })
+                });
+                let events = open_group(&ThisKernel, scoped, cpu).map_err(
+                    |Refused { position, error }| {
+                        OpenError::new(&group.members[position], cpu, position, error)
+                    },
+                )?;
+                let mut layout = self.event_set.first_layout(index);
+                for (position, (member, event)) in group.members.iter().zip(&events).enumerate() {
+                    let failed = |error| OpenError::new(member, cpu, position, error);
                     if let (Some(filter), Role::Samples(_)) = (&self.filter, member.role) {
                         event.set_filter(filter.program(layout)).map_err(failed)?;
                     }
                     if member.role.writes() {
-                        self.adopt(&event, cpu, layout).map_err(failed)?;
+                        self.adopt(event, cpu, layout).map_err(failed)?;
                         owner.layouts.insert(event.id().map_err(failed)?);
                         layout += 1;
                     }
-                    events.push(event);
                 }
                 owner.groups.push(OpenGroup::new(index, cpu, events));
             }
@@ -254,8 +254,10 @@ impl Source {
     /// Reads every group. This interrupts each CPU on which one is running.
     pub fn totals(&self) -> Totals {
         let Owners { open, totals, .. } = &mut *self.owners.lock();
-        open.values_mut()
-            .for_each(|owner| owner.read(&self.event_set, self.schema.counting, totals));
+        for owner in open.values_mut() {
+            owner.read(&self.event_set, self.schema.counting, totals);
+            owner.enable_evicted();
+        }
         if let Some(rejected) = self.filter.as_ref().and_then(KernelFilter::rejected) {
             totals.filtered = rejected;
         }

@@ -1,5 +1,7 @@
 //! Open groups, and the running totals of what they have counted.
 
+use std::time::Instant;
+
 use cgperf_kernel::PerfEvent;
 use cgperf_kernel::cgroup::CgroupPath;
 use cgperf_record::{CpuId, EventId};
@@ -15,8 +17,8 @@ pub struct EventTotal {
     pub count: u64,
     pub enabled_ns: u64,
     pub running_ns: u64,
-    /// Its group is pinned, and the kernel could not keep it on some CPU's PMU.
-    pub evicted: bool,
+    /// How often its pinned group was found to have lost its place on some CPU's PMU.
+    pub evictions: u64,
 }
 
 /// None of its numbers ever goes down.
@@ -41,6 +43,7 @@ impl Totals {
             now.count = now.count - base.count + earlier.count;
             now.enabled_ns = now.enabled_ns - base.enabled_ns + earlier.enabled_ns;
             now.running_ns = now.running_ns - base.running_ns + earlier.running_ns;
+            now.evictions = now.evictions - base.evictions + earlier.evictions;
         }
         let rebase = |field: fn(&Self) -> u64| field(&self) - field(baseline) + field(earlier);
         Self {
@@ -62,11 +65,22 @@ pub struct OpenGroup {
     /// As last read: the enabled and running times, and each member's count and losses.
     times: (u64, u64),
     values: Vec<(u64, u64)>,
+    /// When it was last read, or found evicted.
+    seen: Instant,
+    is_evicted: bool,
 }
 
 impl OpenGroup {
     pub fn new(group: usize, cpu: CpuId, events: Vec<PerfEvent>) -> Self {
-        Self { group, cpu, values: vec![(0, 0); events.len()], times: (0, 0), events }
+        Self {
+            group,
+            cpu,
+            values: vec![(0, 0); events.len()],
+            times: (0, 0),
+            events,
+            seen: Instant::now(),
+            is_evicted: false,
+        }
     }
 
     pub fn leader(&self) -> &PerfEvent {
@@ -107,20 +121,35 @@ impl Owner {
         self.groups.iter().for_each(|open| drop(open.leader().disable()));
     }
 
+    /// The kernel never tries such a group again by itself.
+    pub fn enable_evicted(&self) {
+        // If it still does not fit, the next read finds that.
+        self.groups
+            .iter()
+            .filter(|open| open.is_evicted)
+            .for_each(|open| drop(open.leader().enable()));
+    }
+
     /// Adds what has been counted since the last call.
     pub fn read(&mut self, event_set: &EventSet, scale: bool, totals: &mut Totals) {
         let (mut buffer, mut rises) =
             ([0; MAX_READ_BYTES], vec![EventTotal::default(); totals.events.len()]);
+        let is_host_wide = !self.is_thread && self.cgroup.is_none();
         for open in &mut self.groups {
             let group = &event_set.groups[open.group];
             let read = match open.events[0].read(&mut buffer) {
                 Ok(Some(read)) => read,
                 Ok(None) => {
-                    group
-                        .members
-                        .iter()
-                        .filter_map(|member| member.role.event())
-                        .for_each(|event| totals.events[event].evicted = true);
+                    // Its own clock has stopped too. Only a host-wide group is known to be wanted all the time.
+                    let missed = std::mem::replace(&mut open.seen, Instant::now())
+                        .elapsed()
+                        .as_nanos() as u64;
+                    let missed = if is_host_wide { missed } else { 0 };
+                    open.is_evicted = true;
+                    for event in group.members.iter().filter_map(|member| member.role.event()) {
+                        totals.events[event].evictions += 1;
+                        totals.events[event].enabled_ns += missed;
+                    }
                     continue;
                 }
                 // A clone is being made or torn down. The next read has its counts.
@@ -133,16 +162,22 @@ impl Owner {
             if !group.has_hardware() {
                 enabled = running;
             }
+            let since_seen =
+                std::mem::replace(&mut open.seen, Instant::now()).elapsed().as_nanos() as u64;
+            if std::mem::take(&mut open.is_evicted) && is_host_wide {
+                // The rest was before its eviction, and has been added already.
+                enabled = enabled.min(since_seen);
+            }
             for ((member, value), last) in
                 group.members.iter().zip(read.values()).zip(&mut open.values)
             {
                 let (count, lost) =
                     (rise(&mut last.0, Some(value.count)), rise(&mut last.1, value.lost));
-                let (Role::Samples(event) | Role::Counts(event)) = member.role else {
+                if member.role == Role::Reads {
                     totals.readings_taken += count;
                     totals.readings_lost += lost;
-                    continue;
-                };
+                }
+                let Some(event) = member.role.event() else { continue };
                 totals.samples_lost += lost;
                 let sum = &mut rises[event];
                 sum.running_ns += running;
@@ -156,7 +191,7 @@ impl Owner {
                 }
             }
         }
-        let has_own_counts = scale && (self.is_thread || self.cgroup.is_some());
+        let has_own_counts = scale && !is_host_wide;
         for (event, rise) in rises.iter().enumerate() {
             let count = if scale && self.is_thread {
                 scaled(rise.count, rise.enabled_ns, rise.running_ns)

@@ -4,11 +4,11 @@ mod captures;
 
 use cgperf_kernel::cgroup::CgroupPath;
 use cgperf_kernel::event::VendorEvents;
-use cgperf_kernel::{BranchUnit, Features, Host, Pmu, Privileges};
+use cgperf_kernel::{BranchUnit, Features, Host, Pmu, Privileges, Refused, Scope, Trials};
 use cgperf_proto::{Attach, FilterPlace, SessionSpec};
-use cgperf_record::{BranchFilter, SampleFields};
+use cgperf_record::{Attr, BranchFilter, CpuId, SampleFields};
 use cgperfd::config::Config;
-use cgperfd::plan::{Load, Plan, PlanContext, Target, plan, with_preset};
+use cgperfd::plan::{Plan, PlanContext, Target, plan, with_preset};
 
 const INTEL: &str = "cpu/type=4 cpu/format/event=config:0-7 cpu/format/umask=config:8-15 cpu/format/cmask=config:24-31 \
     cpu/format/ldlat=config1:0-15 cpu/events/mem-loads=event=0xcd,umask=0x1,ldlat=3 cpu/caps/branches=32 cpu/caps/max_precise=3";
@@ -16,6 +16,23 @@ const COUNTERS: &str = "cpu/caps/branch_counter_nr=4 cpu/caps/branch_counter_wid
 const AMD: &str =
     "cpu/type=4 cpu/format/event=config:0-7,32-35 cpu/caps/branches=16 ibs_op/type=11";
 const HYBRID: &str = "cpu_core/type=4 cpu_core/cpus=0-3 cpu_atom/type=7 cpu_atom/cpus=4-7";
+
+/// These hosts have no drivers. `tests/hosts` has some that do.
+struct OpensAnything;
+
+impl Trials for OpensAnything {
+    fn refusal(&self, _: &[Attr], _: Scope<'_>, _: CpuId) -> Option<Refused> {
+        None
+    }
+
+    fn runs(&self, _: &[Attr], _: CpuId) -> bool {
+        true
+    }
+}
+
+fn context<'a>(host: &'a Host, config: &'a Config, target: Target) -> PlanContext<'a> {
+    PlanContext { trials: &OpensAnything, ..PlanContext::new(host, &config.limits, target) }
+}
 
 fn host_with(files: &str) -> Host {
     let devices = tempfile::tempdir().unwrap();
@@ -27,6 +44,7 @@ fn host_with(files: &str) -> Host {
         pmus: Pmu::read_all(devices.path()),
         branch_unit: if files.contains("ibs_op") { BranchUnit::AmdLbr } else { BranchUnit::Lbr },
         architecture: "x86_64".into(),
+        kernel: "6.12.0".into(),
         cpus: "0-7".parse().unwrap(),
         page_size: 4096,
         features: Features {
@@ -54,14 +72,7 @@ fn plan_spec(host: &Host, spec: &SessionSpec) -> Result<Plan, String> {
         is_v2: true,
         ..Target::whole_host()
     };
-    let context = PlanContext {
-        host,
-        limits: &config.limits,
-        target,
-        load: Load::default(),
-        declared: false,
-        bpf_obstacle: None,
-    };
+    let context = context(host, &config, target);
     with_preset(spec, &config.presets)
         .and_then(|spec| plan(&spec, &context))
         .map_err(|error| error.message)
@@ -263,14 +274,7 @@ fn auto_unwinds_wherever_the_rings_and_one_cpu_allow() {
         let (host, config) =
             (Host { cpus: cpus.parse().unwrap(), ..host_with(INTEL) }, Config::default());
         let target = Target { quota_cpus, ..Target::whole_host() };
-        let context = PlanContext {
-            host: &host,
-            limits: &config.limits,
-            target,
-            load: Load::default(),
-            declared: false,
-            bpf_obstacle: None,
-        };
+        let context = context(&host, &config, target);
         let plan = plan(&serde_yaml::from_str(rate).unwrap(), &context).unwrap();
         let bytes = plan.event_set.groups[0].members[0].attr.user_stack_bytes;
         assert_eq!(bytes == 0, plan.notes.iter().any(|note| note.contains("frame pointer")));
@@ -306,14 +310,7 @@ fn a_process_with_many_threads_is_sampled_host_wide_only_at_a_low_rate() {
             kind: cgperfd::plan::TargetKind::Process,
             ..Target::whole_host()
         };
-        let context = PlanContext {
-            host: &host,
-            limits: &config.limits,
-            target,
-            load: Load::default(),
-            declared: false,
-            bpf_obstacle: None,
-        };
+        let context = context(&host, &config, target);
         plan(&serde_yaml::from_str(spec).unwrap(), &context).unwrap().attach
     };
     assert_eq!(

@@ -1,13 +1,15 @@
 //! Events in perf's syntax: parsed, then resolved against a host.
 
+mod generic;
 mod names;
 mod resolve;
 mod settings;
 mod syntax;
 mod vendor;
 
+pub use generic::{TAKEN_BRANCHES, alias_attr, supported_form, taken_branches_code};
 pub use names::{KnownEvent, Software, catalogue, generic_name};
-pub use resolve::{Event, Group, Placement, resolve};
+pub use resolve::{Event, Group, Placement, no_pmu, resolve};
 pub use settings::Settings;
 pub use vendor::VendorEvents;
 

@@ -130,6 +130,12 @@ pub fn catalogue(host: &Host) -> Vec<KnownEvent> {
             add(spellings[0].to_owned(), kind, also.unwrap_or_default(), available);
         }
     }
+    add(
+        super::TAKEN_BRANCHES.into(),
+        "hardware",
+        "`branches` where the CPU's own event is not known".into(),
+        has_pmu,
+    );
     for cache in CACHES {
         for operation in CACHE_OPERATIONS {
             add(format!("{}-{}", cache[0], operation[0]), "cache", String::new(), has_pmu);

@@ -2,13 +2,16 @@
 
 use cgperf_record::spelling::{nearest, suggest};
 use cgperf_record::tracepoint::Format;
-use cgperf_record::{Attr, AttrFlags, PmuType};
+use cgperf_record::{Attr, AttrFlags, PmuType, Scale};
 
 use super::EventError::{self, Invalid, Unavailable};
-use super::names::{builtin, catalogue};
+use super::generic::{TAKEN_BRANCHES, taken_branches_code};
+use super::names::{builtin, catalogue, generic_name};
 use super::settings::Settings;
 use super::syntax::{self, EventText, Term};
 use crate::{CpuList, Host, Pmu};
+
+const GENERIC_BRANCHES: u64 = 4;
 
 /// An event on one PMU. A hybrid CPU has one for each core type.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -24,8 +27,13 @@ pub struct Placement {
 pub struct Event {
     /// As the user wrote it, without modifiers.
     pub name: String,
+    /// What perf calls it, however it was spelt.
+    pub generic_name: String,
     pub modifiers: String,
+    /// Empty for a hardware event on a host without a PMU.
     pub placements: Vec<Placement>,
+    /// From sysfs: what each count stands for.
+    pub scale: Option<Scale>,
     pub tracepoint: Option<Format>,
     pub settings: Settings,
 }
@@ -80,19 +88,28 @@ fn resolve_event(
         let modifiers = [qualifiers, &[text.modifiers, group_modifiers]].concat().concat();
         let mut event = Event {
             name: format!("{name}{written_terms}"),
+            generic_name: String::new(),
             modifiers,
             placements: Vec::new(),
+            scale: targets.first().and_then(|target| target.scale.cloned()),
             tracepoint,
             settings: Settings::default(),
         };
+        if targets.is_empty() {
+            (event.settings.apply_modifiers(&event.modifiers, &mut Attr::default()))
+                .map_err(|why| Invalid(format!("after `{name}`, {why}")))?;
+        }
         for target in targets {
             let placement = target.place(terms, &mut event, host)?;
             event.placements.push(placement);
         }
+        event.generic_name =
+            event.placements.first().map(|at| generic_name(&at.attr)).unwrap_or_default();
         event.name = event.settings.name.clone().unwrap_or(event.name);
         Ok(event)
     };
 
+    refuse_intels_alias(text, host)?;
     let pmu = host.pmus.iter().find(|pmu| pmu.name.eq_ignore_ascii_case(text.name));
     if let (Some(pmu), Some(_)) = (pmu, &text.terms) {
         let (target, terms) = on_pmu(pmu, terms, host)?;
@@ -107,31 +124,40 @@ fn resolve_event(
             None,
         )?]);
     }
-    let targets = named(text.name, host)?;
-    match text.qualifiers.split_first() {
-        Some((name, qualifiers)) if targets.is_empty() && !Settings::are_modifiers(name) => {
+    // On hybrid and Arm CPUs the core PMUs have other names.
+    if text.name.eq_ignore_ascii_case("cpu")
+        && let Some(((name, None), rest)) = terms.split_first()
+        && let Some(targets @ [_, ..]) = named(name, host).as_deref()
+    {
+        return Ok(vec![finish(text.name, &text.qualifiers, targets.to_vec(), rest, None)?]);
+    }
+    let targets = named(text.name, host);
+    match (targets, text.qualifiers.split_first()) {
+        (Some(targets), _) => Ok(vec![finish(text.name, &text.qualifiers, targets, terms, None)?]),
+        (None, Some((name, qualifiers))) if !Settings::are_modifiers(name) => {
             let each = |(name, format): (String, Format)| {
                 let target = Target::new(None, PmuType::TRACEPOINT, format.id);
                 finish(&name, qualifiers, vec![target], terms, Some(format))
             };
             tracepoints(text.name, name, host)?.into_iter().map(each).collect()
         }
-        _ if targets.is_empty() => Err(unknown(text, host)),
-        _ => Ok(vec![finish(text.name, &text.qualifiers, targets, terms, None)?]),
+        (None, _) => Err(unknown(text, host)),
     }
 }
 
 /// Where an event's name leads, before the user's terms and modifiers.
+#[derive(Clone)]
 struct Target<'h> {
     pmu: Option<&'h Pmu>,
     attr: Attr,
     alias_terms: &'h str,
+    scale: Option<&'h Scale>,
 }
 
 impl<'h> Target<'h> {
     fn new(pmu: Option<&'h Pmu>, kind: PmuType, config: u64) -> Self {
         let attr = Attr { pmu: kind, config: [config, 0, 0, 0, 0], ..Attr::default() };
-        Self { pmu, attr, alias_terms: "" }
+        Self { pmu, attr, alias_terms: "", scale: None }
     }
 
     fn generic(pmu: &'h Pmu, kind: PmuType, config: u64, host: &Host) -> Self {
@@ -152,7 +178,11 @@ impl<'h> Target<'h> {
             named.find(|event| event.unit.as_ref().map_or(pmu.is_core, |unit| *unit == pmu.name))
         };
         let alias_terms = pmu.aliases.get(&name).or_else(|| Some(&from_vendor()?.terms))?;
-        Some(Self { alias_terms, ..Self::new(Some(pmu), pmu.kind, 0) })
+        Some(Self {
+            alias_terms,
+            scale: pmu.scales.get(&name),
+            ..Self::new(Some(pmu), pmu.kind, 0)
+        })
     }
 
     fn place(
@@ -184,7 +214,7 @@ impl<'h> Target<'h> {
         if hardware.is_some_and(|pmu| pmu.is_core) && !event.modifiers.contains('G') {
             self.attr.flags |= AttrFlags::EXCLUDE_GUEST;
         }
-        (event.settings.apply_modifiers(&event.modifiers, self.pmu, &mut self.attr))
+        (event.settings.apply_modifiers(&event.modifiers, &mut self.attr))
             .map_err(|why| Invalid(format!("after `{name}`, {why}")))?;
         let cpus = hardware
             .and_then(|pmu| pmu.cpus.as_ref())
@@ -232,27 +262,56 @@ fn every_spe<'h>(name: &str, host: &'h Host) -> Result<Vec<Target<'h>>, EventErr
     }
 }
 
-/// Empty for a name that is not known.
-fn named<'h>(name: &str, host: &'h Host) -> Result<Vec<Target<'h>>, EventError> {
-    let no_pmu = || {
-        Unavailable(format!(
-            "`{name}` is a hardware event and this host has no PMU (most virtual machines hide \
-             it); use `cpu-clock`, or another event that `perfctl events` lists"
-        ))
-    };
-    let has_pmu = host.core_pmus().next().is_some();
+/// Why a hardware event has no placements.
+pub fn no_pmu(name: &str) -> String {
+    format!(
+        "`{name}` is a hardware event and this host has no PMU (most virtual machines hide it); use `cpu-clock`, or another \
+         event that `perfctl events` lists"
+    )
+}
+
+/// Examples name these everywhere, and elsewhere they would pass for typing mistakes.
+fn refuse_intels_alias(text: &EventText<'_>, host: &Host) -> Result<(), EventError> {
+    let first_term = text.terms.as_ref().and_then(|(terms, _)| terms.first());
+    for name in [text.name].into_iter().chain(first_term.map(|term| term.0)) {
+        let name = name.to_lowercase();
+        let instead = match name.as_str() {
+            "mem-loads" | "mem-stores" | "mem-loads-aux" => "--preset memory",
+            name if name == "slots" || name.starts_with("topdown-") => "--preset topdown",
+            _ => continue,
+        };
+        if host.pmus.iter().all(|pmu| Target::alias(pmu, &name, host).is_none()) {
+            return Err(Unavailable(format!(
+                "`{name}` is an event of some Intel CPUs, and no PMU here has it; use {instead}, which takes what the host has"
+            )));
+        }
+    }
+    Ok(())
+}
+
+/// `None` for a name that is not known, and empty for a hardware event on a host without a PMU.
+fn named<'h>(name: &str, host: &'h Host) -> Option<Vec<Target<'h>>> {
+    let on_each_core_type =
+        |target: &dyn Fn(&'h Pmu) -> Target<'h>| Some(host.core_pmus().map(target).collect());
+    let is_vendors =
+        || host.vendor_events.iter().any(|event| event.name.eq_ignore_ascii_case(name));
     match builtin(name) {
-        Some((PmuType::SOFTWARE, config)) => Ok(vec![Target::new(None, PmuType::SOFTWARE, config)]),
-        Some(_) if !has_pmu => Err(no_pmu()),
-        Some((kind, config)) => {
-            Ok(host.core_pmus().map(|pmu| Target::generic(pmu, kind, config, host)).collect())
+        Some((PmuType::SOFTWARE, config)) => {
+            Some(vec![Target::new(None, PmuType::SOFTWARE, config)])
         }
-        None if !has_pmu
-            && host.vendor_events.iter().any(|event| event.name.eq_ignore_ascii_case(name)) =>
-        {
-            Err(no_pmu())
+        Some((kind, config)) => on_each_core_type(&|pmu| Target::generic(pmu, kind, config, host)),
+        None if name.eq_ignore_ascii_case(TAKEN_BRANCHES) => {
+            on_each_core_type(&|pmu| match taken_branches_code(pmu, host) {
+                Some(code) => Target::generic(pmu, PmuType::RAW, code, host),
+                None => Target::generic(pmu, PmuType::HARDWARE, GENERIC_BRANCHES, host),
+            })
         }
-        None => Ok(host.pmus.iter().filter_map(|pmu| Target::alias(pmu, name, host)).collect()),
+        None if host.core_pmus().next().is_none() && is_vendors() => Some(Vec::new()),
+        None => {
+            let targets: Vec<_> =
+                host.pmus.iter().filter_map(|pmu| Target::alias(pmu, name, host)).collect();
+            (!targets.is_empty()).then_some(targets)
+        }
     }
 }
 

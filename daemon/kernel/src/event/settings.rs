@@ -20,6 +20,8 @@ pub struct Settings {
     /// Empty for `branch_type=no`.
     pub branches: Option<BranchFilter>,
     pub reads_group: bool,
+    /// `P`: the highest precision that opens.
+    pub is_most_precise: bool,
 }
 
 impl Settings {
@@ -84,7 +86,6 @@ impl Settings {
     pub(super) fn apply_modifiers(
         &mut self,
         modifiers: &str,
-        pmu: Option<&Pmu>,
         attr: &mut Attr,
     ) -> Result<(), String> {
         if let Some(letter) = modifiers.chars().find(|&letter| !MODIFIERS.contains(letter)) {
@@ -111,9 +112,8 @@ impl Settings {
             attr.flags.set(flag, modifiers.contains(letter));
         }
         self.reads_group = modifiers.contains('S');
-        let best = pmu.and_then(|pmu| pmu.caps.get("max_precise")?.parse().ok()).unwrap_or(0);
+        self.is_most_precise = modifiers.contains('P');
         attr.precision = match modifiers.matches('p').count() {
-            _ if modifiers.contains('P') => best,
             level @ 0..=3 => level as u8,
             _ => return Err("the precision is above `ppp`; use at most three".into()),
         };

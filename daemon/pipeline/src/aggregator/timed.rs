@@ -19,7 +19,7 @@ struct ChainKey {
     image: ImageId,
     /// Since when its addresses have had their meanings.
     since: Timestamp,
-    /// Where the sample was, for a chain without frames.
+    /// Where the sample was, unless the chain starts there.
     leaf: Option<(Privilege, Address)>,
     chain: Vec<u8>,
 }
@@ -130,8 +130,7 @@ impl<'a> Pass<'a> {
             let unwound = ahead.unwrap_or_else(|| self.resolver.unwind(image, &sample, time));
             let chain =
                 self.resolver.chain_of(unwound, image, &sample, layout.attr.user_stack_bytes);
-            let has_frames = chain.len() > size_of::<u64>();
-            let leaf = sample.ip.filter(|_| !has_frames).map(|ip| (sample.privilege, ip));
+            let leaf = layout.leaf_beside(&sample, &chain);
             let is_record_seen = self.sink.is_open() || layout.off_cpu.is_some();
             if is_record_seen && discarded.contains(SampleFields::STACK_USER) {
                 self.rewritten.clear();

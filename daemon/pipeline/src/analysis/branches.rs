@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use cgperf_profile::{
-    Event, Key, Labels, Profile, Query, Ratio, RowId, RowKey, Snapshot, Stack, Table,
+    Event, Key, Labels, Profile, Query, Quotient, Ratio, RowId, RowKey, Snapshot, Stack, Table,
 };
 use cgperf_record::{Address, Branch, CpuId};
 use hashbrown::HashMap;
@@ -96,6 +96,9 @@ impl Branches {
         };
         let (has_blocks, mut newer) = (named.layout.records_every_branch(), None::<Branch>);
         for branch in named.sample.branches.unwrap_or_default().iter() {
+            if branch.is_on_wrong_path() {
+                continue;
+            }
             if branch.is_blank() {
                 newer = None;
                 continue;
@@ -124,11 +127,8 @@ impl Branches {
     /// Drops the columns of events without a counter, and adds the averages.
     fn finish(&self, table: &mut Table) {
         let (extra, saturated) = (self.events, self.events + COLUMNS.len());
-        let ratio = |name: String, numerator, denominator| Ratio {
-            name: name.into(),
-            numerator,
-            denominator,
-            scale: 1.0,
+        let ratio = |name: String, numerator, denominator| {
+            Ratio::quotient(&name, Quotient { numerator, denominator, scale: 1.0 })
         };
         table.ratios = vec![
             ratio("mispredict_rate".into(), extra + MISPREDICTED, extra + WITH_PREDICTION),

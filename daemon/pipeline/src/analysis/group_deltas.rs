@@ -163,7 +163,7 @@ impl Report for GroupDeltas {
         let mut never_read = vec![0; counted.len()];
         for (event, counted) in counted.iter().enumerate() {
             if self.schema.is_read(event) {
-                never_read[event] = counted.unwrap_or(0).saturating_sub(totals.all.values[event]);
+                never_read[event] = counted.unwrap_or(0).saturating_sub(totals.unscaled[event]);
             }
         }
         totals.add_unsampled(&self.nobody, &self.unattributed, &never_read);
@@ -171,7 +171,7 @@ impl Report for GroupDeltas {
 
     fn unattributed(&self, totals: &Totals, event: usize, counted: Option<u64>) -> Option<u64> {
         let pending = self.pending.values().map(|pending| pending.values[event]);
-        let read = pending.fold(totals.all.values[event], u64::wrapping_add);
+        let read = pending.fold(totals.unscaled[event], u64::wrapping_add);
         Some(read.max(counted.unwrap_or(0)).saturating_sub(self.carried[event]))
     }
 }

@@ -7,8 +7,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use cgperf_profile::{
-    Access, Event, Key, Labels, Profile, Query, Ratio, RowId, RowKey, Snapshot, Stack, Table,
-    Tally, Value,
+    Access, Event, Key, Labels, Profile, Query, Quotient, Ratio, RowId, RowKey, Snapshot, Stack,
+    Table, Tally, Value,
 };
 use cgperf_record::data_source::{EXTENDED_SNOOP, SNOOP};
 use cgperf_record::{SampleFields as F, spe};
@@ -134,12 +134,8 @@ impl Report for Memory {
         let mut table = query_since(&totals.profile, &Query { keys, ..query.clone() }, since);
         if self.latencies.is_some() {
             let numerator = self.latency_column();
-            table.ratios.push(Ratio {
-                name: "avg_latency".into(),
-                numerator,
-                denominator: numerator + 1,
-                scale: 1.0,
-            });
+            let quotient = Quotient { numerator, denominator: numerator + 1, scale: 1.0 };
+            table.ratios.push(Ratio::quotient("avg_latency", quotient));
         }
         if line_keys.is_some() {
             describe_cache_lines(&totals.profile, query, &mut table);

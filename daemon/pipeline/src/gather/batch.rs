@@ -25,7 +25,7 @@ pub struct RowKey {
     /// An index into the batch's tasks.
     pub task: u32,
     pub cpu: Option<CpuId>,
-    /// Where the sample was, for one without a call chain.
+    /// Where the sample was, unless its call chain starts there.
     pub leaf: Option<(Privilege, Address)>,
 }
 
@@ -111,6 +111,8 @@ pub struct Batch {
     pub(crate) counts: HashMap<(Timestamp, CgroupId), CgroupCounts>,
     /// For each event, what threads outside the cgroup counted.
     pub(crate) foreign_counts: Vec<u64>,
+    /// By event, as [`crate::Sums::throttled_ns`].
+    pub(crate) throttled_ns: HashMap<usize, u64>,
     /// Its `Lost` is what LOST records tell, which is less exact than a read of the event.
     pub(crate) counters: Counters,
     /// Samples that were summed, but had no room to be seen by themselves.

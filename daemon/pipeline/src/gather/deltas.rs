@@ -50,7 +50,10 @@ impl Deltas {
         let leader = read.values().next().and_then(|value| value.id).or(sample.id);
         let leader = leader.unwrap_or(EventId(sample.cpu.map_or(0, |cpu| cpu.0.into())));
         let thread = layout.attr.flags.contains(AttrFlags::INHERIT).then(thread);
-        let stream = thread.and(sample.stream_id);
+        // Some kernels give a sample the ids of another event that took the same occurrence.
+        let has_own_ids = sample.id.is_none()
+            || read.values().any(|value| value.id.is_none() || value.id == sample.id);
+        let stream = thread.and(sample.stream_id).filter(|_| has_own_ids);
         let mut instance = Instance { leader, thread };
         if let Some(stream) = stream {
             instance = *self.by_stream.entry(stream).or_insert(instance);
@@ -71,10 +74,11 @@ impl Deltas {
             let leader = read.values().zip(&totals.values).next();
             thread.is_some() && leader.is_some_and(|(now, before)| now.count < before / 2)
         };
-        if totals.streams[reader].map_or_else(started_over, |known| Some(known) != stream) {
+        if totals.streams[reader].zip(stream).map_or_else(started_over, |(known, now)| known != now)
+        {
             *totals = fresh();
         }
-        totals.streams[reader] = stream;
+        totals.streams[reader] = stream.or(totals.streams[reader]);
         totals.thread = thread.unwrap_or_default();
         totals.values.resize(read.values().len(), 0);
         self.rises.clear();

@@ -4,8 +4,10 @@
 mod batch;
 mod deltas;
 mod input;
+mod layouts;
 mod route;
 mod router;
+mod throttles;
 mod trace;
 
 pub use batch::{Batch, BatchTask, SchedulerEvent};
@@ -13,5 +15,6 @@ pub(crate) use batch::{TimedKind, TimedSample, slice};
 pub use input::{
     BoundFilter, CgroupSelection, Claim, InputOwner, SessionInput, TaskClaim, WindowGrid,
 };
+pub use layouts::LayoutsById;
 pub use router::{RingHistory, Router};
 pub use trace::{Runner, Trace};

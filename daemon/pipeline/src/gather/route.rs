@@ -36,6 +36,8 @@ pub struct Arrival<'a> {
     /// The same, but empty where a loss has mixed the counts of several threads.
     pub deltas: &'a [u64],
     pub after_loss: bool,
+    /// It is of the idle loop, and its event leaves that out.
+    pub is_idle: bool,
 }
 
 /// How large the present batch may get.
@@ -182,9 +184,12 @@ impl Route {
         Some(index)
     }
 
-    /// What to count a sample under, if the filter does not keep it.
+    /// What to count a sample under, if it is not kept.
     #[inline]
     fn rejection(&self, arrival: &Arrival<'_>, task: Option<u32>, within: u64) -> Option<Counter> {
+        if arrival.is_idle {
+            return Some(Counter::Idle);
+        }
         let BoundFilter { filter, .. } = self.input.filter.as_ref()?;
         let credentials = task.and_then(|task| self.batch.tasks[task as usize].credentials);
         if filter.accepts(arrival.sample, Context { credentials, within }) {
@@ -212,9 +217,7 @@ impl Route {
             }
             return;
         }
-        // A chain starts with a marker.
-        let has_frames = arrival.chain.len() > size_of::<u64>();
-        let leaf = sample.ip.filter(|_| !has_frames).map(|ip| (sample.privilege, ip));
+        let leaf = layout.leaf_beside(sample, arrival.chain);
         let row = task.and_then(|task| {
             let key = RowKey { layout: arrival.layout_index, task, cpu: sample.cpu, leaf };
             let may_grow = |size| self.room.allows(&self.input, size, false);

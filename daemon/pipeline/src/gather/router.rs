@@ -5,17 +5,20 @@
 use std::sync::Arc;
 
 use cgperf_kernel::cgroup::CgroupPath;
+use cgperf_kernel::event::Software;
 use cgperf_process::Processes;
 use cgperf_profile::{Counter, Counters};
 use cgperf_record::tracepoint::FieldValue;
 use cgperf_record::{
-    AttrFlags, CgroupId, DecodeError, Pid, RawRecord, Record, RecordKind, Sample, Tid, Timestamp,
+    AttrFlags, CgroupId, DecodeError, EventId, Pid, RawRecord, Record, RecordKind, Sample, Tid,
+    Timestamp,
 };
 use hashbrown::HashMap;
 
 use super::batch::{Batch, SchedulerEvent};
 use super::deltas::Deltas;
 use super::route::{Arrival, Route, chain_from_branches};
+use super::throttles::{Stop, Throttles};
 use super::{Claim, SessionInput};
 use crate::{OffCpuRole, Schema};
 
@@ -30,6 +33,7 @@ pub struct RingHistory {
     /// It was nearly full when last drained, and the kernel tells of a loss only with its next record.
     pub may_hide_loss: bool,
     last_exit: Option<(Pid, Tid)>,
+    throttles: Throttles,
 }
 
 #[derive(Clone, Copy)]
@@ -110,7 +114,7 @@ impl Router {
     }
 
     /// For groups that have been closed.
-    pub fn forget_leaders(&mut self, is_closed: impl Fn(cgperf_record::EventId) -> bool) {
+    pub fn forget_leaders(&mut self, is_closed: impl Fn(EventId) -> bool) {
         self.deltas.forget_leaders(is_closed);
     }
 
@@ -144,10 +148,20 @@ impl Router {
             .for_each(|route| route.add_scheduler_event(tid, scheduler_event, time));
     }
 
+    fn end_throttles(&mut self, stream: EventId, now: Timestamp, ring: &mut RingHistory) {
+        for Stop { layout, ns } in ring.throttles.end(stream, now, self.schema.tick) {
+            for route in &mut self.routes {
+                for &event in &self.schema.layouts[layout as usize].stops_with {
+                    *route.batch.throttled_ns.entry(event).or_default() += ns;
+                }
+            }
+        }
+    }
+
     #[cold]
     fn notice(&mut self, raw: RawRecord<'_>, layout: u32, ring: &mut RingHistory) -> Option<()> {
-        let (record, trailer) =
-            Record::parse(raw, &self.schema.layouts.get(layout as usize)?.attr).ok()?;
+        let writer = self.schema.layouts.get(layout as usize)?;
+        let (record, trailer) = Record::parse(raw, &writer.attr).ok()?;
 
         match record {
             Record::Lost { count } => {
@@ -159,7 +173,18 @@ impl Router {
                 self.count(Counter::Lost, count);
             }
             Record::LostSamples { count } => self.count(Counter::PmuDropped, count),
-            Record::Throttle => self.count(Counter::PmuThrottled, 1),
+            Record::Throttle { stream, time } => {
+                // An idle CPU has no tick to reset the kernel's count of interrupts, so in the end any
+                // timer is throttled there. Nothing is missed by that, nor by a reader's pause.
+                let is_idle = Software::is_clock(&writer.attr)
+                    && trailer.task.is_some_and(|(_, tid)| tid == Tid(0));
+                if !is_idle && (writer.event.is_some() || !writer.stops_with.is_empty()) {
+                    self.end_throttles(stream, time, ring);
+                    ring.throttles.begin(stream, time, layout);
+                    self.count(Counter::PmuThrottled, 1);
+                }
+            }
+            Record::Unthrottle { stream, time } => self.end_throttles(stream, time, ring),
             Record::SwitchIn => {
                 self.scheduler_event(trailer.task?.1, SchedulerEvent::Returned, trailer.time?)
             }
@@ -174,7 +199,7 @@ impl Router {
 
     #[cold]
     #[inline(never)]
-    fn realigned_sample(&mut self, record: &[u8], layout: u32, ring: &RingHistory) -> Option<()> {
+    fn mended_sample(&mut self, record: &[u8], layout: u32, ring: &RingHistory) -> Option<()> {
         self.sample(RawRecord::split(record).ok()?.0, layout, ring)
     }
 
@@ -186,7 +211,13 @@ impl Router {
             Err(DecodeError::StrayWord { rest }) => {
                 let mut realigned = Vec::new();
                 raw.write_realigned(&layout.attr, rest, &mut realigned)?;
-                return self.realigned_sample(&realigned, layout_index, ring);
+                return self.mended_sample(&realigned, layout_index, ring);
+            }
+            // Some kernels count in the size what another event took of the same occurrence.
+            Err(DecodeError::Oversized(excess)) if layout.is_software_occurrence() => {
+                let mut shortened = Vec::new();
+                raw.write_shortened(excess, &mut shortened);
+                return self.mended_sample(&shortened, layout_index, ring);
             }
             Err(_) => return None,
         };
@@ -241,6 +272,7 @@ impl Router {
             deltas,
             rises,
             after_loss,
+            is_idle: layout.drops_idle_loop && self.schema.is_idle_loop(&sample),
         };
         for &(route, verdict) in &destination.routes {
             let route = &mut self.routes[route];

@@ -15,6 +15,8 @@ const MAX_TURNS: usize = 1 << 17;
 const MAX_WAITING: usize = 1 << 17;
 const MAX_KNOWN_THREADS: usize = 4096;
 const MAX_CUTS: usize = 4096;
+/// One CPU's records are in order, so one that is this far ahead has a damaged timestamp.
+const ABSURD_LEAD_NS: u64 = 1_000_000_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Runner {
@@ -36,6 +38,10 @@ pub struct Trace {
     pub current: Option<Runner>,
     /// That of the last record to have one.
     pub time: Timestamp,
+    /// For a live stream: the time now, which no record is later than.
+    pub present: Option<Timestamp>,
+    /// What `time` was before that record.
+    earlier_time: Timestamp,
     cpu: Option<CpuId>,
     model: Midr,
     decoder: Decoder,
@@ -90,7 +96,23 @@ impl Trace {
             position = position.wrapping_add(part.len() as u64);
             self.decoder.feed(part, |record| {
                 let time = clock.zip(record.timestamp).map(|(clock, ticks)| clock.time_of(ticks));
-                self.time = time.unwrap_or(self.time);
+                // A record in the future would keep all later ones waiting for their turns.
+                let is_past = |time: &Timestamp| {
+                    self.present.is_none_or(|now| time.0 <= now.0.saturating_add(ABSURD_LEAD_NS))
+                };
+                let time = time.filter(is_past);
+                if let Some(time) = time {
+                    let was_ahead = time >= self.earlier_time
+                        && self.time.0.saturating_sub(time.0) > ABSURD_LEAD_NS;
+                    if was_ahead {
+                        let suspects =
+                            self.waiting.iter_mut().rev().take_while(|(at, ..)| *at == self.time);
+                        suspects.for_each(|(at, is_timed, _)| (*at, *is_timed) = (time, false));
+                    } else {
+                        self.earlier_time = self.time;
+                    }
+                    self.time = time;
+                }
                 self.waiting.push_back((self.time, time.is_some(), *record));
             });
             let Some((_, is_damaged)) = cut else { return };

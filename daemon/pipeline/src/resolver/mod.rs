@@ -6,6 +6,7 @@ mod jit;
 mod kernel;
 mod late;
 mod lookup;
+mod skid;
 mod stacks;
 mod tasks;
 

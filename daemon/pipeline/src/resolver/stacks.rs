@@ -8,7 +8,7 @@ use cgperf_record::{Address, CallChain, CodeAddress, Hint, Privilege, Sample, Ti
 use cgperf_symbols::{Shortfall, Step};
 use cgperf_unwind::{Architecture, Steps};
 
-use super::{Image, ImageId, Resolver};
+use super::{Image, ImageId, Resolver, skid};
 
 /// For one process between two sweeps.
 const MAX_ABSENT_PAGES: usize = 64;
@@ -132,17 +132,16 @@ impl Resolver {
         self.truncated.entry(hint).or_insert_with(frame).clone()
     }
 
-    pub(crate) fn stack(
+    /// Appends the frames of each address.
+    fn name_frames(
         &mut self,
         image: ImageId,
-        leaf: Option<(Privilege, Address)>,
-        chain: &[u8],
+        addresses: impl Iterator<Item = (Privilege, CodeAddress)>,
         time: Timestamp,
-    ) -> Stack {
-        let mut frames = std::mem::take(&mut self.frames);
+        frames: &mut Vec<Arc<Frame>>,
+    ) {
         let is_outside = self.is_outside(self.images[image.0].space.pid);
-        let leaf = leaf.map(|(privilege, address)| (privilege, CodeAddress::Instruction(address)));
-        for (privilege, code) in leaf.into_iter().chain(CallChain(Words::new(chain)).frames()) {
+        for (privilege, code) in addresses {
             if let CodeAddress::Return(word) = code
                 && let Some(hint) = CallChain::truncation(word.0)
             {
@@ -169,6 +168,31 @@ impl Resolver {
             {
                 frames.push(self.unknown.clone());
             }
+        }
+    }
+
+    /// `leaf` is where the sample was, unless `chain` starts there.
+    pub(crate) fn stack(
+        &mut self,
+        image: ImageId,
+        leaf: Option<(Privilege, Address)>,
+        chain: &[u8],
+        time: Timestamp,
+    ) -> Stack {
+        let mut frames = std::mem::take(&mut self.frames);
+        let chain = CallChain(Words::new(chain)).frames();
+        let leaf = leaf.map(|(privilege, address)| (privilege, CodeAddress::Instruction(address)));
+        self.name_frames(image, leaf.into_iter(), time, &mut frames);
+        if let Some(leaf) = frames.last().cloned() {
+            let mut later = Vec::new();
+            self.name_frames(image, chain, time, &mut later);
+            let (callers, has_gap) = skid::callers_of(&leaf, &later);
+            let is_marked =
+                callers.first().into_iter().chain([&leaf]).any(|it| Arc::ptr_eq(it, &self.unknown));
+            frames.extend((has_gap && !is_marked).then(|| self.unknown.clone()));
+            frames.extend_from_slice(callers);
+        } else {
+            self.name_frames(image, chain, time, &mut frames);
         }
         let stack = Stack::new(if frames.is_empty() {
             std::slice::from_ref(&self.unknown)
@@ -243,6 +267,19 @@ impl Resolver {
             }
         }
         unwound.into_bytes()
+    }
+
+    /// A chain of the calls in branch records, marked if it ends early.
+    pub(crate) fn check_calls(&mut self, image: ImageId, chain: &[u8], time: Timestamp) -> Vec<u8> {
+        let checked =
+            Unwound::of(CallChain(Words::new(chain)), self.architecture, |_, calls, out| {
+                cgperf_unwind::check_calls(
+                    calls,
+                    &mut ImageSteps { resolver: self, image, time },
+                    out,
+                )
+            });
+        checked.into_bytes()
     }
 
     /// A chain of frame pointers, as far as it can be trusted. The kernel stops after `limit` frames.

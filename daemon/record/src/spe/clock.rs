@@ -21,9 +21,11 @@ impl TimeConversion {
     }
 
     pub fn time_of(&self, ticks: u64) -> Timestamp {
-        let ticks = self
-            .short
-            .map_or(ticks, |(recent, mask)| recent.wrapping_add(ticks.wrapping_sub(recent) & mask));
+        let ticks = self.short.map_or(ticks, |(recent, mask)| {
+            // That reading is renewed about once an hour, so a record can be older than it.
+            let ahead = ticks.wrapping_sub(recent) & mask;
+            recent.wrapping_add(if ahead > mask / 2 { ahead | !mask } else { ahead })
+        });
         let scaled =
             (u128::from(ticks) * u128::from(self.multiplier)).unbounded_shr(self.shift.into());
         Timestamp(self.zero.wrapping_add(scaled as u64))

@@ -144,9 +144,14 @@ impl Scrape {
             "session_short_of_memory",
             "1 while the session's new rows fold for want of memory that others have.",
         )?;
+        let suspended = gauge(
+            "session_giving_way",
+            "1 while the session counts nothing, since another needs its counters.",
+        )?;
         for session in sessions {
             let published = session.published();
             let values = [
+                (&suspended, usize::from(published.is_suspended)),
                 (&stalled, usize::from(session.stall().is_some())),
                 (&late, published.late_files),
                 (&short, usize::from(published.is_short_of_memory)),

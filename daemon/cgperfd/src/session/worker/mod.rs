@@ -3,17 +3,18 @@
 
 mod memory;
 mod publish;
+mod reopening;
 mod round;
 mod start;
 mod threads;
 mod windows;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use cgperf_history::{Starvations, UnixMs};
+use cgperf_history::Starvations;
 use cgperf_pipeline::{Aggregator, Sink, Sums};
 use cgperf_proto::{self as api, State};
 use cgperf_record::Timestamp;
@@ -21,6 +22,8 @@ use tokio::sync::watch;
 
 use memory::Memory;
 pub use publish::set_counters;
+pub use reopening::Pause;
+use reopening::Suspension;
 use round::{Freshness, Schedule};
 pub use start::{Restored, Start, sum_limits};
 
@@ -28,16 +31,14 @@ use super::live::Live;
 use super::starvation::StarvationMeter;
 use super::{Environment, Progress, Published, Snapshot, Tap};
 use crate::config::Config;
-use crate::error::{Error, INTERNAL_ERROR};
+use crate::error::INTERNAL_ERROR;
 use crate::loader::Reader;
-use crate::plan::Plan;
 use crate::sinks::Sinks;
 use crate::sinks::history::{Accounts, Now, Windows};
 use crate::sinks::recording::Kept;
 use crate::sinks::stream::Subscriber;
-use crate::source::{Attachment, Definition, InputHooks};
+use crate::source::{Attachment, InputHooks};
 
-const MAX_GAPS: usize = 16;
 /// How long a stop waits for its last window to be written.
 const LAST_WRITE: Duration = Duration::from_secs(3);
 /// For how long a session that has ended waits for late names and for its history.
@@ -62,32 +63,12 @@ pub enum Command {
         reason: String,
         done: Sender<()>,
     },
+    /// `done` is dropped once the events are closed.
+    Suspend {
+        reason: String,
+        done: Sender<()>,
+    },
     Abandon,
-}
-
-/// A session whose events are closed. Its worker does nothing until this is resumed or dropped.
-pub struct Pause {
-    pub definition: Definition,
-    pub plan: Plan,
-    pub hooks: InputHooks,
-    resume: Sender<Resumption>,
-}
-
-struct Resumption {
-    definition: Definition,
-    opened: Result<(Plan, Attachment), Error>,
-    reason: &'static str,
-    /// It is dropped once the outcome has been published.
-    done: Sender<()>,
-}
-
-impl Pause {
-    /// `reason` is for the gap. With an error the session fails.
-    pub fn resume(self, opened: Result<(Plan, Attachment), Error>, reason: &'static str) {
-        let (done, is_done) = mpsc::channel();
-        let _ = self.resume.send(Resumption { definition: self.definition, opened, reason, done });
-        let _ = is_done.recv_timeout(LAST_WRITE * 2);
-    }
 }
 
 struct Ending {
@@ -101,6 +82,7 @@ pub struct Worker {
     env: Arc<Environment>,
     config: Arc<Config>,
     live: Live,
+    suspension: Option<Suspension>,
     aggregator: Aggregator,
     sums: Arc<Sums>,
     sinks: Sinks,
@@ -206,6 +188,11 @@ impl Worker {
             }),
             Command::Pause(waiter, _) if waiter.strong_count() == 0 => Ok(()),
             Command::Pause(_, reply) => self.pause(&reply),
+            Command::Suspend { reason, done } => {
+                self.suspend(&reason);
+                drop(done);
+                Ok(())
+            }
             Command::Stop { reason, done } => {
                 let (state, reason) = self.live.reason_to_end().unwrap_or((State::Stopped, reason));
                 Err(Ending { state, reason, _done: None }.awaited_by(done))
@@ -252,53 +239,6 @@ impl Worker {
         }
     }
 
-    fn pause(&mut self, reply: &Sender<Pause>) -> Result<(), Ending> {
-        let since = UnixMs::now();
-        self.close_events();
-        self.publish();
-        let mut definition = self.live.definition.clone();
-        // The accounting so far depends on both.
-        definition.spec.attach = self.live.plan.attach.into();
-        definition.spec.filter_in = self.live.plan.filter_in.into();
-        let (resume, resumptions) = mpsc::channel();
-        let _ = reply.send(Pause {
-            definition,
-            plan: self.live.plan.clone(),
-            hooks: self.hooks(),
-            resume,
-        });
-        let failure = |reason| Ending { state: State::Failed, reason, _done: None };
-        let Resumption { definition, opened, reason, done } = resumptions
-            .recv()
-            .map_err(|_| failure("its events were closed, and not opened again".into()))?;
-        let (plan, attachment) = match opened {
-            Ok(opened) => opened,
-            Err(error) => {
-                return Err(failure(format!(
-                    "{reason}, and its events could not be opened again: {error}"
-                ))
-                .awaited_by(done));
-            }
-        };
-        Arc::make_mut(&mut self.sums).schema = Arc::new(plan.schema.clone());
-        self.live.definition = definition;
-        self.live.plan = plan;
-        self.attach(attachment);
-        self.note_gap(since, reason);
-        self.publish();
-        Ok(())
-    }
-
-    fn note_gap(&mut self, since: UnixMs, reason: &str) {
-        let gaps = &mut self.status.gaps;
-        gaps.push(api::Gap {
-            start_unix_ns: since.nanoseconds(),
-            end_unix_ns: UnixMs::now().nanoseconds(),
-            reason: reason.into(),
-        });
-        gaps.drain(..gaps.len().saturating_sub(MAX_GAPS));
-    }
-
     /// Every end comes through here, whatever its cause, so that the rows add up to the totals.
     fn settle(&mut self, Ending { state, reason, .. }: &Ending) {
         self.close_events();
@@ -314,7 +254,9 @@ impl Worker {
         self.describe();
         if let Some(windows) = &mut self.windows {
             self.env.catalog.read_logs();
-            windows.close_early(&self.sums, &self.accounts, Now::read());
+            if self.suspension.is_none() {
+                windows.close_early(&self.sums, &self.accounts, Now::read());
+            }
             windows.writer.wait_until_written(LAST_WRITE);
         }
         self.status.state = (*state).into();

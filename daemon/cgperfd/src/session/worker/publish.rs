@@ -7,6 +7,7 @@ use cgperf_profile::{Counter, Counters};
 use cgperf_proto::{self as api, State};
 
 use super::Worker;
+use crate::plan::TopDown;
 use crate::session::{Ended, Published, Snapshot};
 use crate::sinks::history::Now;
 use crate::sinks::recording::Kept;
@@ -28,6 +29,9 @@ impl Published {
             sums_bytes: sums.bytes(),
             services: None,
             footprint: None,
+            demands: Vec::new(),
+            gives_way: false,
+            is_suspended: false,
             slowdown: 1,
             misses_cpus: false,
             has_rolled: false,
@@ -52,6 +56,7 @@ impl Worker {
             .slowdown_note()
             .into_iter()
             .chain(self.memory.shortage_note())
+            .chain(self.live.eviction_note(true))
             .collect()
     }
 
@@ -82,6 +87,10 @@ impl Worker {
         notes.extend(history.trouble.map(|why| {
             format!("History cannot be written: {why}. Make room in the state directory.")
         }));
+        if self.is_running() {
+            notes.extend(self.suspension.as_ref().map(|it| it.note.clone()));
+            self.lengthen_open_gap();
+        }
         self.status.notes = notes;
         self.status.elapsed_ns = self.live.elapsed().as_nanos() as u64;
         for note in self.present_notes() {
@@ -95,7 +104,7 @@ impl Worker {
 
     /// Call it after [`Self::describe`].
     pub(super) fn snapshot(&self) -> Snapshot {
-        let open = self.windows.as_ref().filter(|_| self.is_running());
+        let open = self.windows.as_ref().filter(|_| self.is_running() && self.suspension.is_none());
         Snapshot {
             sums: self.sums.clone(),
             status: self.status.clone(),
@@ -111,12 +120,21 @@ impl Worker {
             starvation: self.starvation.clone(),
             generation: self.generation,
             config: self.config.clone(),
+            top_down: TopDown::of(&self.env.host).ok(),
         }
     }
 
     fn publication(&self) -> Published {
         Published {
-            passing_notes: [self.hints(), self.present_notes()].concat(),
+            passing_notes: [
+                self.hints(),
+                self.present_notes(),
+                self.live.eviction_note(false).into_iter().collect(),
+            ]
+            .concat(),
+            demands: if self.is_running() { self.live.plan.demands.clone() } else { Vec::new() },
+            gives_way: self.live.plan.gives_way,
+            is_suspended: self.is_running() && self.suspension.is_some(),
             services: self.windows.as_ref().map(|windows| windows.services.clone()),
             footprint: self.live.footprint(),
             slowdown: if self.is_running() { self.live.definition.slowdown } else { 1 },

@@ -75,9 +75,8 @@ impl Worker {
     }
 
     fn time_to_close(&self) -> Duration {
-        self.windows
-            .as_ref()
-            .map_or(Duration::MAX, |windows| windows.timer.time_to_close(Now::read()))
+        let windows = self.windows.as_ref().filter(|_| self.suspension.is_none());
+        windows.map_or(Duration::MAX, |windows| windows.timer.time_to_close(Now::read()))
     }
 
     fn time_to_poll(&self) -> Duration {
@@ -153,6 +152,10 @@ impl Worker {
     }
 
     pub(super) fn round(&mut self, mut freshness: Freshness) {
+        if self.suspension.is_some() {
+            self.schedule.last_round = Instant::now();
+            return;
+        }
         let began = now();
         let ends_window = self.time_to_close().is_zero();
         if ends_window && freshness != Freshness::Final {
@@ -194,6 +197,9 @@ impl Worker {
             worker.memory.limit(sums);
             worker.aggregator.begin_round(batches, complete, sums, &mut worker.sinks);
         });
+        if is_review {
+            self.live.note_throttling(&self.sums);
+        }
         if ends_window {
             self.close_windows(complete, horizon, &mut unstamped);
         }

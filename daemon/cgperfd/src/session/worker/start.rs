@@ -5,7 +5,8 @@ use std::sync::mpsc;
 use std::time::{Duration, SystemTime};
 
 use cgperf_history::{Appender, UnixMs};
-use cgperf_pipeline::{Aggregator, EventLayout, Resolver, Schema, SumLimits, Sums};
+use cgperf_kernel::Host;
+use cgperf_pipeline::{Aggregator, EventLayout, NamedEvent, Resolver, Schema, SumLimits, Sums};
 use cgperf_process::Processes;
 use cgperf_profile::Key;
 use cgperf_proto::{self as api, State};
@@ -22,7 +23,7 @@ use crate::budget::{Priority, Use};
 use crate::config::{Config, Limits};
 use crate::error::Error;
 use crate::loader::{Lookup, RecordedFiles};
-use crate::plan::Plan;
+use crate::plan::{Group, Plan};
 use crate::session::live::Live;
 use crate::session::starvation::StarvationMeter;
 use crate::session::{Environment, Progress, Published, Session};
@@ -96,8 +97,13 @@ impl Start {
         Spool::new(&self.plan.schema, lookup.clone(), Arc::new(files), &env.disk, cap)
     }
 
-    fn status(&self, sums: &Sums, config: &Config) -> api::Session {
+    fn status(&self, sums: &Sums, config: &Config, host: &Host) -> api::Session {
         let target = &self.definition.target;
+        let has_hardware = self.plan.event_set.groups.iter().any(Group::has_hardware);
+        let unit = |event: &NamedEvent| {
+            Some((event.name.to_string(), event.scale.clone()?.unit))
+                .filter(|(_, unit)| !unit.is_empty())
+        };
         let mut keys: IndexSet<_> = sums.keys().iter().map(Key::to_string).collect();
         keys.extend(config.discovery.label_names());
         keys.extend(self.spec.history.then(|| Key::TIME.to_string()));
@@ -116,6 +122,8 @@ impl Start {
             spec: Some(self.spec.clone()),
             events: sums.schema.events.iter().map(|event| event.name.to_string()).collect(),
             keys: keys.into_iter().collect(),
+            cpu_model: if has_hardware { host.processor.to_string() } else { String::new() },
+            units: sums.schema.events.iter().filter_map(unit).collect(),
             ..api::Session::default()
         }
     }
@@ -129,7 +137,7 @@ impl Start {
         let config = env.config();
         let lookup = Lookup::live(&env.loader);
         let sums = self.sums(&config.limits);
-        let status = self.status(&sums, &config);
+        let status = self.status(&sums, &config, &env.host);
         let mut sinks = Sinks::with_spool(
             self.spec.keep_samples.then(|| self.spool(env, &config, &lookup)).transpose()?,
         );
@@ -149,6 +157,7 @@ impl Start {
             config: config.clone(),
             aggregator: Aggregator::new(resolver, Box::new(UnwindingThreads::new(&progress))),
             sinks,
+            suspension: None,
             windows: self.spec.history.then(|| self.windows(env, &config.limits)).transpose()?,
             taps: Vec::new(),
             meter: StarvationMeter::new(&self.definition.target),

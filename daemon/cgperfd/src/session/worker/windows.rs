@@ -110,7 +110,7 @@ impl Worker {
     }
 
     /// Once a window has closed, a session that would outgrow its memory forgets what the history has.
-    fn roll(&mut self) {
+    pub(super) fn roll(&mut self) {
         let Some(windows) = &mut self.windows else { return };
         self.has_rolled |= self.sums.is_half_full() && windows.writer.outcome().trouble.is_none();
         if self.has_rolled {

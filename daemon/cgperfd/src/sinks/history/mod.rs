@@ -89,6 +89,12 @@ impl Windows {
         self.since = Arc::default();
     }
 
+    /// After a time in which the session counted nothing, and that is to have no window.
+    pub fn start_anew(&mut self, now: Now) {
+        self.timer = WindowTimer::new(now);
+        self.grid.align(self.timer.end());
+    }
+
     fn spanning(&self, span: Span, accounts: &Accounts) -> OpenWindow {
         OpenWindow {
             span,

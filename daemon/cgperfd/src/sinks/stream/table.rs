@@ -1,11 +1,36 @@
 //! A table as messages, each well under the 4 MiB that gRPC clients accept by default.
 
-use cgperf_profile::{Counts, Detail, Table};
+use cgperf_profile::{Counts, Detail, Quotient, Ratio, Table, Term};
 use cgperf_proto as api;
 
 use super::code::CodeEncoder;
 
 const PART_BYTES: usize = 1 << 20;
+
+fn quotient(ratio: &Ratio) -> Option<api::Ratio> {
+    let Quotient { numerator, denominator, scale } = ratio.as_quotient()?;
+    Some(api::Ratio {
+        name: ratio.name.to_string(),
+        numerator: numerator as u32,
+        denominator: denominator as u32,
+        scale,
+    })
+}
+
+fn formula(ratio: &Ratio) -> api::Formula {
+    let columns = |columns: &[usize]| columns.iter().map(|&column| column as u32).collect();
+    let term = |term: &Term| api::Term {
+        factor: term.factor,
+        times: columns(&term.times),
+        over: columns(&term.over),
+    };
+    api::Formula {
+        name: ratio.name.to_string(),
+        numerator: ratio.numerator.iter().map(term).collect(),
+        denominator: ratio.denominator.iter().map(term).collect(),
+        is_share: ratio.is_share,
+    }
+}
 
 /// At least one part. `session` comes with the last.
 pub fn table_parts(
@@ -26,13 +51,12 @@ pub fn table_parts(
                 is_secondary: event.is_secondary,
             })
             .collect(),
-        ratios: (table.ratios.iter())
-            .map(|ratio| api::Ratio {
-                name: ratio.name.to_string(),
-                numerator: ratio.numerator as u32,
-                denominator: ratio.denominator as u32,
-                scale: ratio.scale,
-            })
+        ratios: table.ratios.iter().filter_map(quotient).collect(),
+        formulas: table
+            .ratios
+            .iter()
+            .filter(|ratio| ratio.as_quotient().is_none())
+            .map(formula)
             .collect(),
         ..api::Table::default()
     };

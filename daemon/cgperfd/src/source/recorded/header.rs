@@ -177,10 +177,10 @@ pub fn schema_of(header: &Header, reads: &HashMap<usize, Vec<Option<EventId>>>) 
                 .then_some(F::empty())
                 .filter(|_| cgperf_pipeline::can_unwind(&header.architecture)),
             frame_pointer_limit: frame_pointer_limit(header, &attr),
-            off_cpu: None,
             is_tracepoint: attr.fields.contains(F::RAW)
                 && columns[index].is_some_and(|event| schema.events[event].tracepoint.is_some()),
             attr,
+            ..EventLayout::default()
         });
     }
     for layout in schema.layouts.iter_mut().filter(|layout| !layout.walks_frame_pointers()) {
