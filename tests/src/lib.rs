@@ -8,6 +8,7 @@ mod needs;
 mod rig;
 pub mod runtimes;
 mod scratch;
+mod setting;
 mod workload;
 
 use std::path::PathBuf;
@@ -22,6 +23,7 @@ pub use faults::{Debuginfod, Frozen, Mount, StallingMount};
 pub use needs::{captures, client, has_hardware, has_root, kernel_is_at_least, skip, tool};
 pub use rig::{Memory, Rig, sum_where};
 pub use scratch::{Pod, Scratch};
+pub use setting::Setting;
 pub use workload::Workload;
 
 /// One of our programs. In a VM they all lie beside the test.

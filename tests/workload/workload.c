@@ -302,6 +302,7 @@ int main(int count, char **steps)
 		else if (IS("round-trips")) round_trips(text);
 		else if (IS("uid")) CHECK(setgid(number) == 0 && setuid(number) == 0);
 		else if (IS("print-uid")) printf("%d\n", getuid());
+		else if (IS("print-ten")) printf("%lu\n", (uintptr_t)ten);
 		else if (IS("close")) close(number);
 		else if (IS("sleep")) sleep(number);
 		else if (IS("forbid")) forbid(number);

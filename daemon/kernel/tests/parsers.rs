@@ -1,6 +1,6 @@
 use cgperf_kernel::cgroup::{Hierarchy, Layout};
 use cgperf_kernel::event::resolve;
-use cgperf_kernel::{CpuList, Host};
+use cgperf_kernel::{CpuList, Host, Processor};
 use cgperf_record::{AttrFlags, CpuId, Rate};
 use proptest::collection::{btree_set, vec};
 use proptest::prelude::*;
@@ -43,6 +43,13 @@ proptest! {
     #[test]
     fn any_event_text_resolves_or_is_refused_with_a_remedy(text in "(cs|cycles|r1|period|name|[{},:/=*'upS0 é]|\\PC){0,10}") {
         prop_assert!(resolve(&text, &Host::default()).err().is_none_or(|error| error.to_string().contains("; ")));
+    }
+
+    #[test]
+    fn a_processor_is_read_from_among_any_other_lines(family: u8, model: u8, junk in "(model name|flags|:|\t| |\n|0x|\\PC){0,12}") {
+        let cpuinfo = format!("vendor_id\t: GenuineIntel\ncpu family\t: {family}\nmodel name\t: x\nmodel\t\t: {model}\n{junk}");
+        prop_assert_eq!(Processor::from_cpuinfo(&cpuinfo), Processor::Intel { family: family.into(), model: model.into() });
+        prop_assert_eq!(Processor::from_cpuinfo(&junk), Processor::Unknown);
     }
 
     #[test]

@@ -78,8 +78,12 @@ fn check_branches(expected: &Value, samples: &[Value], report: &Value) {
         json!(tally(entries().filter_map(|entry| entry["speculation"].as_str().map(spelt)))),
         expected["speculation"]
     );
-    assert_eq!(total(report, "/count"), found[0].1 - found[1].1);
-    assert_eq!(total(report, "/values/mispredicted"), found[2].1);
+    // perf makes rows of branches on the wrong path too, which never ran.
+    let on_wrong_path = expected["speculation"]["SPEC_WRONG_PATH"].as_u64().unwrap_or(0);
+    let wrongly_missed =
+        count(&|entry| entry["speculation"] == "wrong_path" && entry["mispredicted"] == true);
+    assert_eq!(total(report, "/count"), found[0].1 - found[1].1 - on_wrong_path);
+    assert_eq!(total(report, "/values/mispredicted"), found[2].1 - wrongly_missed);
     if !expected["counter_words"].is_null() {
         let word = |entry: &Value| {
             entry["counters"]

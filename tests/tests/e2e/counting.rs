@@ -100,3 +100,26 @@ fn stat_agrees_with_perf_stat() {
         }
     }
 }
+
+#[test]
+fn each_event_that_the_host_has_counts_beside_one_that_it_lacks() {
+    let Some(rig) = Rig::start() else { return };
+    let cgroup = Scratch::create();
+    // No PMU has this one.
+    let events = "-e page-faults,L1-icache-stores";
+    let workload = Workload::start(&cgroup, "pause faults=5000").paused();
+    rig.run(&format!("start {cgroup} --name s --counting {events}"));
+    workload.resume().finish();
+    let report = rig.json("report s");
+    assert_within(1.0, total(&report, "/values/page-faults"), 5000);
+    assert_eq!(report["accounting"]["not_supported"], serde_json::json!(["L1-icache-stores"]));
+    assert!(report["rows"][0]["values"]["L1-icache-stores"].is_null());
+    assert_mentions(
+        &rig.run(&format!("stat {cgroup} {events} --duration 10ms")),
+        &["not supported  ", "is not supported on this host"],
+    );
+    assert_mentions(
+        &rig.refusal(&format!("stat {cgroup} -e L1-icache-stores")),
+        &["`L1-icache-stores`"],
+    );
+}

@@ -264,3 +264,30 @@ fn a_fork_storm_leaves_no_descriptor_behind() {
     eventually("events to be closed", || (events() == before).then_some(()));
     assert_eq!(rig.json("show s")["state"], "running");
 }
+
+/// Some kernels give all samples of one context switch the ids and the size of the first.
+#[test]
+fn groups_that_are_read_at_the_same_switches_keep_their_own_counts() {
+    let Some(rig) = Rig::start() else { return };
+    let cgroup = Scratch::create();
+    let workload = Workload::start(&cgroup, "pair=0").paused();
+    rig.run(&format!("start {cgroup} --name one -e '{{cpu-clock,page-faults}}:S'"));
+    rig.run(&format!(
+        "start {cgroup} --name two -e '{{cpu-clock,minor-faults}}:S,{{task-clock,major-faults}}:S'"
+    ));
+    rig.run(&format!("start {cgroup} --name switches -e context-switches --call-graph fp"));
+    workload.resume().finish();
+    for (name, event) in [("one", "page-faults"), ("two", "minor-faults")] {
+        let accounting = rig.json(&format!("stop {name}"))["accounting"].take();
+        assert_eq!(accounting["malformed"], 0, "{name}");
+        let report = rig.json(&format!("report {name} --by comm"));
+        for (comm, faults) in [("small", 10_000), ("large", 50_000)] {
+            assert_within(
+                1.0,
+                sum_where(&report, "comm", comm, &format!("/values/{event}")),
+                faults,
+            );
+        }
+    }
+    assert_eq!(rig.json("stop switches")["accounting"]["malformed"], 0);
+}

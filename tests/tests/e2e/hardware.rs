@@ -96,14 +96,8 @@ fn precise_loads_have_sources_and_latencies() {
     }) else {
         return;
     };
-    let event = match (
-        has_pmu(|pmu| pmu.name == "ibs_op"),
-        has_pmu(|pmu| pmu.aliases.contains_key("mem-loads-aux")),
-    ) {
-        (true, _) => "ibs_op//",
-        (false, true) => "'{mem-loads-aux,mem-loads/ldlat=4/pp}'",
-        (false, false) => "mem-loads/ldlat=4/pp",
-    };
+    let event =
+        if has_pmu(|pmu| pmu.name == "ibs_op") { "ibs_op//" } else { "mem-loads/ldlat=4/P" };
     let report = rig.json(&format!(
         "run -e {event} -d -W --by mem_op,mem_lvl -- {} compute=1000",
         binary("workload").display()

@@ -33,6 +33,7 @@ mod restarts;
 mod runtimes;
 mod sampling;
 mod selections;
+mod selftest;
 mod soak;
 mod spe;
 mod stacks;

@@ -217,6 +217,6 @@ fn branch_records_of_calls_become_the_stack() {
     rig.run("import lbr.data --name s");
     assert_eq!(
         rig.run("report s --format folded --weight-by samples"),
-        ":1;main;split;run_for;sixty 100\n"
+        ":1;[truncated];main;split;run_for;sixty 100\n"
     );
 }

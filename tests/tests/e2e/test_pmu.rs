@@ -1,5 +1,7 @@
-//! Live branch counters through the real kernel, from the module in `vm/pmu`.
+//! Live branch counters, and the rules of real PMUs, through the real kernel, from the module in `vm/pmu`.
 //! `vm/run` runs these where it has loaded that.
+
+mod rules;
 
 use cgperf_tests::{Rig, Scratch, Workload, assert_mentions, number};
 use serde_json::{Value, json};

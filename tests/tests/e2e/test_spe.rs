@@ -1,7 +1,9 @@
 //! Live SPE through the real kernel, from the module in `vm/pmu`. `vm/run` runs these where it has
 //! loaded that.
 
-use cgperf_tests::{Rig, Scratch, Workload, assert_mentions, eventually, number, sum_where};
+use cgperf_tests::{
+    Rig, Scratch, Setting, Workload, assert_mentions, eventually, number, sum_where,
+};
 use rustix::process::Signal;
 use serde_json::json;
 
@@ -99,4 +101,50 @@ fn an_overflow_is_counted_and_the_session_carries_on() {
     assert!(later.len() > 50, "{}", later.len());
     let events = ["retired", "l1d_access", "l1d_refill", "tlb_access"];
     later.iter().for_each(|sample| assert_eq!(sample["spe"], json!({"operation": "load", "subclass": ["general"], "events": events, "latency": {"total": 11}})));
+}
+
+/// Returns the workload's pid.
+fn record_a_while(rig: &Rig) -> u32 {
+    let cgroup = Scratch::create();
+    let workload = Workload::start(&cgroup, "pin=0 pause compute=1000 pause").paused();
+    rig.run(&format!("start {cgroup} --name s --preset spe"));
+    let workload = workload.resume().paused();
+    rig.run("stop s");
+    workload.pid()
+}
+
+#[test]
+#[ignore = "needs the test PMU"]
+fn no_record_is_held_up_when_the_clocks_epoch_moves() {
+    let (rig, _moving) = (Rig::start().unwrap(), Setting::of_module("test_spe", "moves_epoch", 1));
+    check_loads(&rig, "s", record_a_while(&rig));
+}
+
+#[test]
+#[ignore = "needs the test PMU"]
+fn an_absurd_timestamp_costs_only_its_own_record() {
+    let (rig, _absurd) =
+        (Rig::start().unwrap(), Setting::of_module("test_spe", "absurd_every", 50));
+    record_a_while(&rig);
+    let report = rig.json("report s --by addr");
+    let mut counts: Vec<_> =
+        crate::list(&report["rows"]).iter().map(|row| number(&row["addr"]) as u32).collect();
+    counts.sort_unstable();
+    assert!(
+        counts.len() > 100 && number(&report["accounting"]["undecided"]) > 0,
+        "{}",
+        report["accounting"]
+    );
+    let expected: Vec<_> =
+        (counts[0]..=counts[counts.len() - 1]).filter(|count| count % 50 != 0).collect();
+    assert_eq!(counts, expected);
+}
+
+#[test]
+#[ignore = "needs the test PMU"]
+fn the_self_test_passes_with_spe() {
+    let (rig, _true) = (Rig::start().unwrap(), Setting::of_module("test_spe", "true_addresses", 1));
+    let (status, results) = crate::selftest::results(&rig);
+    assert_eq!((status, results.get("failed")), (0, None));
+    assert!(results["passed"].ends_with(&["memory".into(), "arm_spe".into()]), "{results:?}");
 }

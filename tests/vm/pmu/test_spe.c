@@ -21,6 +21,19 @@
 #define TS_ENABLE BIT(0)
 #define WITH_CONTEXT BIT(8)
 
+/* It is not exported, so `init` finds it in kallsyms. */
+static ulong update_sched_clock_at;
+module_param(update_sched_clock_at, ulong, 0);
+
+static bool moves_epoch, true_addresses;
+static uint absurd_every;
+module_param(moves_epoch, bool, 0644);
+MODULE_PARM_DESC(moves_epoch, "Renews sched_clock's epoch on each tick, as the kernel does once an hour.");
+module_param(absurd_every, uint, 0644);
+MODULE_PARM_DESC(absurd_every, "One record in this many has a timestamp that is months ahead.");
+module_param(true_addresses, bool, 0644);
+MODULE_PARM_DESC(true_addresses, "Loads are of what the running function's first argument points to.");
+
 struct buffer {
 	u64 size;
 	u8 *pages[];
@@ -63,6 +76,7 @@ static void write_load(struct unit *unit, const struct pt_regs *regs)
 {
 	const u64 config = unit->event->attr.config, non_secure = BIT(63), kernel = BIT(61);
 	const u32 count = loads[current->pid % THREADS]++;
+	const u64 error = absurd_every && count % absurd_every == 0 ? BIT(50) : 0;
 
 	packet(unit, 0xb0, (regs->pc & GENMASK(55, 0)) | non_secure | (user_mode(regs) ? 0 : kernel));
 	if (config & WITH_CONTEXT)
@@ -70,8 +84,8 @@ static void write_load(struct unit *unit, const struct pt_regs *regs)
 	packet(unit, 0x49, 0);
 	packet(unit, 0x52, count % 2 ? 0x1e : 0x16);
 	packet(unit, 0x98, 10 + count % 2);
-	packet(unit, 0xb2, (u64)current->pid << 32 | count);
-	packet(unit, 0x71, config & TS_ENABLE ? read_sysreg(cntvct_el0) : 0);
+	packet(unit, 0xb2, true_addresses ? regs->regs[0] : (u64)current->pid << 32 | count);
+	packet(unit, 0x71, config & TS_ENABLE ? read_sysreg(cntvct_el0) + error : 0);
 }
 
 static enum hrtimer_restart tick(struct hrtimer *timer)
@@ -90,6 +104,10 @@ static enum hrtimer_restart tick(struct hrtimer *timer)
 			begin(unit);
 		}
 	}
+	if (moves_epoch && smp_processor_id() == 0)
+		((void (*)(void))update_sched_clock_at)();
+	if (moves_epoch && unit->buffer)
+		perf_event_update_userpage(unit->event);
 	hrtimer_forward_now(timer, NSEC_PER_MSEC);
 	return HRTIMER_RESTART;
 }
@@ -139,21 +157,17 @@ static void free_buffer(void *buffer)
 	kfree(buffer);
 }
 
-TEXT_FILE(ts_enable, "config:0");
-TEXT_FILE(pa_enable, "config:1");
-TEXT_FILE(with_context, "config:8");
-TEXT_FILE(jitter, "config:16");
-TEXT_FILE(load_filter, "config:33");
-TEXT_FILE(store_filter, "config:34");
-TEXT_FILE(min_interval, __stringify(MIN_INTERVAL));
-TEXT_FILE(cpumask, "0-1");
-
 static struct attribute *formats[] = {
-	&dev_attr_ts_enable.attr, &dev_attr_pa_enable.attr, &dev_attr_with_context.attr,
-	&dev_attr_jitter.attr, &dev_attr_load_filter.attr, &dev_attr_store_filter.attr, NULL
+	TEXT_FILE("ts_enable", "config:0"),
+	TEXT_FILE("pa_enable", "config:1"),
+	TEXT_FILE("with_context", "config:8"),
+	TEXT_FILE("jitter", "config:16"),
+	TEXT_FILE("load_filter", "config:33"),
+	TEXT_FILE("store_filter", "config:34"),
+	NULL
 };
-static struct attribute *caps[] = { &dev_attr_min_interval.attr, NULL };
-static struct attribute *own[] = { &dev_attr_cpumask.attr, NULL };
+static struct attribute *caps[] = { TEXT_FILE("min_interval", __stringify(MIN_INTERVAL)), NULL };
+static struct attribute *own[] = { TEXT_FILE("cpumask", "0-1"), NULL };
 static const struct attribute_group format_group = { .name = "format", .attrs = formats };
 static const struct attribute_group caps_group = { .name = "caps", .attrs = caps };
 static const struct attribute_group own_group = { .attrs = own };
@@ -185,7 +199,7 @@ static void start_timer(void *unused)
 
 static int __init load(void)
 {
-	int error = perf_pmu_register(&pmu, "arm_spe_0", -1);
+	int error = update_sched_clock_at ? perf_pmu_register(&pmu, "arm_spe_0", -1) : -EINVAL;
 
 	if (!error)
 		on_each_cpu(start_timer, NULL, 1);

@@ -91,3 +91,27 @@ impl RatioRules<'_> {
         table.ratios.splice(..0, ratios);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use cgperf_profile::{Counts, Event};
+
+    use super::*;
+
+    #[test]
+    fn a_ratio_across_parts_allows_for_the_share_of_the_row_that_each_saw() {
+        let names =
+            ["cycles", "instructions", "cache-references", "cycles@cache-misses", "cache-misses"];
+        let mut table = Table { events: names.map(Event::counting).into(), ..Table::default() };
+        let config = Config::default().with_built_ins().unwrap();
+        RatioRules { config: &config, top_down: None, schema: None }.apply(&mut table, &[""; 5]);
+
+        // A function with 2 instructions, 0.2 references and 0.05 misses a cycle, of which the second part saw a fifth.
+        let row = Counts { samples: 5, values: vec![8000, 16_000, 1600, 2000, 100] };
+        let found: Vec<_> =
+            table.ratios.iter().map(|ratio| (&*ratio.name, ratio.of(&row).unwrap())).collect();
+        assert_eq!(found, [("cache_miss_ratio", 0.25), ("cache_mpki", 25.0), ("ipc", 2.0)]);
+        let unseen = Counts { samples: 4, values: vec![8000, 16_000, 1600, 0, 0] };
+        assert_eq!(table.ratios[0].of(&unseen), None);
+    }
+}

@@ -11,20 +11,28 @@ use cgperf_pipeline::{
     Sums, Threads,
 };
 use cgperf_process::{AddressSpace, Layer, Maps, ProcFs, Processes, Region};
-use cgperf_profile::{Key, Query};
+use cgperf_profile::{Key, Query, Value};
 use cgperf_record::{
     Address, Attr, CodeAddress, FileOffset, Pid, Rate, RawRecord, SampleFields as F, Tid, Timestamp,
 };
 use cgperf_symbols::{Answer, Call, CodeName, FileKey, Scope, Shortfall, Step};
 
 pub const SECOND: u64 = 1_000_000_000;
-const PID: u64 = 7;
+pub const PID: u64 = 7;
+pub const KERNEL_MARKER: u64 = -128_i64 as u64;
+pub const USER_MARKER: u64 = -512_i64 as u64;
+const KERNEL: u64 = 0xffff_ffff_8100_0000;
 const CODE: u64 = 0x40_0000;
 const FUNCTION_BYTES: u64 = 0x100;
 
 /// An address in the function `f{number}`. A thread starts in `f0`.
 pub fn address_in(number: u64) -> u64 {
     CODE + number * FUNCTION_BYTES + 8
+}
+
+/// An address in the kernel's function `k{number}`.
+pub fn kernel_address_in(number: u64) -> u64 {
+    KERNEL + number * FUNCTION_BYTES + 8
 }
 
 #[derive(Default)]
@@ -101,8 +109,12 @@ impl CodeLookup for FakeHost {
         })
     }
 
-    fn kernel_name(&self, _: Address) -> Answer<CodeName> {
-        unreachable!("no sample is in the kernel")
+    fn kernel_name(&self, address: Address) -> Answer<CodeName> {
+        let offset = address.0 - KERNEL;
+        let mut name = CodeName::by_offset("[kernel]", FileOffset(offset));
+        name.calls
+            .push(Call { function: Some(format!("k{}", offset / FUNCTION_BYTES)), source: None });
+        Answer::whole(name)
     }
 }
 
@@ -135,6 +147,11 @@ pub fn schema(more: F) -> Schema {
     let event = Some(schema.add_event("cycles", "", &attr, None));
     schema.layouts.push(EventLayout { attr, event, ..EventLayout::default() });
     schema
+}
+
+pub fn record(kind: u64, body: &[u64]) -> Vec<u8> {
+    let header = kind | (8 + 8 * body.len() as u64) << 48;
+    [header].iter().chain(body).flat_map(|word| word.to_le_bytes()).collect()
 }
 
 pub struct Pipeline {
@@ -170,12 +187,19 @@ impl Pipeline {
 
     /// Lays out a user's sample with a period of 10, as perf_event_open(2) describes it.
     pub fn sample(&mut self, time: u64, function: u64, more: &[u64]) {
-        const USER_SAMPLE: u64 = 9 | 2 << 32;
-        let body = [&[address_in(function), PID << 32 | PID, time, 10], more].concat();
-        let header = USER_SAMPLE | (8 + 8 * body.len() as u64) << 48;
-        let bytes: Vec<_> = [header].into_iter().chain(body).flat_map(u64::to_le_bytes).collect();
+        self.sample_at(address_in(function), PID, time, more);
+    }
+
+    pub fn sample_at(&mut self, ip: u64, pid: u64, time: u64, more: &[u64]) {
+        let privilege = if ip >= KERNEL { 1 } else { 2 };
+        self.record(9 | privilege << 32, 0, &[&[ip, pid << 32 | pid, time, 10], more].concat());
+    }
+
+    /// `kind` has the header's `misc` in its upper half.
+    pub fn record(&mut self, kind: u64, layout: u32, body: &[u64]) {
+        let bytes = record(kind, body);
         self.router.begin_drain();
-        self.router.record(RawRecord::split(&bytes).unwrap().0, Some(0), &mut self.ring);
+        self.router.record(RawRecord::split(&bytes).unwrap().0, Some(layout), &mut self.ring);
         self.router.end_drain();
     }
 
@@ -208,6 +232,18 @@ impl Pipeline {
 pub fn by_function(sums: &Sums) -> BTreeMap<String, u64> {
     let table = sums.query(&Query::by(&[Key::FUNCTION]), None);
     table.rows.iter().map(|row| (row.cells[0].to_string(), row.own.samples)).collect()
+}
+
+/// Such as `f1<f11<f0 2000`, sorted.
+pub fn stacks(sums: &Sums) -> Vec<String> {
+    let mut found = Vec::new();
+    for row in sums.query(&Query::by(&[Key::STACK]), None).rows {
+        let Value::Stack(stack) = &row.cells[0] else { panic!("it is no stack") };
+        let names: Vec<_> = stack.frames().iter().map(|frame| &*frame.name).collect();
+        found.push(format!("{} {}", names.join("<"), row.own.samples));
+    }
+    found.sort();
+    found
 }
 
 pub fn rows<const N: usize>(rows: [(&str, u64); N]) -> BTreeMap<String, u64> {

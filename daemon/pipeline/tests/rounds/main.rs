@@ -1,6 +1,7 @@
 //! Records in, sums out, with no kernel, clock or file.
 
 mod fixture;
+mod hardware;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -8,10 +9,10 @@ use std::time::Duration;
 
 use cgperf_pipeline::gather::{SessionInput, WindowGrid};
 use cgperf_pipeline::{Job, OneThread, Threads};
-use cgperf_profile::{Counter, Key, Query, Value};
+use cgperf_profile::{Counter, Key, Query};
 use cgperf_record::{Hint, ReadFormat, SampleFields as F, Timestamp};
 
-use fixture::{Pipeline, SECOND, address_in, by_function, rows, schema};
+use fixture::{Pipeline, SECOND, address_in, by_function, rows, schema, stacks};
 
 #[test]
 fn samples_that_are_read_late_go_to_the_windows_in_which_they_were_taken() {
@@ -166,13 +167,6 @@ fn a_backlog_that_is_unwound_on_four_threads_gives_each_sample_its_own_callers()
         }
         pipeline.round();
     }
-    let mut found = Vec::new();
-    for row in pipeline.sums.query(&Query::by(&[Key::STACK]), None).rows {
-        let Value::Stack(stack) = &row.cells[0] else { panic!("it is no stack") };
-        let names: Vec<_> = stack.frames().iter().map(|frame| &*frame.name).collect();
-        found.push(format!("{} {}", names.join("<"), row.own.samples));
-    }
-    found.sort();
-    assert_eq!(found, ["f1<f11<f0 2000", "f2<f12<f0 2000", "f3<f13<f0 2000"]);
+    assert_eq!(stacks(&pipeline.sums), ["f1<f11<f0 2000", "f2<f12<f0 2000", "f3<f13<f0 2000"]);
     assert_eq!(jobs.load(Ordering::Relaxed), 8);
 }
