@@ -20,7 +20,7 @@ pub const COUNTED_TURNS: u64 = 30_000_000;
 /// More than either loop takes.
 const CODE_BYTES: u64 = 128;
 const BUSY_TIME: Duration = Duration::from_millis(400);
-const TURNS_BETWEEN_CLOCKS: u64 = 200_000;
+const TURNS_BETWEEN_CLOCKS: u64 = 2_000_000;
 /// 32 MiB, with one link in each 256 bytes.
 const LINKS: usize = 1 << 17;
 const WORDS_PER_LINK: usize = 32;
@@ -40,10 +40,11 @@ fn spin(mut turns: u64) {
 }
 
 #[inline(never)]
-fn chase(table: &[usize], turns: u64) {
+fn chase(table: &[usize], mut turns: u64) {
     let mut place = 0;
-    for _ in 0..turns {
-        place = table.get(place).copied().unwrap_or(0);
+    while turns != 0 && place < table.len() {
+        place = table[place];
+        turns -= 1;
     }
     black_box(place);
 }

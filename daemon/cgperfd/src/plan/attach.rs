@@ -181,7 +181,8 @@ impl Planner<'_> {
 
     fn tasks_obstacle(&self, reads: bool) -> Option<String> {
         let (limits, threads) = (self.context.limits, self.context.target.threads);
-        let events = events_per_owner(&self.groups_for(Attach::Tasks));
+        let groups = self.groups_for(Attach::Tasks);
+        let events = events_per_owner(&groups);
         let (descriptors, fork_time) = (threads.max(1) * events, CLONE_TIME * events as u32);
         let (host, kind) = (self.context.host, self.context.target.kind);
         if host.has_own_pid_namespace && !kind.is_task() {
@@ -193,6 +194,11 @@ impl Planner<'_> {
             )
         } else if events == 0 {
             Some("no CPU of the cgroup's cpuset has these events".into())
+        } else if !self.can_run(&groups, Attach::Tasks) && self.can_run(&groups, Attach::Cgroup) {
+            Some(
+                "other sessions' events come before a thread's own, and leave too few counters"
+                    .into(),
+            )
         } else if descriptors > limits.tasks_descriptors {
             let most = limits.tasks_descriptors;
             Some(format!(

@@ -35,7 +35,7 @@ use cgperf_kernel::{CpuList, Host, ThisKernel, Trials};
 use cgperf_proto::{Attach, Cost, FilterPlace, ImpliedField, SessionSpec};
 use cgperf_record::{Attr, BranchCounters, BranchFilter, Rate, SampleFields};
 
-pub use counters::{Demand, PmuUser, all_can_run};
+pub use counters::{Demand, PmuUser, fits_beside};
 pub use filter::check_recorded_fields;
 pub use memory::memory_events;
 pub use refusals::explain_refusal;
@@ -253,7 +253,7 @@ pub fn plan(spec: &SessionSpec, context: &PlanContext<'_>) -> Result<Plan, Error
     check_privileges(context.host)?;
 
     let demands = planner.demands(&planner.groups, attach);
-    let gives_way = planner.gives_way() && demands.iter().any(Demand::is_pinned);
+    let gives_way = planner.gives_way() && !demands.is_empty();
     let Planner { schema, groups, implied, not_supported, notes, .. } = planner;
     Ok(Plan {
         cgroup: context.target.path.clone(),

@@ -137,6 +137,7 @@ pub(super) fn check(spec: &SessionSpec) -> Result<(), Error> {
         ring_bytes: spec.ring_bytes,
         history: spec.history,
         optional: spec.optional,
+        include_isolated: spec.include_isolated,
         counting: true,
         ..SessionSpec::default()
     };

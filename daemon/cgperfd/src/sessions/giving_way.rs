@@ -2,7 +2,7 @@
 //! another session could otherwise not run at all.
 
 use super::{Sessions, admission, reopen};
-use crate::plan::{PmuUser, all_can_run};
+use crate::plan::{PmuUser, fits_beside};
 use crate::source::Capture;
 
 /// `newcomer` is a session that is about to open its events.
@@ -17,18 +17,14 @@ pub fn review(sessions: &Sessions, capture: &mut Capture, newcomer: Option<PmuUs
         if !published.gives_way || !published.is_running() {
             continue;
         }
-        let fits_beside = |users: &[PmuUser]| {
-            all_can_run(host, users.iter().flat_map(|it| &it.demands).chain(&published.demands))
-        };
-        if fits_beside(&users) {
+        if fits_beside(&published.demands, &users, host) {
             users.push(PmuUser { name: session.name.clone(), demands: published.demands.clone() });
             to_resume.extend(published.is_suspended.then_some(session));
         } else if !published.is_suspended {
             // Whoever may read this session need not be allowed to know of the other.
             session.suspend("another session needed its counters".into());
-            let rival =
-                users.iter().rfind(|user| !user.demands.is_empty()).map(|user| user.name.as_str());
-            tracing::info!(session = session.name, to = rival, "gives up its counters for a while");
+            let rivals: Vec<_> = users.iter().map(|user| &user.name).collect();
+            tracing::info!(session = session.name, ?rivals, "gives up its counters for a while");
         }
     }
     for session in to_resume {

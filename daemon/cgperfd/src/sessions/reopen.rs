@@ -1,8 +1,8 @@
 //! Closes a running session's events and opens them again, at another rate or on other CPUs.
 
-use super::Sessions;
+use super::{Sessions, admission};
 use crate::error::{Cause, Error};
-use crate::plan::Plan;
+use crate::plan::{Load, Plan};
 use crate::session::{Pause, Session};
 use crate::source::{Attachment, Capture};
 
@@ -12,7 +12,9 @@ fn open_again(
     pause: &Pause,
 ) -> Result<(Plan, Attachment), Error> {
     let host = sessions.env.host.refreshed();
-    let mut plan = sessions.plan_on(&host, &pause.definition)?;
+    // Sessions that have come since must not make it fail.
+    let load = Load { pmu_users: Vec::new(), ..admission::load(&sessions.all()) };
+    let mut plan = sessions.plan_beside(load, &host, &pause.definition)?;
     if plan.schema.layouts.len() != pause.plan.schema.layouts.len() {
         return Err(Cause::Precondition.at("", "its groups would differ now; start it again"));
     }

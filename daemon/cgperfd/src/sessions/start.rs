@@ -11,7 +11,7 @@ use super::{Sessions, admission, giving_way};
 use crate::auth::Caller;
 use crate::budget::Priority;
 use crate::error::{Cause, Error};
-use crate::plan::{self, Plan, PlanContext, PmuUser};
+use crate::plan::{self, Load, Plan, PlanContext, PmuUser};
 use crate::procfs;
 use crate::session::{self, Footprint, Restored, Session, Start, Upload, live_reader};
 use crate::sinks::stream::SampleStream;
@@ -67,7 +67,16 @@ impl Sessions {
         Ok(Definition { spec, target, is_declared: caller.is_config(), slowdown: 1 })
     }
 
-    pub(super) fn plan_on(&self, host: &Host, definition: &Definition) -> Result<Plan, Error> {
+    fn plan_on(&self, host: &Host, definition: &Definition) -> Result<Plan, Error> {
+        self.plan_beside(admission::load(&self.all()), host, definition)
+    }
+
+    pub(super) fn plan_beside(
+        &self,
+        load: Load,
+        host: &Host,
+        definition: &Definition,
+    ) -> Result<Plan, Error> {
         let spec = &definition.spec;
         let may_use_bpf = !spec.filter.trim().is_empty() && spec.filter_in() != FilterPlace::Daemon;
         let may_leave_out_idle = spec.events.iter().any(|list| list.contains('I'));
@@ -78,7 +87,7 @@ impl Sessions {
             } else {
                 Arc::default()
             },
-            load: admission::load(&self.all()),
+            load,
             declared: definition.is_declared,
             bpf_obstacle: if may_use_bpf { self.bpf.obstacle() } else { None },
             ..PlanContext::new(host, &config.limits, definition.target.for_planning())

@@ -9,7 +9,7 @@ use cgperf_proto::{Attach, SessionSpec};
 use cgperf_record::Tid;
 use cgperf_tests::words;
 use cgperfd::config::{Config, ConfigFile};
-use cgperfd::plan::{Member, Plan, PlanContext, Target, all_can_run, plan, with_preset};
+use cgperfd::plan::{Member, Plan, PlanContext, PmuUser, Target, fits_beside, plan, with_preset};
 use clap::Parser;
 use perfctl::arguments::{Arguments, Command};
 
@@ -152,11 +152,11 @@ impl<'a> Bench<'a> {
         let leaders = self.open(&plan);
         let all_run = |kernel: &Kernel<'_>| leaders.iter().all(|leader| kernel.gets_a_turn(leader));
 
-        let displaces_counters =
-            !all_can_run(&self.host, self.counters.demands.iter().chain(&plan.demands));
+        let user = PmuUser { name: line.into(), demands: plan.demands.clone() };
+        let displaces_counters = !fits_beside(&self.counters.demands, &[user], &self.host);
         let is_counters_own = plan.event_set == self.counters.event_set;
         let runs_beside =
-            is_counters_own || all_run(&self.kernel.with_pinned(&self.open(&self.counters)));
+            is_counters_own || all_run(&self.kernel.with_running(&self.open(&self.counters)));
         assert_eq!(displaces_counters, !runs_beside, "{}: {line}", self.label());
         assert!(
             all_run(&self.kernel) && (runs_beside || self.counters.gives_way),

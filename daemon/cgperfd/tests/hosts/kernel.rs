@@ -99,6 +99,7 @@ fn fit_together<'a>(counters: impl Iterator<Item = &'a Counter>, pmu: &Option<St
 pub struct Event {
     pub group: RefCell<Vec<Counter>>,
     cpu: CpuId,
+    is_of_thread: bool,
 }
 
 pub struct Kernel<'a> {
@@ -106,13 +107,15 @@ pub struct Kernel<'a> {
     pub version: Version,
     /// What holds counters all the time, and on which CPU.
     pinned: Vec<(CpuId, Counter)>,
+    /// Host-wide groups that are not pinned.
+    flexible: Vec<(CpuId, Counter)>,
 }
 
 impl<'a> Kernel<'a> {
     pub const CPUS: &'static str = "0-3";
 
     pub fn boot(model: &'a Model, version: Version) -> Self {
-        let mut kernel = Self { model, version, pinned: Vec::new() };
+        let mut kernel = Self { model, version, pinned: Vec::new(), flexible: Vec::new() };
         let watchdog = Attr { rate: Rate::Period(1 << 34), flags: A::PINNED, ..Attr::default() };
         for cpu in Self::CPUS.parse::<CpuList>().unwrap().iter().filter(|_| model.has_watchdog) {
             let unit = model.units.iter().find(|unit| unit.is_core && unit.has(cpu)).unwrap();
@@ -163,15 +166,16 @@ impl<'a> Kernel<'a> {
         host.with_capacities(self)
     }
 
-    /// The same kernel, once these groups hold their counters too.
-    pub fn with_pinned(&self, leaders: &[Event]) -> Self {
-        let members = |leader: &Event| {
-            leader.group.borrow().iter().map(|it| (leader.cpu, it.clone())).collect::<Vec<_>>()
-        };
-        let is_pinned = |leader: &&Event| leader.group.borrow()[0].attr.flags.contains(A::PINNED);
-        let pinned =
-            self.pinned.iter().cloned().chain(leaders.iter().filter(is_pinned).flat_map(members));
-        Self { pinned: pinned.collect(), ..*self }
+    /// The same kernel, once these host-wide groups run too.
+    pub fn with_running(&self, leaders: &[Event]) -> Self {
+        let (mut pinned, mut flexible) = (self.pinned.clone(), self.flexible.clone());
+        for leader in leaders {
+            let group = leader.group.borrow();
+            let class =
+                if group[0].attr.flags.contains(A::PINNED) { &mut pinned } else { &mut flexible };
+            class.extend(group.iter().map(|member| (leader.cpu, member.clone())));
+        }
+        Self { pinned, flexible, ..*self }
     }
 
     fn init_on(unit: &Unit, request: &Request<'_>) -> Result<Counter, Errno> {
@@ -260,15 +264,20 @@ impl Opener for Kernel<'_> {
         if let Some(leader) = leader {
             leader.group.borrow_mut().push(counter.clone());
         }
-        Ok(Event { group: RefCell::new(vec![counter]), cpu })
+        Ok(Event {
+            group: RefCell::new(vec![counter]),
+            cpu,
+            is_of_thread: matches!(scope, Scope::Thread(_)),
+        })
     }
 
-    /// Groups that are not pinned take turns, so each need only fit beside those that are.
+    /// A CPU's groups that are not pinned take turns with each other, and all come before a thread's.
     fn gets_a_turn(&self, leader: &Event) -> bool {
         let group = leader.group.borrow();
-        let pinned =
-            self.pinned.iter().filter(|(cpu, _)| *cpu == leader.cpu).map(|(_, counter)| counter);
-        group.iter().all(|member| fit_together(pinned.clone().chain(group.iter()), &member.pmu))
+        let earlier =
+            self.pinned.iter().chain(self.flexible.iter().filter(|_| leader.is_of_thread));
+        let earlier = earlier.filter(|(cpu, _)| *cpu == leader.cpu).map(|(_, counter)| counter);
+        group.iter().all(|member| fit_together(earlier.clone().chain(group.iter()), &member.pmu))
     }
 }
 

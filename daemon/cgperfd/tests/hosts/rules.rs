@@ -254,3 +254,26 @@ fn a_session_that_holds_counters_is_neither_starved_nor_doubled() {
     assert_eq!(beside(four, stat).unwrap(), Attach::Cgroup);
     assert_mentions(&beside(stat, four).unwrap_err().message, &["beside those of `first`"]);
 }
+
+#[test]
+fn a_threads_own_group_is_not_left_behind_those_of_a_cpu() {
+    let model = models::named("Zen 2");
+    let four = "-e '{cycles,instructions,branches,branch-misses}:S'";
+    let old = Bench::new(Kernel::boot(&model, (5, 10)));
+    assert!(
+        old.run(&format!("record /db {} --attach tasks", four.replace(":S", "")))
+            .unwrap()
+            .displaces_counters
+    );
+
+    let bench = Bench::new(Kernel::boot(&model, NEWEST));
+    let attach_beside = |other: &str| {
+        let demands =
+            bench.run(&format!("stat {other} -e cycles,instructions")).unwrap().plan.demands;
+        let load =
+            Load { pmu_users: vec![PmuUser { name: "other".into(), demands }], ..Load::default() };
+        let spec = spec_of(&format!("record /db {four}")).unwrap();
+        plan(&spec, &PlanContext { load, ..bench.context(&spec) }).unwrap().attach
+    };
+    assert_eq!(["/db", "/api"].map(attach_beside), [Attach::Cgroup, Attach::Tasks]);
+}
