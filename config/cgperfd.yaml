@@ -6,7 +6,7 @@ sessions:
   always-on:
     cgroup: /
     # A clock means the same on every host. `I` drops the samples of the idle loop, though the timer
-    # still wakes an idle CPU. Neither session touches isolated or nohz_full CPUs.
+    # still wakes an idle CPU. Neither session samples or counts on isolated or nohz_full CPUs.
     events: ['cpu-clock:I']
     frequency: 99
     symbols_only: true

@@ -234,5 +234,8 @@ mod tests {
         let ratios: Vec<_> =
             merged.ratios.iter().map(|ratio| (&*ratio.name, ratio.of(&merged.sum()))).collect();
         assert_eq!(ratios, [("instructions", Some(1.0))]);
+
+        let unrelated = merge_tables(vec![table(&["cpu-clock"]), whole(), table(&["cpu-clock"])]);
+        assert_eq!(unrelated.unwrap().ratios.len(), 2);
     }
 }

@@ -2,10 +2,10 @@
 //!
 //! A group is checked against an empty PMU as it opens, so one can open and never run.
 
-use cgperf_record::{Attr, AttrFlags, PmuType, ReadFormat};
+use cgperf_record::{Attr, AttrFlags, PmuType, Rate, ReadFormat};
 
 use crate::event::{resolve, supported_form};
-use crate::{Host, Pmu, Processor, Scope, Trials};
+use crate::{Host, Pmu, Processor, Refused, Scope, Trials};
 
 const MOST_COUNTERS: usize = 32;
 /// The first that the PMU has fills its general counters.
@@ -18,6 +18,8 @@ const WITH_FIXED_COUNTERS: [(Need, &str); 3] = [
 ];
 const INTEL_ANY_THREAD: u64 = 1 << 21;
 const INTEL_SLOTS: u64 = 0x400;
+/// One that every driver takes.
+const ANY_PERIOD: Rate = Rate::Period(1 << 20);
 
 /// The counter that an event needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -113,6 +115,33 @@ impl Capacity {
         }
         general <= self.general
     }
+}
+
+/// Whether all can be on the PMU at once. Some events can use only some of its counters, which the
+/// driver alone knows, so they are also tried as one group.
+pub fn fit_together(events: &[&Attr], pmu: &Pmu, host: &Host, trials: &dyn Trials) -> bool {
+    let need = |attr: &Attr| Need::of(attr, pmu, host.processor);
+    let capacity = host.capacities.get(&pmu.name);
+    if capacity.is_some_and(|capacity| !capacity.fits(events.iter().map(|attr| need(attr)))) {
+        return false;
+    }
+
+    let bare = |attr: &&Attr| Attr {
+        pmu: attr.pmu,
+        config: attr.config,
+        precision: attr.precision,
+        rate: if attr.precision > 0 || pmu.is_ibs() { ANY_PERIOD } else { Rate::Never },
+        flags: attr.flags & AttrFlags::EXCLUSIONS | AttrFlags::DISABLED,
+        ..Attr::default()
+    };
+    let has_own_counter = |attr: &Attr| matches!(need(attr), Need::Slots | Need::PartOfSlots);
+    let group: Vec<_> = events.iter().filter(|attr| !has_own_counter(attr)).map(bare).collect();
+    let cpu = host.cpu_for_trials(pmu.cpus.as_ref().unwrap_or(&host.cpus));
+    let Some(cpu) = cpu.filter(|_| group.len() > 1) else { return true };
+    // One that does not open by itself either is not short of a counter.
+    trials.refusal(&group, Scope::Host, cpu).is_none_or(|Refused { position, .. }| {
+        trials.refusal(&group[position..=position], Scope::Host, cpu).is_some()
+    })
 }
 
 impl std::fmt::Display for Capacity {

@@ -20,7 +20,7 @@ mod topology;
 mod tracefs;
 
 pub use aux_ring::AuxRing;
-pub use capacity::{Capacity, Need};
+pub use capacity::{Capacity, Need, fit_together};
 pub use cpus::{CpuList, cpu_incarnations, online_cpus};
 pub use host::{Features, Host, Privileges};
 pub use opener::{Opener, Refused, ThisKernel, Trials, open_group};

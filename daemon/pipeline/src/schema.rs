@@ -218,6 +218,20 @@ impl Schema {
         self.layouts.iter().filter(|layout| layout.event.is_some())
     }
 
+    /// For each event, those whose values its samples carry on any core type.
+    pub fn members_read(&self) -> Vec<Vec<usize>> {
+        let mut members = vec![Vec::new(); self.events.len()];
+        for layout in &self.layouts {
+            let Some(known) = layout.event.map(|event| &mut members[event]) else { continue };
+            for event in layout.reads.iter().flatten() {
+                if !known.contains(event) {
+                    known.push(*event);
+                }
+            }
+        }
+        members
+    }
+
     pub fn is_off_cpu(&self) -> bool {
         self.samplers().any(|layout| layout.off_cpu.is_some())
     }

@@ -130,10 +130,11 @@ impl Table {
             .chain(&mut self.whole)
     }
 
-    /// Gives both tables the columns that either has, matched by name, and the ratios that both
-    /// have alike. Any other would mix the events of both with those of one.
+    /// Gives both tables the columns that either has, matched by name, and their ratios.
+    /// A ratio goes if the other table has some of its columns but works it out otherwise or not at all,
+    /// since it would mix the events of both with those of one.
     pub fn align_with(&mut self, other: &mut Table) {
-        let is_blank = self.events.is_empty();
+        let own_width = self.events.len();
         let place_of = |event: &Event| {
             self.events.iter().position(|known| known.name == event.name).unwrap_or_else(|| {
                 self.events.push(event.clone());
@@ -143,12 +144,15 @@ impl Table {
         let places: Vec<_> = other.events.iter().map(place_of).collect();
         let others =
             other.ratios.iter().filter_map(|ratio| ratio.moved(|event| places.get(event).copied()));
-        let others: Vec<_> = others.collect();
-        if is_blank {
-            self.ratios = others;
-        } else if !other.events.is_empty() {
-            self.ratios.retain(|ratio| others.contains(ratio));
-        }
+        let mut others: Vec<_> = others.collect();
+        self.ratios.retain(|ratio| {
+            others.contains(ratio) || !ratio.columns().any(|it| places.contains(&it))
+        });
+        others.retain(|ratio| {
+            ratio.columns().all(|column| column >= own_width)
+                && self.ratios.iter().all(|own| own.name != ratio.name)
+        });
+        self.ratios.extend(others);
         let width = self.events.len();
         self.all_counts().for_each(|counts| counts.values.resize(width, 0));
         for counts in other.all_counts() {

@@ -131,6 +131,15 @@ bitflags! {
     }
 }
 
+impl AttrFlags {
+    /// Those that leave out a level of privilege, guests or their host.
+    pub const EXCLUSIONS: Self = Self::EXCLUDE_USER
+        .union(Self::EXCLUDE_KERNEL)
+        .union(Self::EXCLUDE_HV)
+        .union(Self::EXCLUDE_HOST)
+        .union(Self::EXCLUDE_GUEST);
+}
+
 impl BranchFilter {
     pub const PRIVILEGES: Self = Self::USER.union(Self::KERNEL).union(Self::HV);
 

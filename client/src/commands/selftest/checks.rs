@@ -104,7 +104,7 @@ pub const CHECKS: [Check; 14] = [
         expected: "80% of the samples on the loop's branch, or with IBS in the loop",
         work: Work::Spin,
         spec: |_, pmus| {
-            let event = if has(pmus, "ibs_op") { "cycles:pp" } else { "branches:upp" };
+            let event = if has(pmus, "ibs_op") { "cycles:pp" } else { "taken-branches:upp" };
             SessionSpec { frequency: Some(FREQUENCY), ..sampling(event) }
         },
         judge: samples_on_branch,

@@ -11,11 +11,6 @@ use crate::error::{Cause, Error};
 const SLOTS: &str = "slots";
 const AUX: &str = "mem-loads-aux";
 const EVENT_AND_UMASK: u64 = 0xffff;
-const EXCLUSIONS: A = A::EXCLUDE_USER
-    .union(A::EXCLUDE_KERNEL)
-    .union(A::EXCLUDE_HV)
-    .union(A::EXCLUDE_HOST)
-    .union(A::EXCLUDE_GUEST);
 
 fn is_alias(attr: &Attr, pmu: &Pmu, alias: &str, host: &Host) -> bool {
     alias_attr(pmu, alias, host).is_some_and(|it| {
@@ -31,7 +26,7 @@ fn is_somewhere(event: &Event, host: &Host, test: impl Fn(&Attr, &Pmu) -> bool) 
 }
 
 impl Member {
-    fn need(&self, host: &Host) -> Option<Need> {
+    pub(super) fn need(&self, host: &Host) -> Option<Need> {
         Some(Need::of(&self.attr, host.pmu(self.pmu.as_deref()?)?, host.processor))
     }
 }
@@ -91,7 +86,7 @@ impl Planner<'_> {
         let host = self.context.host;
         let attr = alias_attr(host.pmu(member.pmu.as_deref()?)?, alias, host)?;
         let attr =
-            self.with_common_settings(Attr { flags: member.attr.flags & EXCLUSIONS, ..attr });
+            self.with_common_settings(Attr { flags: member.attr.flags & A::EXCLUSIONS, ..attr });
         Some(Member::new(attr, role, alias, member.pmu.clone()))
     }
 

@@ -35,7 +35,7 @@ use cgperf_kernel::{CpuList, Host, ThisKernel, Trials};
 use cgperf_proto::{Attach, Cost, FilterPlace, ImpliedField, SessionSpec};
 use cgperf_record::{Attr, BranchCounters, BranchFilter, Rate, SampleFields};
 
-pub use counters::{Demand, PmuUser, fits_beside};
+pub use counters::{Demand, PmuScheduler, PmuUser};
 pub use filter::check_recorded_fields;
 pub use memory::memory_events;
 pub use refusals::explain_refusal;
@@ -97,7 +97,6 @@ impl TargetKind {
 pub struct Load {
     pub cgroup_sessions: usize,
     pub locked_bytes: u64,
-    /// Those that would not give way.
     pub pmu_users: Vec<PmuUser>,
 }
 
@@ -252,7 +251,7 @@ pub fn plan(spec: &SessionSpec, context: &PlanContext<'_>) -> Result<Plan, Error
     let cost = planner.cost(attach)?;
     check_privileges(context.host)?;
 
-    let demands = planner.demands(&planner.groups, attach);
+    let demands = planner.demands(attach, cost.ring_bytes)?;
     let gives_way = planner.gives_way() && !demands.is_empty();
     let Planner { schema, groups, implied, not_supported, notes, .. } = planner;
     Ok(Plan {
@@ -298,8 +297,7 @@ impl Group {
 
     /// As [`EventLayout::stops_with`].
     fn stops_with(&self, member: &Member, host: &Host) -> Vec<usize> {
-        let samples = self.members.iter().any(|member| member.role.sampled_event().is_some());
-        if samples && host.kernel_is_at_least(6, 16) {
+        if host.kernel_is_at_least(6, 16) {
             return self.members.iter().filter_map(|member| member.role.event()).collect();
         }
         // A clock goes on counting, and the group's next read has that time.
@@ -421,7 +419,7 @@ impl Planner<'_> {
         let attach = self.attach(filter.is_some())?;
         let filter_in = self.place_filter(filter, attach)?;
         self.identify_layouts();
-        self.check_counters(attach)?;
+        self.check_group_sizes()?;
         self.try_groups(attach)?;
         let host = self.context.host;
         self.schema.layouts =

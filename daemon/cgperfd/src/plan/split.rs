@@ -3,9 +3,9 @@
 //! Each part of a `:S` group samples on a copy of the leader, whose column tells how much of a row
 //! that part saw. Ratios are scaled by it.
 
-use cgperf_kernel::Need;
 use cgperf_kernel::event::{self, Event};
-use cgperf_record::BranchFilter;
+use cgperf_kernel::fit_together;
+use cgperf_record::{Attr, AttrFlags, BranchFilter};
 
 use super::Planner;
 use crate::error::Error;
@@ -35,8 +35,9 @@ impl Planner<'_> {
                 .iter()
                 .flat_map(|event| &event.placements)
                 .filter(|at| at.pmu.as_ref() == Some(&pmu.name));
-            let needs = placed.map(|at| Need::of(&at.attr, pmu, host.processor));
-            host.capacities.get(&pmu.name).is_none_or(|capacity| capacity.fits(needs))
+            // Their precision is chosen later.
+            let attrs: Vec<_> = placed.map(|at| Attr { precision: 0, ..at.attr.clone() }).collect();
+            fit_together(&attrs.iter().collect::<Vec<_>>(), pmu, host, self.context.trials)
         })
     }
 
@@ -45,7 +46,9 @@ impl Planner<'_> {
         let counts_branches = |event: &Event| {
             event.settings.branches.is_some_and(|it| it.contains(BranchFilter::COUNTERS))
         };
+        let mut placements = group.members.iter().flat_map(|event| &event.placements);
         let is_indivisible = !self.spec.counting && !group.leader_reads
+            || placements.any(|at| at.attr.flags.contains(AttrFlags::PINNED))
             || group.members.iter().any(counts_branches)
             || self.spec.branch_filter.iter().any(|kinds| kinds.to_lowercase().contains("counter"));
         if is_indivisible || self.fit_together(&group.members) {

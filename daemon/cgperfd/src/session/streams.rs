@@ -126,9 +126,10 @@ fn replay(
     subscriber: &mut Subscriber,
 ) -> io::Result<()> {
     let mut reads = GroupReads::new();
-    for layout in original.samplers().filter(|layout| layout.reads_group()) {
-        let ids = layout.reads.iter().flatten().map(|&event| Some(header::id_of(event)));
-        reads.extend(layout.event.map(|event| (event, ids.collect())));
+    for (event, members) in original.members_read().into_iter().enumerate() {
+        if !members.is_empty() {
+            reads.insert(event, members.into_iter().map(header::id_of).map(Some).collect());
+        }
     }
     let schema = Arc::new(Schema {
         symbols_only: original.symbols_only,

@@ -37,9 +37,14 @@ pub fn load(sessions: &[Arc<Session>]) -> Load {
         let published = session.published();
         load.cgroup_sessions +=
             usize::from(published.is_running() && published.session.attach() == Attach::Cgroup);
-        if published.footprint.is_some() && !published.gives_way && !published.demands.is_empty() {
-            load.pmu_users
-                .push(PmuUser { name: session.name.clone(), demands: published.demands.clone() });
+        let holds_events = published.footprint.is_some();
+        let wants_them_back = published.is_suspended && published.is_running();
+        if (holds_events || wants_them_back) && !published.demands.is_empty() {
+            load.pmu_users.push(PmuUser {
+                name: session.name.clone(),
+                demands: published.demands.clone(),
+                gives_way: published.gives_way,
+            });
         }
     }
     load

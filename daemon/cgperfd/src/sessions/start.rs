@@ -171,7 +171,11 @@ impl Sessions {
             giving_way::review(
                 self,
                 &mut capture,
-                Some(PmuUser { name: name.clone(), demands: plan.demands.clone() }),
+                Some(PmuUser {
+                    name: name.clone(),
+                    demands: plan.demands.clone(),
+                    gives_way: false,
+                }),
             );
         }
         let start = Start {

@@ -40,6 +40,8 @@ impl Upkeep {
             sessions.env.catalog.read_logs_soon();
             reopen::cover_new_cpus(sessions);
             reopen::cover_wider_cpusets(sessions);
+        }
+        if sessions.all().iter().any(|session| session.published().is_suspended) {
             giving_way::review(sessions, &mut sessions.capture.lock(), None);
         }
         self.rates.enforce(sessions);

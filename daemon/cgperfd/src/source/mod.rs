@@ -245,7 +245,7 @@ impl Source {
 
     fn close(&self, mut owner: Owner) {
         owner.disable();
-        owner.read(&self.event_set, self.schema.counting, &mut self.owners.lock().totals);
+        owner.read(&self.event_set, &self.schema, &mut self.owners.lock().totals);
         // A clone that was being made just now may write until its parent is closed.
         owner.groups.clear();
         self.readers.iter().for_each(|reader| reader.lock().disown(&owner.layouts));
@@ -255,7 +255,7 @@ impl Source {
     pub fn totals(&self) -> Totals {
         let Owners { open, totals, .. } = &mut *self.owners.lock();
         for owner in open.values_mut() {
-            owner.read(&self.event_set, self.schema.counting, totals);
+            owner.read(&self.event_set, &self.schema, totals);
             owner.enable_evicted();
         }
         if let Some(rejected) = self.filter.as_ref().and_then(KernelFilter::rejected) {

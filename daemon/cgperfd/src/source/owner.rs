@@ -4,6 +4,7 @@ use std::time::Instant;
 
 use cgperf_kernel::PerfEvent;
 use cgperf_kernel::cgroup::CgroupPath;
+use cgperf_pipeline::Schema;
 use cgperf_record::{CpuId, EventId};
 use hashbrown::{HashMap, HashSet};
 
@@ -131,7 +132,8 @@ impl Owner {
     }
 
     /// Adds what has been counted since the last call.
-    pub fn read(&mut self, event_set: &EventSet, scale: bool, totals: &mut Totals) {
+    pub fn read(&mut self, event_set: &EventSet, schema: &Schema, totals: &mut Totals) {
+        let scale = schema.counting;
         let (mut buffer, mut rises) =
             ([0; MAX_READ_BYTES], vec![EventTotal::default(); totals.events.len()]);
         let is_host_wide = !self.is_thread && self.cgroup.is_none();
@@ -184,7 +186,10 @@ impl Owner {
                 // On each CPU or core type, a thread's event is enabled for its time on all of them.
                 if self.is_thread && group.has_hardware() {
                     sum.count += count;
-                    sum.enabled_ns = sum.enabled_ns.max(enabled);
+                    // Its time on a core type that lacks the event is no time to make up for.
+                    let is_partial = schema.events[event].is_partial;
+                    sum.enabled_ns =
+                        if is_partial { sum.running_ns } else { sum.enabled_ns.max(enabled) };
                 } else {
                     sum.count += if scale { scaled(count, enabled, running) } else { count };
                     sum.enabled_ns += enabled;

@@ -9,7 +9,7 @@ use cgperf_proto::{Attach, SessionSpec};
 use cgperf_record::Tid;
 use cgperf_tests::words;
 use cgperfd::config::{Config, ConfigFile};
-use cgperfd::plan::{Member, Plan, PlanContext, PmuUser, Target, fits_beside, plan, with_preset};
+use cgperfd::plan::{Member, Plan, PlanContext, PmuScheduler, PmuUser, Target, plan, with_preset};
 use clap::Parser;
 use perfctl::arguments::{Arguments, Command};
 
@@ -152,8 +152,9 @@ impl<'a> Bench<'a> {
         let leaders = self.open(&plan);
         let all_run = |kernel: &Kernel<'_>| leaders.iter().all(|leader| kernel.gets_a_turn(leader));
 
-        let user = PmuUser { name: line.into(), demands: plan.demands.clone() };
-        let displaces_counters = !fits_beside(&self.counters.demands, &[user], &self.host);
+        let user = PmuUser { name: line.into(), demands: plan.demands.clone(), gives_way: false };
+        let scheduler = PmuScheduler { host: &self.host, trials: &self.kernel };
+        let displaces_counters = !scheduler.fits_beside(&self.counters.demands, &[user]);
         let is_counters_own = plan.event_set == self.counters.event_set;
         let runs_beside =
             is_counters_own || all_run(&self.kernel.with_running(&self.open(&self.counters)));

@@ -104,6 +104,7 @@ impl Intel {
             "mem-stores" if is_big_and_new => 0x1,
             "mem-loads" if self.design == Gracemont => 0x3,
             "mem-loads-aux" => 0xf,
+            "cache" if self.design == IceLake => 0xf,
             _ => general,
         };
         match (precision, self.design) {

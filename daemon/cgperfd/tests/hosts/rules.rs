@@ -235,8 +235,11 @@ fn a_session_that_holds_counters_is_neither_starved_nor_doubled() {
     let model = models::named("Zen 4");
     let bench = Bench::new(Kernel::boot(&model, NEWEST));
     let beside = |first: &str, second: &str| {
-        let pmu_users =
-            vec![PmuUser { name: "first".into(), demands: bench.run(first).unwrap().plan.demands }];
+        let pmu_users = vec![PmuUser {
+            name: "first".into(),
+            demands: bench.run(first).unwrap().plan.demands,
+            gives_way: false,
+        }];
         let spec = spec_of(second).unwrap();
         plan(
             &spec,
@@ -252,6 +255,8 @@ fn a_session_that_holds_counters_is_neither_starved_nor_doubled() {
         Attach::Cgroup
     );
     assert_eq!(beside(four, stat).unwrap(), Attach::Cgroup);
+    let pinned = "stat /db -e '{cycles,instructions,branches}:D'";
+    assert_mentions(&beside(pinned, four).unwrap_err().message, &["beside those of `first`"]);
     assert_mentions(&beside(stat, four).unwrap_err().message, &["beside those of `first`"]);
 }
 
@@ -270,10 +275,47 @@ fn a_threads_own_group_is_not_left_behind_those_of_a_cpu() {
     let attach_beside = |other: &str| {
         let demands =
             bench.run(&format!("stat {other} -e cycles,instructions")).unwrap().plan.demands;
-        let load =
-            Load { pmu_users: vec![PmuUser { name: "other".into(), demands }], ..Load::default() };
+        let load = Load {
+            pmu_users: vec![PmuUser { name: "other".into(), demands, gives_way: false }],
+            ..Load::default()
+        };
         let spec = spec_of(&format!("record /db {four}")).unwrap();
         plan(&spec, &PlanContext { load, ..bench.context(&spec) }).unwrap().attach
     };
     assert_eq!(["/db", "/api"].map(attach_beside), [Attach::Cgroup, Attach::Tasks]);
+}
+
+#[test]
+fn events_that_can_use_only_some_counters_take_turns_for_those() {
+    let five = "L1-dcache-loads,L1-dcache-load-misses,LLC-loads,LLC-load-misses,dTLB-load-misses";
+    let stat = run_on("Ice Lake-SP", NEWEST, &format!("stat /system.slice -e {five}")).unwrap();
+    assert_eq!(stat.attach, Attach::Cgroup);
+    let group = record("Ice Lake-SP", NEWEST, &format!("-e '{{cycles,{five}}}:S'")).unwrap();
+    assert_eq!(group.event_set.groups.len(), 2);
+}
+
+#[test]
+fn two_declared_sessions_that_count_do_not_both_pin_their_counters() {
+    let model = models::named("Zen 4");
+    let bench = Bench::new(Kernel::boot(&model, NEWEST));
+    let demands = Bench::declared(&bench.kernel, &bench.host, &bench.config, "counters").demands;
+    let pmu_users = vec![PmuUser { name: "counters".into(), demands, gives_way: true }];
+    let spec =
+        spec_of("stat /system.slice -e branches,branch-misses,cache-references,cache-misses")
+            .unwrap();
+    let attach = |declared| {
+        let load = Load { pmu_users: pmu_users.clone(), ..Load::default() };
+        plan(&spec, &PlanContext { load, declared, ..bench.context(&spec) }).unwrap().attach
+    };
+    assert_eq!([true, false].map(attach), [Attach::Cgroup, Attach::Shared]);
+}
+
+#[test]
+fn a_group_has_the_same_members_in_a_recording_on_each_core_type() {
+    let plan =
+        record("Alder Lake", NEWEST, "-e '{cycles,L1-dcache-load-misses,instructions}:S'").unwrap();
+    let lengths: Vec<_> =
+        plan.schema.samplers().map(|it| it.reads.iter().flatten().count()).collect();
+    assert_eq!(lengths, [2, 3]);
+    assert_eq!(plan.schema.members_read()[0], [0, 2, 1]);
 }

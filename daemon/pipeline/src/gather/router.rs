@@ -176,7 +176,8 @@ impl Router {
             Record::Throttle { stream, time } => {
                 // An idle CPU has no tick to reset the kernel's count of interrupts, so in the end any
                 // timer is throttled there. Nothing is missed by that, nor by a reader's pause.
-                let is_idle = Software::is_clock(&writer.attr)
+                // Since Linux 6.16 the record is in the name of the group's leader.
+                let is_idle = (Software::is_clock(&writer.attr) || writer.event.is_none())
                     && trailer.task.is_some_and(|(_, tid)| tid == Tid(0));
                 if !is_idle && (writer.event.is_some() || !writer.stops_with.is_empty()) {
                     self.end_throttles(stream, time, ring);

@@ -49,6 +49,8 @@ pub struct Spool {
     /// `None` for the running kernel.
     pub kernel: Option<Vec<KernelMap>>,
     header: Arc<Header>,
+    /// A reader takes an event's samples to have the same members, whatever their core type.
+    members_read: Vec<Vec<usize>>,
     files: Files,
     disk: Arc<Disk>,
     cap: u64,
@@ -78,6 +80,7 @@ impl Spool {
             trouble: None,
             kernel: None,
             header: Arc::new(header_for(schema)),
+            members_read: schema.members_read(),
             files: Files { lookup, kept },
             disk: disk.clone(),
             cap,
@@ -212,14 +215,9 @@ impl Sink for Spool {
         self.announcer.announce(named, self.stamp(task), resolver, &self.files, &mut self.buffer);
         let rise =
             |event| named.counters.iter().find(|it| it.event == event).map_or(0, |it| it.value);
-        let rises: Vec<_> =
-            named.layout.reads.iter().flatten().map(|&event| (id_of(event), rise(event))).collect();
-        match self.buffer.sample(
-            named.raw,
-            &named.layout.kept_attr(),
-            id_of(named.event),
-            rises.into_iter(),
-        ) {
+        let members = self.members_read.get(named.event).map_or(&[][..], Vec::as_slice);
+        let rises = members.iter().map(|&event| (id_of(event), rise(event)));
+        match self.buffer.sample(named.raw, &named.layout.kept_attr(), id_of(named.event), rises) {
             true => self.buffered_samples += 1,
             false => self.dropped += 1,
         }
