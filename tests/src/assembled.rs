@@ -50,7 +50,11 @@ pub fn branch_recording(branch_filter: u64, ip: u64, branches: &[(u64, u64)]) ->
         .into_iter()
         .chain(entries)
         .collect();
-    Some([preamble(&attr)?, record(9, 2, &bytes(&sample)).repeat(100)].concat())
+    // The feature that names the architecture: its number, and a padded string with its length.
+    let name = format!("{:\0<12}", std::env::consts::ARCH);
+    let feature = [&bytes(&[6]), &12_u32.to_le_bytes()[..], name.as_bytes()].concat();
+    let samples = record(9, 2, &bytes(&sample)).repeat(100);
+    Some([preamble(&attr)?, record(80, 0, &feature), samples].concat())
 }
 
 /// Samples of `{cpu-clock,page-faults}:S` by one tid, each with these two running totals.
