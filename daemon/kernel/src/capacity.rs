@@ -80,7 +80,7 @@ impl Capacity {
     /// `None` where nothing can be counted. The groups that it tries are not pinned, so they take
     /// no one's place for more than a turn.
     pub fn measure(pmu: &Pmu, host: &Host, trials: &dyn Trials) -> Option<Self> {
-        let cpu = host.cpu_for_trials(pmu.cpus.as_ref().unwrap_or(&host.cpus))?;
+        let cpu = host.cpu_for_trials_of(pmu)?;
         let filler = FILLERS.iter().find_map(|name| counter(name, pmu, host, trials))?;
         let mut group = vec![filler; MOST_COUNTERS];
         group[0].flags |= AttrFlags::DISABLED;
@@ -136,7 +136,7 @@ pub fn fit_together(events: &[&Attr], pmu: &Pmu, host: &Host, trials: &dyn Trial
     };
     let has_own_counter = |attr: &Attr| matches!(need(attr), Need::Slots | Need::PartOfSlots);
     let group: Vec<_> = events.iter().filter(|attr| !has_own_counter(attr)).map(bare).collect();
-    let cpu = host.cpu_for_trials(pmu.cpus.as_ref().unwrap_or(&host.cpus));
+    let cpu = host.cpu_for_trials_of(pmu);
     let Some(cpu) = cpu.filter(|_| group.len() > 1) else { return true };
     // One that does not open by itself either is not short of a counter.
     trials.refusal(&group, Scope::Host, cpu).is_none_or(|Refused { position, .. }| {

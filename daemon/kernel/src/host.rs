@@ -190,6 +190,10 @@ impl Host {
         cpus.intersection(&self.cpus).iter().min_by_key(|&cpu| self.isolated.contains(cpu))
     }
 
+    pub fn cpu_for_trials_of(&self, pmu: &Pmu) -> Option<CpuId> {
+        self.cpu_for_trials(pmu.cpus.as_ref().unwrap_or(&self.cpus))
+    }
+
     /// For behaviour that no trial can show. A vendor's kernel may have it sooner.
     pub fn kernel_is_at_least(&self, major: u32, minor: u32) -> bool {
         let mut numbers = self.kernel.split(['.', '-']).map(|part| part.parse().unwrap_or(0));

@@ -51,3 +51,8 @@ fn list_directory(path: impl AsRef<Path>) -> Vec<String> {
     names.sort();
     names
 }
+
+/// In decimal, or in hex after `0x`.
+fn parse_number(text: &str) -> Option<u64> {
+    text.strip_prefix("0x").map_or(text.parse(), |hex| u64::from_str_radix(hex, 16)).ok()
+}

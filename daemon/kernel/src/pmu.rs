@@ -69,8 +69,7 @@ impl Pmu {
 
     /// A capability that is a number, in decimal or hex.
     pub fn cap(&self, name: &str) -> Option<u64> {
-        let text = self.caps.get(name)?;
-        text.strip_prefix("0x").map_or(text.parse(), |hex| u64::from_str_radix(hex, 16)).ok()
+        crate::parse_number(self.caps.get(name)?)
     }
 
     pub fn branch_counters(&self) -> Option<BranchCounters> {

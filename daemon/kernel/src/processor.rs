@@ -32,10 +32,7 @@ fn field<'a>(cpuinfo: &'a str, key: &str) -> Option<&'a str> {
 impl Processor {
     /// That of the first CPU.
     pub fn from_cpuinfo(cpuinfo: &str) -> Self {
-        let number = |key| {
-            let text = field(cpuinfo, key)?;
-            text.strip_prefix("0x").map_or(text.parse(), |hex| u32::from_str_radix(hex, 16)).ok()
-        };
+        let number = |key| u32::try_from(crate::parse_number(field(cpuinfo, key)?)?).ok();
         let known = || {
             Some(match field(cpuinfo, "vendor_id") {
                 Some("GenuineIntel") => {

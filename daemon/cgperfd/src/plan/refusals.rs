@@ -73,7 +73,7 @@ impl Planner<'_> {
             else {
                 continue;
             };
-            let Some(cpu) = host.cpu_for_trials(pmu.cpus.as_ref().unwrap_or(&host.cpus)) else {
+            let Some(cpu) = host.cpu_for_trials_of(pmu) else {
                 continue;
             };
             if let Some(refused) = self.context.trials.refusal(&group.attrs_for_trial(), scope, cpu)

@@ -38,8 +38,7 @@ pub fn load(sessions: &[Arc<Session>]) -> Load {
         load.cgroup_sessions +=
             usize::from(published.is_running() && published.session.attach() == Attach::Cgroup);
         let holds_events = published.footprint.is_some();
-        let wants_them_back = published.is_suspended && published.is_running();
-        if (holds_events || wants_them_back) && !published.demands.is_empty() {
+        if (holds_events || published.is_suspended) && !published.demands.is_empty() {
             load.pmu_users.push(PmuUser {
                 name: session.name.clone(),
                 demands: published.demands.clone(),

@@ -84,6 +84,11 @@ impl OpenGroup {
         }
     }
 
+    /// Returns the nanoseconds since it was last seen.
+    fn mark_seen(&mut self) -> u64 {
+        std::mem::replace(&mut self.seen, Instant::now()).elapsed().as_nanos() as u64
+    }
+
     pub fn leader(&self) -> &PerfEvent {
         &self.events[0]
     }
@@ -143,9 +148,7 @@ impl Owner {
                 Ok(Some(read)) => read,
                 Ok(None) => {
                     // Its own clock has stopped too. Only a host-wide group is known to be wanted all the time.
-                    let missed = std::mem::replace(&mut open.seen, Instant::now())
-                        .elapsed()
-                        .as_nanos() as u64;
+                    let missed = open.mark_seen();
                     let missed = if is_host_wide { missed } else { 0 };
                     open.is_evicted = true;
                     for event in group.members.iter().filter_map(|member| member.role.event()) {
@@ -164,8 +167,7 @@ impl Owner {
             if !group.has_hardware() {
                 enabled = running;
             }
-            let since_seen =
-                std::mem::replace(&mut open.seen, Instant::now()).elapsed().as_nanos() as u64;
+            let since_seen = open.mark_seen();
             if std::mem::take(&mut open.is_evicted) && is_host_wide {
                 // The rest was before its eviction, and has been added already.
                 enabled = enabled.min(since_seen);

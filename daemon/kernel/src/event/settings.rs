@@ -38,10 +38,8 @@ impl Settings {
         let key = key.to_lowercase();
         let number = |range: std::ops::RangeInclusive<u64>| {
             let text = value.unwrap_or("1").to_lowercase();
-            let parsed =
-                text.strip_prefix("0x").map_or(text.parse(), |hex| u64::from_str_radix(hex, 16));
             let (min, max) = (range.start(), range.end());
-            (parsed.ok().filter(|number| range.contains(number)))
+            (crate::parse_number(&text).filter(|number| range.contains(number)))
                 .ok_or_else(|| format!("`{key}` is `{text}`; give it a number from {min} to {max}"))
         };
         let format = pmu.and_then(|pmu| pmu.formats.get(&key));

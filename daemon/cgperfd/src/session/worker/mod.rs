@@ -23,7 +23,6 @@ use tokio::sync::watch;
 use memory::Memory;
 pub use publish::set_counters;
 pub use reopening::Pause;
-use reopening::Suspension;
 use round::{Freshness, Schedule};
 pub use start::{Restored, Start, sum_limits};
 
@@ -82,7 +81,8 @@ pub struct Worker {
     env: Arc<Environment>,
     config: Arc<Config>,
     live: Live,
-    suspension: Option<Suspension>,
+    /// The events are closed for a long while. That is the last of the session's gaps, and has no windows.
+    is_suspended: bool,
     aggregator: Aggregator,
     sums: Arc<Sums>,
     sinks: Sinks,
@@ -254,7 +254,7 @@ impl Worker {
         self.describe();
         if let Some(windows) = &mut self.windows {
             self.env.catalog.read_logs();
-            if self.suspension.is_none() {
+            if !self.is_suspended {
                 windows.close_early(&self.sums, &self.accounts, Now::read());
             }
             windows.writer.wait_until_written(LAST_WRITE);

@@ -88,7 +88,7 @@ impl Worker {
             format!("History cannot be written: {why}. Make room in the state directory.")
         }));
         if self.is_running() {
-            notes.extend(self.suspension.as_ref().map(|it| it.note.clone()));
+            notes.extend(self.suspension_note());
             self.lengthen_open_gap();
         }
         self.status.notes = notes;
@@ -104,7 +104,7 @@ impl Worker {
 
     /// Call it after [`Self::describe`].
     pub(super) fn snapshot(&self) -> Snapshot {
-        let open = self.windows.as_ref().filter(|_| self.is_running() && self.suspension.is_none());
+        let open = self.windows.as_ref().filter(|_| self.is_running() && !self.is_suspended);
         Snapshot {
             sums: self.sums.clone(),
             status: self.status.clone(),
@@ -134,7 +134,7 @@ impl Worker {
             .concat(),
             demands: if self.is_running() { self.live.plan.demands.clone() } else { Vec::new() },
             gives_way: self.live.plan.gives_way,
-            is_suspended: self.is_running() && self.suspension.is_some(),
+            is_suspended: self.is_running() && self.is_suspended,
             services: self.windows.as_ref().map(|windows| windows.services.clone()),
             footprint: self.live.footprint(),
             slowdown: if self.is_running() { self.live.definition.slowdown } else { 1 },

@@ -39,11 +39,6 @@ impl Pause {
     }
 }
 
-/// The events are closed for a long while. That is the last of the session's gaps, and has no windows.
-pub struct Suspension {
-    pub note: String,
-}
-
 impl Worker {
     pub(super) fn pause(&mut self, reply: &Sender<Pause>) -> Result<(), Ending> {
         let since = UnixMs::now();
@@ -78,7 +73,7 @@ impl Worker {
         self.live.definition = definition;
         self.live.plan = plan;
         self.attach(attachment);
-        if self.suspension.is_some() {
+        if self.is_suspended {
             self.end_suspension();
         } else {
             self.note_gap(since, reason);
@@ -88,7 +83,7 @@ impl Worker {
     }
 
     pub(super) fn suspend(&mut self, reason: &str) {
-        if self.suspension.is_some() {
+        if self.is_suspended {
             return;
         }
         self.close_events();
@@ -99,22 +94,25 @@ impl Worker {
         }
         self.roll();
         self.note_gap(UnixMs::now(), reason);
-        self.suspension = Some(Suspension {
-            note: format!("It counts nothing for now, since {reason}. It comes back by itself."),
-        });
+        self.is_suspended = true;
         self.publish();
+    }
+
+    pub(super) fn suspension_note(&self) -> Option<String> {
+        let api::Gap { reason, .. } = self.status.gaps.last().filter(|_| self.is_suspended)?;
+        Some(format!("It counts nothing for now, since {reason}. It comes back by itself."))
     }
 
     /// Brings the end of a suspension's gap up to now.
     pub(super) fn lengthen_open_gap(&mut self) {
-        if let Some(gap) = self.status.gaps.last_mut().filter(|_| self.suspension.is_some()) {
+        if let Some(gap) = self.status.gaps.last_mut().filter(|_| self.is_suspended) {
             gap.end_unix_ns = UnixMs::now().nanoseconds();
         }
     }
 
     fn end_suspension(&mut self) {
         self.lengthen_open_gap();
-        self.suspension = None;
+        self.is_suspended = false;
         // Throttling in the gap belongs to no window.
         self.meter.read_all();
         self.meter.take();

@@ -75,7 +75,7 @@ impl Worker {
     }
 
     fn time_to_close(&self) -> Duration {
-        let windows = self.windows.as_ref().filter(|_| self.suspension.is_none());
+        let windows = self.windows.as_ref().filter(|_| !self.is_suspended);
         windows.map_or(Duration::MAX, |windows| windows.timer.time_to_close(Now::read()))
     }
 
@@ -152,7 +152,7 @@ impl Worker {
     }
 
     pub(super) fn round(&mut self, mut freshness: Freshness) {
-        if self.suspension.is_some() {
+        if self.is_suspended {
             self.schedule.last_round = Instant::now();
             return;
         }

@@ -157,7 +157,7 @@ impl Start {
             config: config.clone(),
             aggregator: Aggregator::new(resolver, Box::new(UnwindingThreads::new(&progress))),
             sinks,
-            suspension: None,
+            is_suspended: false,
             windows: self.spec.history.then(|| self.windows(env, &config.limits)).transpose()?,
             taps: Vec::new(),
             meter: StarvationMeter::new(&self.definition.target),
