@@ -60,9 +60,10 @@ discovery:
 
 history:
   max_age: 14d # of recorded time, so a wrong clock deletes nothing
+  # A third of it keeps each sample's time to 10 ms, and the rest sums of minutes, hours and days.
   max_size: 2 GiB
-  # Older windows last a minute instead of ten seconds.
-  coarsen_after: 1d
+  # Only sums are kept of what is older, even if there is room for its samples.
+  # coarsen_after: 1d
 
 # push:
 #   fleet:

@@ -18,7 +18,6 @@ presets:
     events: ['arm_spe/jitter=1,name=arm_spe/']
   off-cpu:
     events: [off-cpu]
-    call_graph: dwarf
   memory:
     events: [memory-accesses]
     data: true

@@ -5,12 +5,13 @@ use prost::Message;
 
 /// Messages whose JSON and YAML forms are just their fields.
 const PLAIN: &str = "SessionSpec Plan PlannedGroup PlannedEvent ImpliedField Cost Session Accounting \
-    StreamAccounting Starvation GetHostInfoResponse Capability KnownEvent KnownCgroup Gap StoredHistory";
+    StreamAccounting Starvation GetHostInfoResponse Capability KnownEvent KnownCgroup Gap StoredHistory \
+    Reach Build";
 
 /// Fields that are left out when unset.
 const OPTIONAL: [(&str, &str); 5] = [
     ("SessionSpec", ""),
-    ("Session", "reach cpu_model units"),
+    ("Session", "reach cpu_model units builds"),
     ("PlannedEvent", "sample_period sample_freq"),
     ("Cost", "threads fork_ns"),
     (

@@ -40,7 +40,7 @@ impl Code {
                 dso.clone(),
                 frame.offset,
                 Some(frame.function.into()),
-                cgperf_profile::FrameKind::of(dso, frame.kernel),
+                cgperf_profile::FrameKind::of(&dso.path, frame.kernel),
             )
             .with_source(source, frame.inlined)
         };

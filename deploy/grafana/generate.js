@@ -114,6 +114,8 @@ write("health", "the profiler's health", [], [
   chart("Samples", "ops", { "{{session}}": rate("session", "samples_total") }),
   chart("Losses", "ops", Object.fromEntries(["samples_lost", "source_lost", "pmu_throttled", "stream_dropped", "samples_folded", "history_dropped"]
     .map((name) => [`${name} {{session}}`, rate("session", `${name}_total`)]))),
+  chart("Samples that BPF missed", "ops", Object.fromEntries(["samples_skipped", "stacks_uncopied"]
+    .map((name) => [`${name} {{session}}`, rate("session", `${name}_total`)])), "Empty while there have been none."),
   chart("Declared sessions that are down", "short", { "{{session}}": `sum by (session) (1 - ${series("declared_session_up")})` }),
   chart("History on disk", "bytes", { "{{instance}}": series("history_bytes") }),
   chart("Push lag", "s", { "{{instance}} {{target}}": series("push_lag_seconds") }),

@@ -9,7 +9,8 @@ tests:
       - {series: 'cgperf_push_windows_total{instance="a", target="t", outcome="sent"}', values: 0+6x40}
       - {series: 'up{job="cgperf", instance="a"}', values: 1x9 0x30}
       - {series: 'cgperf_declared_session_up{instance="a", session="s"}', values: 1x9 0x30}
-      - {series: 'cgperf_source_lost_total{instance="a", session="s"}', values: 0+5x9 50+50x30}
+      - {series: 'cgperf_source_lost_total{instance="a", session="s"}', values: 0+6x40}
+      - {series: 'cgperf_samples_skipped_total{instance="a", session="s"}', values: _x10 6+6x30}
       - {series: 'cgperf_history_dropped_total{instance="a", session="s"}', values: 0x9 10+10x30}
       - {series: 'cgperf_push_lag_seconds{instance="a", target="t"}', values: 0x9 60+60x30}
       - {series: 'cgperf_push_windows_total{instance="a", target="t", outcome="expired"}', values: 0x9 6+6x30}

@@ -15,7 +15,8 @@ groups:
           summary: The session {{ $labels.session }} on {{ $labels.instance }} is not running; the log says why.
       - alert: CgperfLosingSamples
         expr: >-
-          (rate(cgperf_samples_lost_total[5m]) + rate(cgperf_source_lost_total[5m]))
+          (rate(cgperf_samples_lost_total[5m]) + rate(cgperf_source_lost_total[5m])
+          + (rate(cgperf_samples_skipped_total[5m]) or 0 * rate(cgperf_samples_lost_total[5m])))
           > 0.01 * sum without (cgroup) (rate(cgperf_samples_total[5m]))
         for: 10m
         labels: {severity: warning}

@@ -4,11 +4,13 @@
 mod assembled;
 mod container;
 mod faults;
+pub mod languages;
 mod needs;
 mod rig;
 pub mod runtimes;
 mod scratch;
 mod setting;
+mod spike;
 mod workload;
 
 use std::path::PathBuf;
@@ -24,6 +26,7 @@ pub use needs::{captures, client, has_hardware, has_root, kernel_is_at_least, sk
 pub use rig::{Memory, Rig, sum_where};
 pub use scratch::{Pod, Scratch};
 pub use setting::Setting;
+pub use spike::Spike;
 pub use workload::Workload;
 
 /// One of our programs. In a VM they all lie beside the test.

@@ -58,7 +58,7 @@ pub const RUNTIMES: [Runtime; 8] = [
         name: "Node",
         tool: "node",
         build: "cp $W/runtimes/busy.js .",
-        run: "node --perf-basic-prof busy.js",
+        run: "node busy.js",
         shows: "fibonacci",
     },
     Runtime {

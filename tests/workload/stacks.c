@@ -231,6 +231,41 @@ static void map_much_code(void)
 	}
 }
 
+OWN_FRAME static void on_roof(volatile char *memory)
+{
+	for (long page = 0; page < 10; page++)
+		memory[page * PAGE] = 1;
+}
+
+/* Each frame takes 256 bytes. At the top it pauses, makes 10 faults, and pauses again. */
+OWN_FRAME static void storey(long left)
+{
+	volatile char frame[232];
+
+	frame[0] = 0;
+	if (left > 1) {
+		storey(left - 1);
+	} else {
+		pause_here();
+		on_roof(mmap(NULL, 10 * PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+		pause_here();
+	}
+	sink += frame[0];
+}
+
+static void *tower(void *unused)
+{
+	storey(1000);
+	return unused;
+}
+
+static void tower_in_thread(void)
+{
+	pthread_t thread;
+
+	CHECK(pthread_create(&thread, NULL, tower, NULL) == 0 && pthread_join(thread, NULL) == 0);
+}
+
 int main(int count, char **steps)
 {
 	setlinebuf(stdout);
@@ -241,6 +276,8 @@ int main(int count, char **steps)
 		else if (IS("pause")) pause_here();
 		else if (IS("compute")) recurse(10, atol(text));
 		else if (IS("deep")) recurse(1000, atol(text));
+		else if (IS("tower")) tower(NULL);
+		else if (IS("tower-in-thread")) tower_in_thread();
 		else if (IS("signal")) interrupted();
 		else if (IS("sleeps")) long_sleep(), short_sleep();
 		else if (IS("load")) load(text);

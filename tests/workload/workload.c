@@ -3,6 +3,7 @@
 #define _GNU_SOURCE
 #include <errno.h>
 #include <fcntl.h>
+#include <linux/bpf.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <pthread.h>
@@ -13,6 +14,7 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
@@ -305,6 +307,7 @@ int main(int count, char **steps)
 		else if (IS("print-ten")) printf("%lu\n", (uintptr_t)ten);
 		else if (IS("close")) close(number);
 		else if (IS("sleep")) sleep(number);
+		else if (IS("time-bpf")) CHECK(syscall(SYS_bpf, BPF_ENABLE_STATS, &(int){BPF_STATS_RUN_TIME}, sizeof(int)) >= 0);
 		else if (IS("forbid")) forbid(number);
 		else if (IS("exec")) CHECK(execvp(steps[index + 1], steps + index + 1) == 0);
 		else if (IS("exit")) return number;

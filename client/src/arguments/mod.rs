@@ -44,6 +44,8 @@ Examples:
   perfctl report db --by dso,function
   perfctl report / --by service_name --since 03:10 --until 03:15
   perfctl report counters:unit=db.service --by time --since 'yesterday 09:00'
+  perfctl report unit=db.service --by time --step 100ms --since 03:12 --until 03:13
+  perfctl report unit=db.service --by line --since 03:12:07.2 --until 03:12:07.6
   perfctl report namespace=prod --since 1h -o prod.html
   perfctl report db -o db.svg --weight-by cache-misses
   perfctl report db --format bolt --dso server -o server.preagg";
@@ -67,8 +69,11 @@ pub struct Diff {
     #[arg(value_name = "A[@RANGE]", value_parser = subject::subject_in_range)]
     pub before: QueryRequest,
     /// Likewise. A range alone is another range of A
-    #[arg(value_name = "B[@RANGE]", value_parser = subject::subject_in_range)]
-    pub after: QueryRequest,
+    #[arg(value_name = "B[@RANGE]", value_parser = subject::subject_in_range, required_unless_present = "by_build")]
+    pub after: Option<QueryRequest>,
+    /// Compare the last two builds of A's program that ran
+    #[arg(long, conflicts_with = "after")]
+    by_build: bool,
     #[command(flatten)]
     pub grouping: Grouping,
     /// table or svg [default: from the name given to -o, or else table]
@@ -84,10 +89,10 @@ pub struct Subject {
     /// A session; a cgroup's path or labels, in the always-on session; or NAME:TARGET
     #[arg(value_name = "NAME|TARGET", required_unless_present_any = ["pid", "tid", "cgroup_of"])]
     subject: Option<String>,
-    /// Only this process. The history has no pids
+    /// Only this process
     #[arg(short, long)]
     pid: Option<u32>,
-    /// Only this thread
+    /// Only this thread. The history has no tids
     #[arg(short, long)]
     tid: Option<u32>,
     /// The whole cgroup that this process is in
@@ -189,19 +194,25 @@ pub enum Command {
     Report {
         #[command(flatten)]
         subject: Subject,
-        /// Read the history from this time: 10m, 03:12, '2026-01-31 03:12' or RFC 3339
+        /// Read the history from this time: 10m, 03:12, 03:12:07.25, '2026-01-31 03:12' or RFC 3339
         #[arg(long, value_parser = subject::moment, allow_hyphen_values = true, value_name = "TIME")]
         since: Option<u64>,
         /// Up to this time
         #[arg(long, value_parser = subject::moment, allow_hyphen_values = true, value_name = "TIME")]
         until: Option<u64>,
+        /// How long a row of --by time lasts: 100ms, 1m or any other multiple of 10ms [default: 10s]
+        #[arg(long, value_parser = cgperf_proto::text::duration::parse, value_name = "TIME")]
+        step: Option<std::time::Duration>,
+        /// In the history, show the calls that were inlined at each leaf, as --by line does
+        #[arg(long)]
+        inline: bool,
         #[command(flatten)]
         report: ReportOptions,
     },
-    /// Compare two sessions, ranges of time or sets of labels, each as shares of its own total
+    /// Compare two sessions, ranges of time, sets of labels or builds, by shares and by rates
     #[command(after_help = "Examples:\n  perfctl diff before after\n  perfctl diff \
                             unit=db.service@2h..1h @1h -o change.svg\n  perfctl diff \
-                            pod=shop/web-1 pod=shop/web-2")]
+                            pod=shop/web-1 pod=shop/web-2\n  perfctl diff unit=db.service --by-build")]
     Diff(Diff),
     /// Make an authority, and certificates for hosts and users
     #[command(after_help = "Example:\n  perfctl certs pki --host web1.example.org --host \

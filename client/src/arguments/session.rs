@@ -60,6 +60,9 @@ pub struct SessionOptions {
     /// Read no source lines or inlined calls, which take much memory
     #[arg(long, alias = "no-inline")]
     symbols_only: bool,
+    /// Keep the frames of Python's, the JVM's and Node's own machinery
+    #[arg(long)]
+    runtime_frames: bool,
     /// The same as --call-graph auto
     #[arg(short = 'g', conflicts_with = "call_graph")]
     stacks: bool,
@@ -154,6 +157,7 @@ impl SessionOptions {
             period: self.period,
             unwind_bytes: self.call_graph.and_then(|(_, bytes)| bytes),
             symbols_only: self.symbols_only,
+            runtime_frames: self.runtime_frames,
             call_graph: self
                 .call_graph
                 .map(|(kind, _)| kind)

@@ -49,7 +49,9 @@ fn moment_at(typed: &str, now: &ZonedDateTime) -> Option<Timestamp> {
     };
     match (text.parse::<f64>(), duration::parse(ago)) {
         _ if text == "now" => Some(now.timestamp()),
-        (Ok(seconds @ 1e9..1e10), _) => Timestamp::from_millisecond((seconds * 1000.0) as i64).ok(),
+        (Ok(seconds @ 1e9..1e10), _) => {
+            Timestamp::from_millisecond((seconds * 1000.0).round() as i64).ok()
+        }
         (Ok(milliseconds @ 1e12..1e13), _) => Timestamp::from_millisecond(milliseconds as i64).ok(),
         (Ok(_), _) => None,
         (_, Ok(ago)) => now.timestamp().checked_sub(ago).ok(),
@@ -110,6 +112,10 @@ mod tests {
                 "10m| -10M|now-10m|10 min ago|11:50|2026-03-10 \
                  11:50|2026-03-10t10:50:00z|2026-03-10 10:50 UTC|1773139800|1773139800000",
                 "2026-03-10T10:50:00Z",
+            ),
+            (
+                "11:50:07.251|1773139807.251|1773139807251|2026-03-10T10:50:07.251Z|592.749s",
+                "2026-03-10T10:50:07.251Z",
             ),
             ("13:00|Yesterday 13:00", "2026-03-09T12:00:00Z"),
             ("3:12|today 03:12", "2026-03-10T02:12:00Z"),

@@ -1,12 +1,15 @@
 //! Two reports, compared.
 
 use std::io::Write;
+use std::time::Duration;
 
 use cgperf_profile::export::{self, FlameOptions};
 use cgperf_profile::{Comparison, Detail, Key, files_that_differ};
 use cgperf_proto::QueryRequest;
 
+use super::builds::last_two_builds;
 use super::output::Output;
+use super::report::DRAWN_FRAMES;
 use crate::arguments::{Diff, Format};
 use crate::failure::Failure;
 use crate::fleet::{Fleet, note_on_unlike_cpus, notes_on_detail};
@@ -14,6 +17,12 @@ use crate::render::session::{accounting, footnotes};
 use crate::render::{self, changes, rows, tell};
 
 const TERMINAL_ROWS: usize = 30;
+
+/// A range alone is another range of the first side.
+fn completed(after: &QueryRequest, before: &QueryRequest) -> QueryRequest {
+    let named = if after.name.is_empty() && after.target.is_empty() { before } else { after };
+    QueryRequest { name: named.name.clone(), target: named.target.clone(), ..after.clone() }
+}
 
 pub async fn diff(fleet: &Fleet, options: &Diff, json: bool) -> Result<(), Failure> {
     let (format, grouping) =
@@ -26,19 +35,22 @@ pub async fn diff(fleet: &Fleet, options: &Diff, json: bool) -> Result<(), Failu
              FILE.svg",
         ));
     }
-    let (mut output, mut by, before) =
-        (Output::open(options.output.as_deref())?, grouping.by.clone(), &options.before);
+    let (mut output, mut by) = (Output::open(options.output.as_deref())?, grouping.by.clone());
     by.extend((format == Format::Svg).then(|| Key::STACK.to_string()));
-    let is_range_alone = options.after.name.is_empty() && options.after.target.is_empty();
-    let after = QueryRequest {
-        name: before.name.clone(),
-        target: before.target.clone(),
-        ..options.after.clone()
+    let (builds, [before, after]) = match &options.after {
+        Some(after) => (Vec::new(), [options.before.clone(), completed(after, &options.before)]),
+        None => {
+            let builds = last_two_builds(fleet, &options.before).await?;
+            let requests = builds.each_ref().map(|side| side.request.clone());
+            (builds.into(), requests)
+        }
     };
-    let after = if is_range_alone { &after } else { &options.after };
     let ask = async |files: &[String]| {
-        let [before, after] = [before, after]
-            .map(|side| QueryRequest { symbols_only_files: files.to_vec(), ..side.clone() });
+        let [before, after] = [&before, &after].map(|side| QueryRequest {
+            symbols_only_files: files.to_vec(),
+            drawn_frames: (format == Format::Svg).then_some(DRAWN_FRAMES),
+            ..side.clone()
+        });
         tokio::try_join!(fleet.query(&before, &by, false), fleet.query(&after, &by, false))
     };
     let mut sides = ask(&[]).await?;
@@ -47,15 +59,22 @@ pub async fn diff(fleet: &Fleet, options: &Diff, json: bool) -> Result<(), Failu
         sides = ask(&differing).await?;
     }
     let ((mut first, mut a), (mut second, mut b)) = sides;
+    for (side, session) in builds.iter().zip([&mut a, &mut b]) {
+        session.elapsed_ns = side.elapsed_ns(session.elapsed_ns);
+        session.notes.insert(0, side.note());
+        session.builds = vec![side.build.clone()];
+    }
     b.notes.extend(notes_on_detail([&first, &second], &differing));
     b.notes.extend(note_on_unlike_cpus([("A", &a), ("B", &b)]));
     let shared = (a.start_unix_ns + a.elapsed_ns)
         .min(b.start_unix_ns + b.elapsed_ns)
         .saturating_sub(a.start_unix_ns.max(b.start_unix_ns));
-    if shared > 0 && (&before.name, &before.target) == (&after.name, &after.target) {
+    if shared > 0
+        && builds.is_empty()
+        && (&before.name, &before.target) == (&after.name, &after.target)
+    {
         b.notes.push(format!(
-            "It shares about {} with A, whose samples then count on both sides. Windows of ten \
-             seconds are read whole.",
+            "It shares about {} with A, whose samples then count on both sides.",
             render::seconds(shared)
         ));
     }
@@ -82,6 +101,7 @@ pub async fn diff(fleet: &Fleet, options: &Diff, json: bool) -> Result<(), Failu
     let weight = grouping.weight(&first, rows::default_weight(&first).and(common))?;
     a.notes.extend(first.too_few_samples(weight));
     b.notes.extend(second.too_few_samples(weight));
+    let elapsed = [&a, &b].map(|session| Duration::from_nanos(session.elapsed_ns));
     let (is_terminal, mut out) = (output.is_terminal(), output.writer()?);
     let notes = [("A", &a), ("B", &b)].into_iter().flat_map(|(side, session)| {
         footnotes(session).into_iter().map(move |line| format!("{side}: {line}"))
@@ -114,13 +134,17 @@ pub async fn diff(fleet: &Fleet, options: &Diff, json: bool) -> Result<(), Failu
             false => notes.for_each(tell),
         }
     } else if json {
-        writeln!(out, "{}", changes::json(&Comparison::of([first, second], weight), [&a, &b]))?;
+        writeln!(
+            out,
+            "{}",
+            changes::json(&Comparison::of([first, second], weight, elapsed), [&a, &b])
+        )?;
     } else {
         let limit = grouping.limit.unwrap_or(if is_terminal { TERMINAL_ROWS } else { usize::MAX });
-        let comparison = Comparison::of([first, second], weight);
-        let lines =
-            changes::grid(&comparison, limit).lines(is_terminal && render::stdout_takes_colour());
-        let summary = [String::new(), changes::summary(&comparison, weight, [&a, &b])];
+        let comparison = Comparison::of([first, second], weight, elapsed);
+        let lines = changes::grid(&comparison, weight, limit)
+            .lines(is_terminal && render::stdout_takes_colour());
+        let summary = [String::new(), changes::summary(&comparison, weight)];
         lines
             .into_iter()
             .chain(summary)

@@ -1,5 +1,6 @@
 //! One function for each command.
 
+mod builds;
 mod certs;
 mod diff;
 mod import;
@@ -130,10 +131,12 @@ async fn with_fleet(fleet: &Fleet, command: Command, json: bool) -> Result<(), F
         Command::Record { target, session, report } => {
             record::record(fleet, &session.name, session.spec(&target), &report, json).await?
         }
-        Command::Report { subject, since, until, report } => {
+        Command::Report { subject, since, until, step, inline, report } => {
             let subject = api::QueryRequest {
                 since_unix_ns: since,
                 until_unix_ns: until,
+                step_ns: step.map(|step| step.as_nanos().try_into().unwrap_or(u64::MAX)),
+                lines: inline,
                 ..subject.request()
             };
             report::Report::prepare(&report, json)?.write(fleet, &subject).await.map(drop)?

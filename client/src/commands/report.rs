@@ -16,6 +16,8 @@ use crate::render::session::{accounting, footnotes};
 use crate::render::{self, rows, tell};
 
 const TERMINAL_ROWS: usize = 40;
+/// More than an SVG has room for.
+pub const DRAWN_FRAMES: u32 = 1 << 15;
 
 pub struct Report<'a> {
     pub format: Format,
@@ -76,9 +78,14 @@ impl<'a> Report<'a> {
             by.extend(by.is_empty().then(|| Key::COMM.to_string()));
             by.push(Key::STACK.to_string());
         }
+        let subject = api::QueryRequest {
+            lines: subject.lines || self.format == Format::Pprof,
+            drawn_frames: (self.format == Format::Svg).then_some(DRAWN_FRAMES),
+            ..subject.clone()
+        };
         fleet
             .query(
-                subject,
+                &subject,
                 &by,
                 self.format == Format::Table && (!self.json || self.options.children),
             )
@@ -175,7 +182,7 @@ impl<'a> Report<'a> {
                 &mut out,
             )?,
             Format::Html => {
-                let mut view = export::view(table, weight, true);
+                let mut view = export::view(table, None, weight, true);
                 (view["title"], view["accounting"], view["notes"]) = (
                     title.into(),
                     serde_json::json!(session.accounting),

@@ -174,6 +174,7 @@ pub fn merge_sessions(all: &[(String, api::Session)]) -> api::Session {
         elapsed_ns: sessions().map(|it| it.elapsed_ns).max().unwrap_or(0),
         accounting: Some(accounting),
         cpu: None,
+        builds: sessions().flat_map(|it| it.builds.clone()).collect(),
         notes,
         gaps,
         ..first.clone()

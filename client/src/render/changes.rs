@@ -7,26 +7,41 @@ use serde_json::{Map, Value as Json, json};
 use super::rows::{cell_text, sums_json, value_json};
 use super::{Grid, count};
 
-pub fn grid(comparison: &Comparison, limit: usize) -> Grid {
+const NOISE_MARK: &str = "~";
+
+fn is_time(comparison: &Comparison, weight: Option<usize>) -> bool {
+    weight.and_then(|event| comparison.heading.events.get(event)).is_some_and(|event| event.is_time)
+}
+
+fn rise_text(rise: f64, is_time: bool) -> String {
+    match rise.abs() {
+        _ if is_time => format!("{:+.2}ms", rise / 1e6),
+        size if size < 100.0 => format!("{rise:+.2}"),
+        size => format!("{}{}", if rise < 0.0 { '-' } else { '+' }, count(size.round() as u64)),
+    }
+}
+
+pub fn grid(comparison: &Comparison, weight: Option<usize>, limit: usize) -> Grid {
     let table = &comparison.heading;
-    let line = |counts: &[Counts; 2], shares: [f64; 2], cells: Vec<String>| {
+    let line = |Change { counts, shares, rates, is_noise, .. }: &Change, cells: Vec<String>| {
         let ratios = table
             .ratios
             .iter()
             .flat_map(|ratio| counts.each_ref().map(|side| super::ratio(ratio, side)));
+        let mark = if *is_noise { NOISE_MARK } else { "" };
+        let rise = format!("{mark}{}", rise_text(rates[1] - rates[0], is_time(comparison, weight)));
         let change = format!("{:+.2}%", 100.0 * (shares[1] - shares[0]));
         shares
             .map(|share| format!("{:.2}%", 100.0 * share))
             .into_iter()
-            .chain([change])
+            .chain([change, rise])
             .chain(ratios)
             .chain(cells)
             .collect::<Vec<_>>()
     };
     let row = |change: &Change| {
         line(
-            &change.counts,
-            change.shares,
+            change,
             table
                 .keys
                 .iter()
@@ -36,22 +51,30 @@ pub fn grid(comparison: &Comparison, limit: usize) -> Grid {
         )
     };
     let mut rows: Vec<_> = comparison.changes.iter().take(limit).map(row).collect();
+    let sum = |counts, shares, rates| Change {
+        cells: Vec::new(),
+        counts,
+        shares,
+        rates,
+        is_noise: false,
+    };
     if let Some(rest @ [_, ..]) = comparison.changes.get(limit..) {
         let shares = [0, 1].map(|side| rest.iter().map(|change| change.shares[side]).sum());
+        let rates = [0, 1].map(|side| rest.iter().map(|change| change.rates[side]).sum());
+        let label = format!("({} more rows)", count(rest.len() as u64));
+        rows.push(line(&sum(<[Counts; 2]>::default(), shares, rates), vec![label]));
+    }
+    if !table.ratios.is_empty() {
         rows.push(line(
-            &Default::default(),
-            shares,
-            vec![format!("({} more rows)", count(rest.len() as u64))],
+            &sum(comparison.sums.clone(), [1.0; 2], comparison.rates),
+            vec!["(all)".into()],
         ));
     }
-    rows.extend(
-        (!table.ratios.is_empty()).then(|| line(&comparison.sums, [1.0; 2], vec!["(all)".into()])),
-    );
     let ratios = table
         .ratios
         .iter()
         .flat_map(|ratio| ["A", "B"].map(|side| format!("{} {side}", ratio.name)));
-    let heading: Vec<_> = ["A", "B", "change"]
+    let heading: Vec<_> = ["A", "B", "change", "a second"]
         .map(String::from)
         .into_iter()
         .chain(ratios)
@@ -61,25 +84,18 @@ pub fn grid(comparison: &Comparison, limit: usize) -> Grid {
 }
 
 /// Shares hide a change in the whole.
-pub fn summary(
-    comparison: &Comparison,
-    weight: Option<usize>,
-    sessions: [&api::Session; 2],
-) -> String {
+pub fn summary(comparison: &Comparison, weight: Option<usize>) -> String {
     let event = weight.and_then(|event| comparison.heading.events.get(event));
-    let [a, b] = [0, 1].map(|side| {
-        let rate =
-            comparison.sums[side].weight(weight) as f64 / sessions[side].elapsed_ns.max(1) as f64;
-        if event.is_some_and(|event| event.is_time) {
-            format!("{rate:.3} s")
-        } else {
-            count((rate * 1e9) as u64)
-        }
+    let [a, b] = comparison.rates.map(|rate| match is_time(comparison, weight) {
+        true => format!("{:.3} s", rate / 1e9),
+        false => count(rate as u64),
     });
-    format!(
-        "Shares are of {}: {a} a second in A, and {b} in B.",
-        printable(event.map_or("samples", |event| &event.name))
-    )
+    let name = printable(event.map_or("samples", |event| &event.name));
+    let mut text = format!("Shares are of {name}: {a} a second in A, and {b} in B.");
+    if comparison.changes.iter().any(|change| change.is_noise) {
+        text += &format!(" {NOISE_MARK} marks a change that is within sampling noise.");
+    }
+    text
 }
 
 pub fn json(comparison: &Comparison, sessions: [&api::Session; 2]) -> Json {
@@ -96,11 +112,16 @@ pub fn json(comparison: &Comparison, sessions: [&api::Session; 2]) -> Json {
                 name.into(),
                 sums_json(table, &change.counts[side])
                     .into_iter()
-                    .chain([("share".into(), json!(change.shares[side]))])
+                    .chain([
+                        ("share".into(), json!(change.shares[side])),
+                        ("rate".into(), json!(change.rates[side])),
+                    ])
                     .collect(),
             );
         }
         row.insert("change".into(), json!(change.rise()));
+        row.insert("rate_change".into(), json!(change.rise_of_rate()));
+        row.insert("within_noise".into(), json!(change.is_noise));
         row
     };
     let [before, after] = [0, 1].map(|side| {
@@ -110,6 +131,10 @@ pub fn json(comparison: &Comparison, sessions: [&api::Session; 2]) -> Json {
             json!(sessions[side].elapsed_ns),
             json!(sessions[side].notes),
         );
+        whole["rate"] = json!(comparison.rates[side]);
+        if let [build] = &sessions[side].builds[..] {
+            whole["build"] = json!(build);
+        }
         whole
     });
     json!({"rows": comparison.changes.iter().map(row).collect::<Vec<_>>(), "before": before, "after": after})

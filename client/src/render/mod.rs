@@ -56,6 +56,12 @@ pub fn time(unix_ns: u64) -> String {
     time.to_zoned_datetime(jiff::tz::TimeZone::system()).strftime("%F %T").to_string()
 }
 
+/// With its milliseconds, where it has any.
+pub fn exact_time(unix_ms: u64) -> String {
+    let whole = time(unix_ms.saturating_mul(1_000_000));
+    if unix_ms.is_multiple_of(1000) { whole } else { format!("{whole}.{:03}", unix_ms % 1000) }
+}
+
 /// Rows in columns. The first `right_aligned` columns hold numbers.
 pub struct Grid {
     pub heading: Vec<String>,

@@ -28,7 +28,7 @@ pub fn cell_text(key: &Key, value: &Value) -> String {
     match value {
         Value::Stack(stack) if *key == Key::BRANCH => ends(stack).join(" -> "),
         Value::Stack(stack) if *key == Key::BLOCK => ends(stack).join(" .. "),
-        Value::Number(ms) if *key == Key::TIME => super::time(ms.saturating_mul(1_000_000)),
+        Value::Number(ms) if *key == Key::TIME => super::exact_time(*ms),
         other => other.to_string(),
     }
 }
@@ -91,7 +91,7 @@ pub fn grid(table: &Table, weight: Option<usize>, limit: usize) -> Grid {
 }
 
 pub fn frame_json(frame: &Frame) -> Json {
-    let mut json = json!({"function": *frame.name, "dso": *frame.dso.path, "offset": format!("{:#x}", frame.offset), "kernel": frame.is_kernel()});
+    let mut json = json!({"function": *frame.name, "dso": *frame.dso.path, "offset": format!("{:#x}", frame.offset), "kernel": frame.is_kernel(), "kind": frame.kind.name()});
     frame.dso.build_id.iter().for_each(|id| json["build_id"] = (**id).into());
     if let Some(source) = frame.source.as_ref().filter(|source| source.line > 0) {
         (json["file"], json["line"]) = ((*source.file).into(), source.line.into());

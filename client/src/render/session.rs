@@ -164,15 +164,22 @@ pub fn show(session: &api::Session) -> io::Result<()> {
     super::print(format_args!("\n{}", footnotes(session).join("\n")))
 }
 
+/// How far back it goes, and how far with each sample's time.
+fn reach(history: &api::StoredHistory) -> String {
+    const SLOT_NS: u64 = 10_000_000;
+    let from = format!("from {}", super::time(history.start_unix_ns));
+    match history.reach.first().filter(|finest| finest.step_ns <= SLOT_NS) {
+        Some(slots) if slots.start_unix_ns <= history.start_unix_ns => from,
+        Some(slots) => format!("{from}, only sums before {}", super::time(slots.start_unix_ns)),
+        None => format!("{from}, only sums"),
+    }
+}
+
 pub fn list(hosts: &[(String, api::ListSessionsResponse)], names_hosts: bool) -> io::Result<()> {
     let mut rows = Vec::new();
     for (host, listed) in hosts {
         let history = |name: &str| {
-            listed
-                .histories
-                .iter()
-                .find(|it| it.name == name)
-                .map_or(String::new(), |it| format!("from {}", super::time(it.start_unix_ns)))
+            listed.histories.iter().find(|it| it.name == name).map_or(String::new(), reach)
         };
         for session in &listed.sessions {
             let it = session.accounting.clone().unwrap_or_default();

@@ -1,21 +1,33 @@
-//! The few BPF instructions that filters need, with forward jumps to labels.
+//! The BPF instructions that our programs need, with labels and functions.
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Register {
+    /// A call's result.
     R0 = 0,
+    /// The arguments of a call, which also destroys them.
     R1 = 1,
     R2 = 2,
+    R3 = 3,
+    R4 = 4,
+    R5 = 5,
+    /// These outlast a call.
     R6 = 6,
+    R7 = 7,
+    R8 = 8,
+    R9 = 9,
     Frame = 10,
 }
 
 #[derive(Clone, Copy)]
 pub enum Arithmetic {
     Add = 0x07,
+    Subtract = 0x17,
+    Multiply = 0x27,
     Or = 0x47,
     And = 0x57,
     ShiftLeft = 0x67,
     ShiftRight = 0x77,
+    Xor = 0xa7,
     Move = 0xb7,
 }
 
@@ -34,6 +46,8 @@ pub enum Condition {
 
 #[derive(Clone, Copy)]
 pub enum Width {
+    Byte = 0x10,
+    Half = 0x08,
     Word = 0x00,
     Double = 0x18,
 }
@@ -41,24 +55,48 @@ pub enum Width {
 #[derive(Clone, Copy)]
 pub enum Helper {
     MapLookup = 1,
+    CurrentCpu = 8,
+    CurrentPidTid = 14,
     CurrentUidGid = 15,
+    PerfEventOutput = 25,
+    CurrentTask = 35,
+    IsUnderCgroup = 37,
+    ReadUser = 112,
+    ReadKernel = 113,
     CurrentAncestorCgroup = 123,
+    CurrentTypedTask = 158,
+    TaskRegisters = 175,
 }
 
 #[derive(Clone, Copy)]
 pub struct Label(usize);
 
+/// It takes no arguments. The verifier checks it once, however often a loop calls it.
+#[derive(Clone, Copy)]
+pub struct Function(Label);
+
+pub struct Program {
+    pub instructions: Vec<[u8; 8]>,
+    /// The first instruction of each [`Function`], in order.
+    pub functions: Vec<u32>,
+}
+
 const FROM_REGISTER: u8 = 0x08;
 const LOAD_64_BITS: u8 = 0x18;
 const CALL: u8 = 0x85;
+const ATOMIC_ADD: u8 = 0xdb;
 const MAP_DESCRIPTOR: u8 = 1;
+const OWN_FUNCTION: u8 = 1;
 const KERNEL_FUNCTION: u8 = 2;
 
 #[derive(Default)]
 pub struct Assembler {
     instructions: Vec<[u8; 8]>,
-    /// For each label, the jumps that wait for its place.
-    waiting: Vec<Vec<usize>>,
+    /// Of each label.
+    places: Vec<usize>,
+    /// The jumps and calls, whose distances are filled in at the end.
+    references: Vec<(usize, Label)>,
+    functions: Vec<u32>,
 }
 
 impl Assembler {
@@ -73,6 +111,16 @@ impl Assembler {
 
     pub fn combine(&mut self, operation: Arithmetic, to: Register, from: Register) {
         self.emit(operation as u8 | FROM_REGISTER, to, from as u8, 0, 0);
+    }
+
+    /// `to = base + offset`.
+    pub fn sum(&mut self, to: Register, base: Register, offset: i32) {
+        if to != base {
+            self.combine(Arithmetic::Move, to, base);
+        }
+        if offset != 0 {
+            self.apply(Arithmetic::Add, to, offset);
+        }
     }
 
     pub fn constant(&mut self, to: Register, value: u64) {
@@ -93,6 +141,15 @@ impl Assembler {
         self.emit(0x63 | width as u8, base, from as u8, offset, 0);
     }
 
+    pub fn store_constant(&mut self, width: Width, base: Register, offset: i16, value: i32) {
+        self.emit(0x62 | width as u8, base, 0, offset, value);
+    }
+
+    /// To 64 bits in memory.
+    pub fn add_atomically(&mut self, base: Register, offset: i16, from: Register) {
+        self.emit(ATOMIC_ADD, base, from as u8, offset, 0);
+    }
+
     pub fn call(&mut self, helper: Helper) {
         self.emit(CALL, Register::R0, 0, 0, helper as i32);
     }
@@ -101,18 +158,38 @@ impl Assembler {
         self.emit(CALL, Register::R0, KERNEL_FUNCTION, 0, btf_id as i32);
     }
 
+    pub fn call_function(&mut self, function: Function) {
+        self.references.push((self.instructions.len(), function.0));
+        self.emit(CALL, Register::R0, OWN_FUNCTION, 0, 0);
+    }
+
+    /// Ends the program, or returns from a function.
     pub fn exit_with(&mut self, verdict: i32) {
         self.apply(Arithmetic::Move, Register::R0, verdict);
         self.emit(0x95, Register::R0, 0, 0, 0);
     }
 
     pub fn label(&mut self) -> Label {
-        self.waiting.push(Vec::new());
-        Label(self.waiting.len() - 1)
+        self.places.push(0);
+        Label(self.places.len() - 1)
+    }
+
+    pub fn place(&mut self, label: Label) {
+        self.places[label.0] = self.instructions.len();
+    }
+
+    pub fn function(&mut self) -> Function {
+        Function(self.label())
+    }
+
+    /// What follows, up to the next function, is its body.
+    pub fn begin(&mut self, function: Function) {
+        self.functions.push(self.instructions.len() as u32);
+        self.place(function.0);
     }
 
     pub fn jump_if(&mut self, left: Register, condition: Condition, right: i32, to: Label) {
-        self.waiting[to.0].push(self.instructions.len());
+        self.references.push((self.instructions.len(), to));
         self.emit(condition as u8, left, 0, 0, right);
     }
 
@@ -123,7 +200,7 @@ impl Assembler {
         right: Register,
         to: Label,
     ) {
-        self.waiting[to.0].push(self.instructions.len());
+        self.references.push((self.instructions.len(), to));
         self.emit(condition as u8 | FROM_REGISTER, left, right as u8, 0, 0);
     }
 
@@ -131,14 +208,16 @@ impl Assembler {
         self.jump_if(Register::R0, Condition::Always, 0, to);
     }
 
-    pub fn place(&mut self, label: Label) {
-        for jump in std::mem::take(&mut self.waiting[label.0]) {
-            let distance = (self.instructions.len() - jump - 1) as i16;
-            self.instructions[jump][2..4].copy_from_slice(&distance.to_le_bytes());
+    pub fn finish(mut self) -> Program {
+        for (from, label) in self.references {
+            let distance = self.places[label.0] as i32 - from as i32 - 1;
+            let instruction = &mut self.instructions[from];
+            if instruction[0] == CALL {
+                instruction[4..].copy_from_slice(&distance.to_le_bytes());
+            } else {
+                instruction[2..4].copy_from_slice(&(distance as i16).to_le_bytes());
+            }
         }
-    }
-
-    pub fn finish(self) -> Vec<[u8; 8]> {
-        self.instructions
+        Program { instructions: self.instructions, functions: self.functions }
     }
 }

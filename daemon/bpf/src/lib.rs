@@ -3,5 +3,7 @@
 mod assembler;
 mod btf;
 
-pub use assembler::{Arithmetic, Assembler, Condition, Helper, Label, Register, Width};
-pub use btf::{Btf, Struct};
+pub use assembler::{
+    Arithmetic, Assembler, Condition, Function, Helper, Label, Program, Register, Width,
+};
+pub use btf::{Btf, FUNCTION_TYPE, MAIN_TYPE, Struct, function_types};

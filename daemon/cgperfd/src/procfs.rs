@@ -9,6 +9,7 @@ use std::sync::{Arc, LazyLock, OnceLock};
 use std::time::{Duration, SystemTime};
 
 use cgperf_process::Maps;
+use cgperf_programs::Lineage;
 use cgperf_record::{Address, Pid, Tid};
 use cgperf_symbols::{FileError, Shortfall};
 
@@ -134,6 +135,16 @@ fn stat_fields<const N: usize>(tid: Tid, numbers: [usize; N]) -> Option<[u64; N]
     let after_name = std::str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?;
     let field = |number: usize| after_name.split_whitespace().nth(number - 3)?.parse().ok();
     numbers.into_iter().map(field).collect::<Option<Vec<_>>>()?.try_into().ok()
+}
+
+/// `None` while its exec is under way. It can block.
+pub fn lineage(pid: Pid) -> Option<Lineage> {
+    // A main thread that has exited has none.
+    let others = std::iter::once_with(|| threads(pid)).flatten().take(4);
+    [Tid::leader_of(pid)].into_iter().chain(others).find_map(|tid| {
+        let [start_code, end_code, start_stack] = stat_fields(tid, [26, 27, 28])?;
+        (start_code > 1 && end_code > 1).then_some(Lineage { start_stack, start_code, end_code })
+    })
 }
 
 /// Whether the thread has had a clock tick's worth of user or system time.

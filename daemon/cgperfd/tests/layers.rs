@@ -3,9 +3,9 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-const CRATES: [&str; 13] = [
+const CRATES: [&str; 14] = [
     "proto", "record", "bpf", "filter", "kernel", "symbols", "process", "unwind", "runtimes",
-    "profile", "pipeline", "history", "cgperfd",
+    "programs", "profile", "pipeline", "history", "cgperfd",
 ];
 
 fn root() -> PathBuf {

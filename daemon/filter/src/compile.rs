@@ -1,10 +1,10 @@
-//! A filter as a `BPF_PROG_TYPE_PERF_EVENT` program, which counts the samples that it rejects.
+//! A filter as the first part of a `BPF_PROG_TYPE_PERF_EVENT` program.
 //!
 //! R6 holds the kernel's `perf_sample_data`, which is filled in before the program runs. Each
 //! comparison loads its quantity into R0.
 
-use cgperf_bpf::Arithmetic::{Add, And, Move, Or, ShiftLeft, ShiftRight};
-use cgperf_bpf::Register::{Frame, R0, R1, R2, R6};
+use cgperf_bpf::Arithmetic::{And, Move, Or, ShiftLeft, ShiftRight};
+use cgperf_bpf::Register::{R0, R1, R2, R6};
 use cgperf_bpf::{Assembler, Condition, Helper, Label, Register, Width};
 use cgperf_record::data_source::{self as source, BitField};
 use cgperf_record::{Attr, CgroupId, Rate, SampleFields};
@@ -24,39 +24,20 @@ pub struct Target<'a> {
     pub attr: &'a Attr,
     /// One for each of [`Filter::cgroups`].
     pub cgroups: &'a [Ancestor],
-    /// The descriptor of a per-CPU array that has one 64-bit counter.
-    pub rejections: i32,
 }
 
 impl Filter {
-    pub fn compile(&self, target: &Target<'_>) -> Vec<[u8; 8]> {
-        let mut code = Assembler::default();
-        let (reject, counted) = (code.label(), code.label());
+    /// Jumps to `reject`, or else falls through. R1 must hold the program's context, and R7 to R9
+    /// are left alone.
+    pub fn compile(&self, code: &mut Assembler, target: &Target<'_>, reject: Label) {
         code.call_kernel(target.layout.cast_function);
         code.load(Width::Double, R6, R0, target.layout.sample_data);
         for clause in &self.clauses {
             let satisfied = code.label();
-            clause.iter().for_each(|it| compare(&mut code, it, target, satisfied));
+            clause.iter().for_each(|it| compare(code, it, target, satisfied));
             code.jump(reject);
             code.place(satisfied);
         }
-        code.exit_with(1);
-
-        code.place(reject);
-        code.apply(Move, R1, 0);
-        code.store(Width::Word, Frame, -4, R1);
-        code.combine(Move, R2, Frame);
-        code.apply(Add, R2, -4);
-        code.map(R1, target.rejections);
-        code.call(Helper::MapLookup);
-        code.jump_if(R0, Condition::Equal, 0, counted);
-        // The kernel never nests these programs on one CPU, so the addition need not be atomic.
-        code.load(Width::Double, R1, R0, 0);
-        code.apply(Add, R1, 1);
-        code.store(Width::Double, R0, 0, R1);
-        code.place(counted);
-        code.exit_with(0);
-        code.finish()
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 
+use cgperf_bpf::Assembler;
 use cgperf_filter::{Ancestor, Context, Credentials, Filter, KernelLayout, TERMS, Target};
 use cgperf_record::{
     Address, Attr, CgroupId, CpuId, DataSource, EventId, Pid, Sample, SampleFields, Tid, Timestamp,
@@ -14,7 +15,7 @@ use proptest::test_runner::RngSeed;
 const CAST: u32 = 9999;
 const WORDS: usize = 16;
 const CREDENTIALS: usize = 13;
-const COUNTER: usize = 14;
+
 const SELF: usize = 15;
 const LAYOUT: KernelLayout = KernelLayout {
     cast_function: CAST,
@@ -39,26 +40,29 @@ thread_local! {
     static KERNEL: Cell<(u64, u64, u64)> = const { Cell::new((0, 0, 0)) };
 }
 
-/// Returns the verdict, and the count of rejections.
-fn run_compiled(filter: &Filter, mut words: [u64; WORDS], within: u64) -> (bool, u64) {
+fn run_compiled(filter: &Filter, mut words: [u64; WORDS], within: u64) -> bool {
     let cgroups: Vec<_> =
         (0..filter.cgroups.len() as u32).map(|level| Ancestor { level, id: CgroupId(1) }).collect();
     let attr = Attr { fields: SampleFields::all(), ..Attr::default() };
-    let mut program =
-        filter.compile(&Target { layout: &LAYOUT, attr: &attr, cgroups: &cgroups, rejections: 3 });
+    let mut code = Assembler::default();
+    let reject = code.label();
+    filter.compile(&mut code, &Target { layout: &LAYOUT, attr: &attr, cgroups: &cgroups }, reject);
+    code.exit_with(1);
+    code.place(reject);
+    code.exit_with(0);
+    let mut program = code.finish().instructions;
     // This machine knows helpers but no kernel functions, and the source register tells them apart.
     program.iter_mut().filter(|instruction| instruction[0] == 0x85).for_each(|call| call[1] = 0);
     let memory = vec![0_u8; 8 * WORDS].leak();
-    (words[COUNTER], words[SELF]) = (0, memory.as_ptr() as u64);
+    words[SELF] = memory.as_ptr() as u64;
     memory.copy_from_slice(words.map(u64::to_le_bytes).as_flattened());
     KERNEL.set((words[SELF], words[CREDENTIALS], within));
     let mut machine = rbpf::EbpfVmRaw::new(Some(program.as_flattened())).unwrap();
     machine.register_helper(CAST, |_, _, _, _, _| KERNEL.get().0).unwrap();
-    machine.register_helper(1, |_, _, _, _, _| KERNEL.get().0 + 8 * COUNTER as u64).unwrap();
+
     machine.register_helper(15, |_, _, _, _, _| KERNEL.get().1).unwrap();
     machine.register_helper(123, |level, _, _, _, _| KERNEL.get().2 >> level & 1).unwrap();
-    let verdict = machine.execute_program(std::hint::black_box(&mut *memory)).unwrap();
-    (verdict != 0, std::hint::black_box(memory)[8 * COUNTER].into())
+    machine.execute_program(std::hint::black_box(&mut *memory)).unwrap() != 0
 }
 
 fn evaluate(filter: &Filter, words: [u64; WORDS], within: u64) -> bool {
@@ -131,7 +135,7 @@ proptest! {
         let text = clauses.iter().map(|clause| clause.join(" || ")).collect::<Vec<_>>().join(", ");
         let filter = Filter::parse(&text).unwrap();
         let accepted = evaluate(&filter, words, within);
-        prop_assert_eq!(run_compiled(&filter, words, within), (accepted, u64::from(!accepted)), "{}", text);
+        prop_assert_eq!(run_compiled(&filter, words, within), accepted, "{}", text);
     }
 
     #[test]

@@ -1,30 +1,38 @@
-//! Aggregates on disk. `docs/always-on.md` describes the format.
+//! Samples and sums on disk. `docs/history.md` describes the format.
 //!
-//! An [`Appender`] adds [`Window`]s to a session's segments in a [`Store`]. A [`Summary`] turns
-//! those of a range of time, narrowed by a [`Selector`], back into a table.
+//! An [`Appender`] adds [`Window`]s to a session's segments in a [`Store`]. A [`Roller`] sums those
+//! into rollups of minutes, hours and days. [`summarize`] answers a [`Request`] from the fewest
+//! files that have what it asks for.
 
-mod appender;
 mod clock;
-mod coarsen;
-mod cursor;
-mod record;
-mod retention;
+mod code;
+mod disk;
+mod heading;
+mod ids;
+mod packed;
+mod rollup;
+mod rows;
 mod segment;
 mod selector;
 mod starvation;
 mod store;
 mod summary;
+mod sums;
+mod tasks;
 mod window;
 
-pub use appender::{Appender, WriteAt};
 pub use clock::Moment;
-pub use cursor::Cursor;
-pub use retention::Retention;
-pub use segment::Reader;
+pub use disk::{Disk, PlainDisk};
+pub use rollup::{Roller, Work};
 pub use selector::Selector;
 pub use starvation::{Pressure, Quota, Starvation, StarvationTotal, Starvations};
-pub use store::{Selection, Store};
-pub use summary::{Coverage, Summary};
-pub use window::{Column, Entry, Losses, Span, UnixMs, Window};
+pub use store::{
+    Appender, Cursor, Extent, Protection, Reach, Retention, Selection, Store, WriteAt,
+};
+pub use summary::{
+    Answer, Build, Coverage, KEYS, Request, Sources, Steps, Symbolizer, Unresolved, summarize,
+};
+pub use tasks::owner_of;
+pub use window::{Column, Entry, Losses, Place, SLOT, Span, UnixMs, WINDOW, Window};
 
 type Hasher = foldhash::fast::RandomState;

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::str::FromStr;
 
-use cgperf_profile::Labels;
+use cgperf_profile::{Labels, Value};
 use regex_automata::meta::Regex;
 use winnow::ascii::multispace0;
 use winnow::combinator::{alt, delimited, opt, preceded, repeat, separated, terminated};
@@ -178,6 +178,16 @@ impl Selector {
 
     pub fn matches(&self, labels: &Labels) -> bool {
         self.0.iter().all(|matcher| matcher.passes(labels))
+    }
+
+    /// For labels that may lack some of those that they had. `None` if the answer depends on those.
+    pub(crate) fn matches_folded(&self, labels: &Labels) -> Option<bool> {
+        let is_known = |it: &&Matcher| !["", Value::OTHER].contains(&labels.text(&it.label));
+        if !self.0.iter().filter(is_known).all(|matcher| matcher.passes(labels)) {
+            return Some(false);
+        }
+        let passes_anything = |it: &Matcher| matches!(&it.test, Test::Within(tops) if tops.iter().any(|top| top == "/"));
+        self.0.iter().all(|it| is_known(&it) || passes_anything(it)).then_some(true)
     }
 
     pub fn is_everything(&self) -> bool {

@@ -47,6 +47,11 @@ pub struct Starvation {
 }
 
 impl Starvation {
+    /// Whether it was profiled, and its quota held it back.
+    pub fn is_own_throttling(&self) -> bool {
+        self.throttled_ns > 0 && !self.is_above
+    }
+
     pub(crate) fn add(&mut self, later: &Self) {
         // The quota to show is one that held it back.
         if later.quota != Quota::Unknown && (later.throttled_ns > 0 || self.throttled_ns == 0) {

@@ -4,10 +4,14 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::time::{Duration, SystemTime};
 
-use cgperf_profile::{Counts, Event, Labels, Stack};
-use indexmap::IndexMap;
+use cgperf_profile::{Counts, Event, Labels, SourceLine, Stack};
 
-use crate::{Hasher, Starvation};
+use crate::Starvation;
+
+/// Windows end on multiples of this.
+pub const WINDOW: Duration = Duration::from_secs(10);
+/// How finely a sample's time is kept.
+pub const SLOT: Duration = Duration::from_millis(10);
 
 /// Milliseconds since 1970.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -40,6 +44,10 @@ impl UnixMs {
         Self(self.0 - self.0 % step.as_millis() as u64)
     }
 
+    pub fn ceil(self, step: Duration) -> Self {
+        if self.floor(step) == self { self } else { self.floor(step).plus(step) }
+    }
+
     pub fn nanoseconds(self) -> u64 {
         self.0.saturating_mul(1_000_000)
     }
@@ -47,7 +55,9 @@ impl UnixMs {
 
 impl fmt::Display for UnixMs {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        jiff::Timestamp::from_second((self.0 / 1000) as i64).unwrap_or(jiff::Timestamp::MAX).fmt(f)
+        let time =
+            i64::try_from(self.0).ok().and_then(|ms| jiff::Timestamp::from_millisecond(ms).ok());
+        time.unwrap_or(jiff::Timestamp::MAX).fmt(f)
     }
 }
 
@@ -66,7 +76,36 @@ impl Span {
     }
 
     pub fn overlaps(self, other: Self) -> bool {
-        self.start < other.end && other.start < self.end
+        self.start.max(other.start) < self.end.min(other.end)
+    }
+
+    pub fn contains(self, time: UnixMs) -> bool {
+        (self.start..self.end).contains(&time)
+    }
+
+    pub fn is_within(self, other: Self) -> bool {
+        other.start <= self.start && self.end <= other.end
+    }
+
+    /// It has no length if they do not overlap.
+    pub fn overlap(self, other: Self) -> Self {
+        Self { start: self.start.max(other.start), end: self.end.min(other.end) }
+    }
+
+    /// The shortest that holds both.
+    pub fn hull(self, other: Self) -> Self {
+        Self { start: self.start.min(other.start), end: self.end.max(other.end) }
+    }
+
+    /// The one of that length, on a multiple of it, that holds `time`.
+    pub fn around(time: UnixMs, length: Duration) -> Self {
+        let start = time.floor(length);
+        Self { start, end: start.plus(length) }
+    }
+
+    /// The shortest that holds it, and starts and ends on multiples of `step`.
+    pub fn widened(self, step: Duration) -> Self {
+        Self { start: self.start.floor(step), end: self.end.ceil(step) }
     }
 }
 
@@ -83,13 +122,25 @@ impl Column {
     }
 }
 
+/// Where in its function a leaf was.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Place {
+    /// In its file. 0 where it is not known.
+    pub offset: u64,
+    pub source: Option<SourceLine>,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Entry {
-    /// The cgroup, its labels, and the thread's name.
+    /// The cgroup, its labels, the program, the pid and the thread's name.
     pub task: Labels,
     /// The column of the event that took the samples.
     pub event: usize,
+    /// Its native frames are whole functions.
     pub stack: Stack,
+    pub leaf: Place,
+    /// The start of the slot in which its samples were taken.
+    pub slot: Option<UnixMs>,
     pub counts: Counts,
 }
 
@@ -112,17 +163,8 @@ impl Window {
         self.entries.iter().map(|entry| entry.counts.samples).sum()
     }
 
-    /// Sums the entries that agree.
-    pub fn compact(&mut self) {
-        let mut sums = IndexMap::<_, Counts, Hasher>::default();
-        for Entry { task, event, stack, counts } in self.entries.drain(..) {
-            sums.entry((task, event, stack)).or_default().add(counts.samples, &counts.values);
-        }
-        self.entries.extend(sums.into_iter().map(|((task, event, stack), counts)| Entry {
-            task,
-            event,
-            stack,
-            counts,
-        }));
+    /// Without them it can only be read whole.
+    pub fn has_slots(&self) -> bool {
+        self.entries.iter().all(|entry| entry.slot.is_some())
     }
 }

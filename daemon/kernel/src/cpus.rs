@@ -25,6 +25,11 @@ impl CpuList {
         self.0.len()
     }
 
+    /// One more than the highest number.
+    pub fn end(&self) -> usize {
+        self.iter().last().map_or(0, |cpu| cpu.0 as usize + 1)
+    }
+
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
@@ -82,6 +87,16 @@ impl fmt::Display for CpuList {
 
 pub fn online_cpus() -> CpuList {
     crate::read_value("/sys/devices/system/cpu/online").unwrap_or_default()
+}
+
+/// With those that are offline.
+pub fn present_cpus() -> CpuList {
+    crate::read_value("/sys/devices/system/cpu/present").unwrap_or_else(online_cpus)
+}
+
+/// With those that could be plugged in.
+pub fn possible_cpus() -> CpuList {
+    crate::read_value("/sys/devices/system/cpu/possible").unwrap_or_else(online_cpus)
 }
 
 /// Each online CPU, with a number that changes when it has been offline in between.

@@ -99,6 +99,8 @@ pub struct Host {
     pub branch_unit: BranchUnit,
     pub name: String,
     pub kernel: String,
+    /// What its distribution says of its build, which can have the number of its stable release.
+    pub kernel_build: String,
     pub architecture: String,
     pub cpus: CpuList,
     /// Those that are set aside for work that nothing is to interrupt. It includes `tickless`.
@@ -164,6 +166,8 @@ impl Host {
             tickless,
             name: uname.nodename().to_string_lossy().into_owned(),
             kernel: uname.release().to_string_lossy().into_owned(),
+            kernel_build: std::fs::read_to_string("/proc/version_signature")
+                .unwrap_or_else(|_| uname.version().to_string_lossy().into_owned()),
             architecture: uname.machine().to_string_lossy().into_owned(),
             pmus: Pmu::read_all(Path::new("/sys/bus/event_source/devices")),
             privileges: Privileges::of_this_process(paranoid, cpus.len() as u64),
@@ -194,9 +198,52 @@ impl Host {
         self.cpu_for_trials(pmu.cpus.as_ref().unwrap_or(&self.cpus))
     }
 
+    /// Whether `bpf_probe_read_user` can deadlock in an interrupt, on a lock that hardened copies take.
+    pub fn may_freeze_on_user_reads(&self) -> bool {
+        let version_in = |text: &str| {
+            let mut numbers = text.split(['.', '-', '+', '~']).map(|part| part.parse::<u32>().ok());
+            Some((numbers.next()??, numbers.next()??, numbers.next()??))
+        };
+        let Some((major, minor, patch)) = version_in(&self.kernel) else { return false };
+        // Debian and Ubuntu keep the third number of their releases at 0.
+        let built = self.kernel_build.split_whitespace().filter_map(version_in);
+        let patches = built.filter(|it| (it.0, it.1) == (major, minor)).map(|it| it.2);
+        match (major, minor, patches.fold(patch, u32::max)) {
+            (6, 1, 36..) | (6, 3, 10..) => false,
+            (5, 19, _) | (6, 0..=3, _) => true,
+            _ => false,
+        }
+    }
+
     /// For behaviour that no trial can show. A vendor's kernel may have it sooner.
     pub fn kernel_is_at_least(&self, major: u32, minor: u32) -> bool {
         let mut numbers = self.kernel.split(['.', '-']).map(|part| part.parse().unwrap_or(0));
         (numbers.next(), numbers.next()) >= (Some(major), Some(minor))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Host;
+
+    #[test]
+    fn kernels_that_can_freeze_are_told_by_their_stable_release() {
+        let kernels = [
+            ("5.15.0-91-generic", "Ubuntu 5.15.0-91.101-generic 5.15.131", false),
+            ("5.19.0-50-generic", "Ubuntu 5.19.0-50.50-generic 5.19.17", true),
+            ("6.1.0-9-amd64", "#1 SMP PREEMPT_DYNAMIC Debian 6.1.27-1 (2023-05-08)", true),
+            ("6.1.0-10-amd64", "#1 SMP PREEMPT_DYNAMIC Debian 6.1.38-2 (2023-07-27)", false),
+            ("6.1.35+", "#1 SMP", true),
+            ("6.1.41-63.114.amzn2023.x86_64", "#1 SMP", false),
+            ("6.2.16", "#1 SMP", true),
+            ("6.3.9-arch1-1", "#1 SMP", true),
+            ("6.3.10", "#1 SMP", false),
+            ("6.4.0", "#1 SMP", false),
+        ];
+        for (kernel, build, may_freeze) in kernels {
+            let host =
+                Host { kernel: kernel.into(), kernel_build: build.into(), ..Host::default() };
+            assert_eq!(host.may_freeze_on_user_reads(), may_freeze, "{kernel}");
+        }
     }
 }

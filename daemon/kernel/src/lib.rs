@@ -21,14 +21,14 @@ mod tracefs;
 
 pub use aux_ring::AuxRing;
 pub use capacity::{Capacity, Need, fit_together};
-pub use cpus::{CpuList, cpu_incarnations, online_cpus};
+pub use cpus::{CpuList, cpu_incarnations, online_cpus, possible_cpus, present_cpus};
 pub use host::{Features, Host, Privileges};
 pub use opener::{Opener, Refused, ThisKernel, Trials, open_group};
 pub use perf_event::{CLOCK, PerfEvent, Scope, now};
 pub use pmu::Pmu;
 pub use process::{
-    heap_in_use, may_enter_io_uring, raise_descriptor_limit, release_free_memory, run_only_on,
-    thread_cpu_time, thread_exists, tune_allocator,
+    heap_in_use, may_enter_io_uring, raise_descriptor_limit, raise_locked_memory_limit,
+    release_free_memory, run_only_on, thread_cpu_time, thread_exists, tune_allocator,
 };
 pub use processor::{BranchUnit, Processor};
 pub use ring::{Head, Ring};

@@ -68,8 +68,9 @@ impl PerfEvent {
         check(unsafe { ioctls::SET_OUTPUT(self.fd.as_raw_fd(), owner.as_raw_fd()) }).map(drop)
     }
 
-    /// Samples for which `program` returns 0 never reach the ring.
-    pub fn set_filter(&self, program: BorrowedFd<'_>) -> io::Result<()> {
+    /// Samples for which `program` returns 0 never reach the ring. On a tracepoint, it runs for the
+    /// whole host.
+    pub fn set_program(&self, program: BorrowedFd<'_>) -> io::Result<()> {
         // SAFETY: two live descriptors, and no pointer.
         check(unsafe { ioctls::SET_BPF(self.fd.as_raw_fd(), program.as_raw_fd() as u32) }).map(drop)
     }

@@ -9,6 +9,13 @@ pub fn raise_descriptor_limit() -> std::io::Result<()> {
     Ok(setrlimit(Resource::Nofile, Rlimit { current: hard, maximum: hard })?)
 }
 
+/// As far as the daemon may.
+pub fn raise_locked_memory_limit() {
+    let hard = getrlimit(Resource::Memlock).maximum;
+    let raise_to = |limit| setrlimit(Resource::Memlock, Rlimit { current: limit, maximum: limit });
+    let _ = raise_to(None).or_else(|_| raise_to(hard));
+}
+
 /// glibc otherwise keeps the heap at its high-water mark.
 pub fn release_free_memory() {
     #[cfg(target_env = "gnu")]

@@ -12,7 +12,7 @@ use cgperf_record::{Tid, Timestamp};
 use timed::Pass;
 
 use crate::analysis::{Context, Event};
-use crate::gather::Batch;
+use crate::gather::{Batch, Tick};
 use crate::held::Held;
 use crate::totals::Place;
 use crate::unwinding::unwind_ahead;
@@ -58,7 +58,13 @@ fn tell(
     }
 }
 
-fn add_summed(summed: Summed<'_>, sums: &mut Sums, resolver: &mut Resolver) {
+/// `ticks` say when they were taken, and may lack some.
+fn add_summed<'a>(
+    summed: Summed<'_>,
+    ticks: impl Iterator<Item = &'a Tick>,
+    sums: &mut Sums,
+    resolver: &mut Resolver,
+) {
     let layout = &sums.schema.layouts[summed.layout as usize];
     let Some(event) = layout.event else { return };
     // Its stack copies had no room.
@@ -67,7 +73,17 @@ fn add_summed(summed: Summed<'_>, sums: &mut Sums, resolver: &mut Resolver) {
     sums.remark(summed.task, stack, summed.samples);
     let detail = sums.details[summed.layout as usize].unseen.clone();
     let row = sums.totals.row(Place { event, task: summed.task, stack, cpu: summed.cpu, detail });
-    sums.totals.add(row, summed.samples, [Count { event, value: summed.period }]);
+    let (mut samples, mut period) = (summed.samples, summed.period);
+    for tick in ticks {
+        sums.totals.set_slot(Some(tick.slot));
+        sums.totals.add(row, tick.samples.into(), [Count { event, value: tick.period }]);
+        samples -= u64::from(tick.samples);
+        period = period.wrapping_sub(tick.period);
+    }
+    if samples > 0 {
+        sums.totals.set_slot(None);
+        sums.totals.add(row, samples, [Count { event, value: period }]);
+    }
 }
 
 /// Takes what the collector summed before `before` out of the batch.
@@ -92,7 +108,7 @@ fn add_rows(held: &mut Held, before: Timestamp, sums: &mut Sums, resolver: &mut 
                 samples: row.samples,
                 period: row.period,
             };
-            add_summed(summed, sums, resolver);
+            add_summed(summed, held.batch.ticks_of(&row), sums, resolver);
         }
     }
     for ((_, layout), overflow) in held.batch.overflow.extract_if(|&(window, _), _| is_due(window))
@@ -109,7 +125,7 @@ fn add_rows(held: &mut Held, before: Timestamp, sums: &mut Sums, resolver: &mut 
             samples: overflow.samples,
             period: overflow.period,
         };
-        add_summed(summed, sums, resolver);
+        add_summed(summed, std::iter::empty(), sums, resolver);
     }
 }
 
@@ -171,6 +187,9 @@ impl Aggregator {
             held.name_sampled_tasks(&mut self.resolver);
             self.held.push(held);
         }
+        if self.resolver.names_programs {
+            self.held.iter_mut().for_each(|held| held.name_programs(&mut self.resolver));
+        }
     }
 
     fn add_counters(&mut self, batch: &Batch, sums: &mut Sums, sink: &mut dyn Sink) {
@@ -218,7 +237,8 @@ impl Aggregator {
         let mut pass = Pass::new(&schema, sums, &mut self.resolver, sink);
         for turns in turns.chunks(SAMPLES_AT_ONCE) {
             let mut unwound =
-                unwind_ahead(turns, &self.held, &schema, pass.resolver, &*self.threads).into_iter();
+                unwind_ahead(turns, &mut self.held, &schema, pass.resolver, &*self.threads)
+                    .into_iter();
             for turn in turns {
                 pass.add(&mut self.held[turn.batch as usize], turn.index, unwound.next().flatten());
             }

@@ -94,6 +94,17 @@ impl Held {
         }
     }
 
+    /// For the tasks that have been named.
+    pub fn name_programs(&mut self, resolver: &mut Resolver) {
+        for (raw, known) in self.batch.tasks.iter().zip(&mut self.tasks) {
+            if let Some((named, _)) = known
+                && let Some(with_program) = resolver.add_program(raw)
+            {
+                *named = with_program;
+            }
+        }
+    }
+
     pub fn name_row(&mut self, index: u32, layout: &EventLayout, resolver: &mut Resolver) {
         if self.stacks[index as usize].is_some() {
             return;
@@ -101,12 +112,7 @@ impl Held {
         let row = self.batch.rows[index as usize].clone();
         let image = self.name_task(row.key.task, row.time, resolver);
         let chain = &self.batch.bytes[row.chain];
-        let checked = match layout.frame_pointer_limit {
-            Some(limit) => Some(resolver.check_chain(image, chain, limit.into(), row.time)),
-            None => {
-                layout.stacks_from_branches().then(|| resolver.check_calls(image, chain, row.time))
-            }
-        };
+        let checked = resolver.check(image, chain, layout, row.time);
         let chain = checked.as_deref().unwrap_or(chain);
         self.stacks[index as usize] = Some(resolver.stack(image, row.key.leaf, chain, row.time));
     }

@@ -16,13 +16,17 @@ mod held;
 mod resolver;
 mod sample;
 mod schema;
+mod slots;
 mod sums;
 mod totals;
 mod unwinding;
 
 pub use aggregator::Aggregator;
 pub use detail::{Exposure, field_value, flag_for};
-pub use resolver::{CodeLookup, DataPlace, Image, ImageId, JitNames, NamedTask, Resolver};
+pub use resolver::{
+    CodeLookup, DataPlace, Image, ImageId, JitNames, NamedTask, Resolver, RuntimeSupport,
+    RuntimeWalker, frames_of,
+};
 pub use sample::{Count, NamedSample, Sink};
 pub use schema::{EventLayout, NamedEvent, OffCpuRole, Schema};
 pub use sums::{SumLimits, Sums};

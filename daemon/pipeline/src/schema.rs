@@ -62,6 +62,8 @@ pub struct EventLayout {
     pub is_tracepoint: bool,
     /// Its stack copies are unwound, and these fields are then discarded.
     pub unwinding: Option<F>,
+    /// A BPF program writes a copy of the stack before each sample. One without has only its chain.
+    pub has_companions: bool,
     /// Its chains are the kernel's walk along frame pointers, which stops after this many frames.
     pub frame_pointer_limit: Option<u16>,
     pub off_cpu: Option<OffCpuRole>,
@@ -117,6 +119,10 @@ impl EventLayout {
 
     pub fn has_accesses(&self) -> bool {
         self.has_weights() || self.attr.fields.intersects(F::ADDR | F::PHYS_ADDR)
+    }
+
+    pub fn copies_stacks(&self) -> bool {
+        self.unwinding.is_some() || self.has_companions
     }
 
     pub fn reads_group(&self) -> bool {
@@ -182,6 +188,10 @@ pub struct Schema {
     /// As `uname -m` prints it.
     pub architecture: String,
     pub symbols_only: bool,
+    /// Stacks keep the frames of a runtime's own machinery.
+    pub runtime_frames: bool,
+    /// Its samples number threads as the daemon's pid namespace does, and BPF programs as the host's.
+    pub has_own_pid_namespace: bool,
     pub nodes: cgperf_record::NodeMap,
     /// The kernel's functions under which it does the work of interrupts.
     pub interrupt_code: Arc<[Range<u64>]>,

@@ -4,20 +4,25 @@ use std::sync::Arc;
 
 use cgperf_kernel::cgroup::CgroupPath;
 use cgperf_profile::{
-    Counter, Counters, Frame, Key, Profile, Query, Remarked, Remarks, Snapshot, Stack, Table,
+    Counter, Counters, Frame, Key, Profile, Query, Remarked, Remarks, RowKey, Snapshot, Stack,
+    Table,
 };
+use cgperf_record::Timestamp;
 use indexmap::IndexSet;
 
 use crate::analysis::{self, Analysis, Setup, query_since};
 use crate::detail::DetailKeys;
+use crate::gather::WindowGrid;
+use crate::slots::SlotLog;
 use crate::totals::Totals;
 use crate::{CgroupTotals, EventLayout, NamedTask, Schema};
 
-const COMMON_KEYS: [Key; 11] = [
+const COMMON_KEYS: [Key; 12] = [
     Key::FUNCTION,
     Key::LINE,
     Key::INSTRUCTION,
     Key::DSO,
+    Key::BUILD_ID,
     Key::STACK,
     Key::PID,
     Key::TID,
@@ -55,6 +60,7 @@ pub struct Sums {
     /// Folded samples that the profile does not know of: those of forgotten rows, and those whose
     /// fields or branches there was no room to look at.
     pub(crate) unseen: u64,
+    has_history: bool,
 }
 
 impl Sums {
@@ -83,7 +89,41 @@ impl Sums {
             throttled_ns: vec![0; schema.events.len()],
             remarks: Remarks::default(),
             unseen: 0,
+            has_history: false,
         }
+    }
+
+    /// They then keep the slots of the open window, in up to `max_bytes`, and its resolver must name programs.
+    pub fn with_history(mut self, grid: &Arc<WindowGrid>, max_bytes: usize) -> Self {
+        self.has_history = true;
+        // The others' counts are of stretches of time, and not of moments.
+        if !self.schema.counting && !self.schema.is_off_cpu() {
+            self.totals.slots = Some(SlotLog::new(grid, self.schema.events.len(), max_bytes));
+        }
+        self
+    }
+
+    /// Visits what each row has had since the window opened, which was at `since`: slot by slot where
+    /// that is known, and else as a whole. The counts are the samples, and then each event's value.
+    pub fn visit_window(
+        &self,
+        since: &Snapshot,
+        mut visit: impl FnMut(&RowKey, Option<Timestamp>, &[u64]),
+    ) {
+        let profile = &self.totals.profile;
+        let Some(entries) = self.totals.slots.as_ref().and_then(SlotLog::entries) else {
+            return profile.visit_rises(since, |key, counts| visit(key, None, counts));
+        };
+        for of_row in entries.chunk_by(|a, b| a.0 == b.0) {
+            let key = profile.key_of(of_row[0].0);
+            of_row.iter().for_each(|&(_, slot, counts)| visit(&key, Some(slot), counts));
+        }
+    }
+
+    /// Returns the sums as they are when the next window opens.
+    pub fn close_window(&mut self) -> Snapshot {
+        self.totals.slots.iter_mut().for_each(SlotLog::clear);
+        self.snapshot()
     }
 
     fn profiles(&mut self) -> Vec<&mut Profile> {
@@ -92,7 +132,10 @@ impl Sums {
     }
 
     pub fn bytes(&self) -> usize {
-        self.totals.profile.bytes() + self.analyses.iter().map(|it| it.bytes()).sum::<usize>()
+        let of_slots = self.totals.slots.as_ref().map_or(0, SlotLog::bytes);
+        self.totals.profile.bytes()
+            + of_slots
+            + self.analyses.iter().map(|it| it.bytes()).sum::<usize>()
     }
 
     /// Until the next call they may grow by `room` at most. Returns whether that makes rows fold.
@@ -115,6 +158,7 @@ impl Sums {
     /// Forgets every row, and keeps the totals. Earlier [`Snapshot`]s mean nothing afterwards.
     pub fn forget_rows(&mut self) {
         self.unseen += self.totals.profile.folded_samples();
+        self.totals.slots.iter_mut().for_each(SlotLog::clear);
         for profile in self.profiles() {
             *profile = profile.emptied();
         }
@@ -190,6 +234,7 @@ impl Sums {
             keys.extend([Key::SPE_OPERATION, Key::SPE_EVENT]);
         }
         keys.extend(COMMON_KEYS);
+        keys.extend([Key::EXE, Key::EXE_BUILD_ID].into_iter().filter(|_| self.has_history));
         keys.extend(self.analyses.iter().flat_map(|analysis| analysis.keys()));
         keys.extend(self.details.iter().flat_map(DetailKeys::all));
         keys.into_iter().collect()

@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use cgperf_kernel::cgroup::CgroupPath;
 use cgperf_profile::{Counts, Labels, Profile, RowId, RowKey, Stack};
-use cgperf_record::{CpuId, Scale};
+use cgperf_record::{CpuId, Scale, Timestamp};
 use indexmap::IndexMap;
 
+use crate::slots::SlotLog;
 use crate::{Count, NamedEvent, NamedTask};
 
 /// In cycles: 4, 8 and so on, and a last one without a bound.
@@ -60,6 +61,7 @@ pub struct Totals {
     pub unscaled: Vec<u64>,
     scales: Vec<Option<Scale>>,
     pub cgroups: Arc<CgroupTotals>,
+    pub slots: Option<SlotLog>,
     max_cgroups: usize,
 }
 
@@ -73,8 +75,19 @@ impl Totals {
             profile,
             all: other.counts.clone(),
             cgroups: Arc::new(CgroupTotals { other, ..CgroupTotals::default() }),
+            slots: None,
             max_cgroups,
         }
+    }
+
+    /// That of the samples which are added next. `None` where it is not known.
+    pub fn set_slot(&mut self, slot: Option<Timestamp>) {
+        self.slots.iter_mut().for_each(|log| log.set_slot(slot));
+    }
+
+    #[inline]
+    pub fn set_time(&mut self, time: Timestamp) {
+        self.slots.iter_mut().for_each(|log| log.set_time(time));
     }
 
     pub fn row(&mut self, place: Place<'_>) -> Row {
@@ -111,6 +124,9 @@ impl Totals {
         self.profile.add_samples(row.id, samples);
         of_cgroup.samples += samples;
         self.all.samples += samples;
+        let mut of_slot =
+            self.slots.as_mut().and_then(|log| log.counts_for(row.id.index(), samples));
+        of_slot.iter_mut().for_each(|counts| counts[0] += samples);
         for Count { event, mut value } in counts {
             self.unscaled[event] = self.unscaled[event].wrapping_add(value);
             if let Some(scale) = &self.scales[event] {
@@ -118,6 +134,7 @@ impl Totals {
                 value = scale.apply(self.unscaled[event]).wrapping_sub(self.all.values[event]);
             }
             self.profile.add_value(row.id, event, value);
+            of_slot.iter_mut().for_each(|it| it[1 + event] = it[1 + event].wrapping_add(value));
             of_cgroup.values[event] = of_cgroup.values[event].wrapping_add(value);
             self.all.values[event] = self.all.values[event].wrapping_add(value);
         }

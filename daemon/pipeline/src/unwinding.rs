@@ -7,8 +7,8 @@ use cgperf_record::{RawRecord, Sample};
 
 use crate::gather::{TimedKind, slice};
 use crate::held::{Held, Turn};
-use crate::resolver::Unwound;
-use crate::{Resolver, Schema};
+use crate::resolver::{Copied, Unwound};
+use crate::{EventLayout, Resolver, Schema};
 
 /// Fewer would not pay for a thread.
 const SAMPLES_FOR_EACH_THREAD: usize = 512;
@@ -39,20 +39,62 @@ pub fn can_unwind(architecture: &str) -> bool {
     cgperf_unwind::Architecture::of(architecture).is_some()
 }
 
-fn unwind_one(turn: Turn, held: &[Held], schema: &Schema, resolver: &Resolver) -> Option<Unwound> {
+/// `None` for a turn without a copy of its stack.
+fn copied<'a>(turn: Turn, held: &'a [Held], schema: &Schema) -> Option<Copied<'a>> {
     let held = &held[turn.batch as usize];
     let timed = &held.batch.timed[turn.index as usize];
     let layout = &schema.layouts[timed.layout as usize];
-    if !matches!(timed.kind, TimedKind::Sample { .. }) || layout.unwinding.is_none() {
+    if !matches!(timed.kind, TimedKind::Sample { .. }) || !timed.has_copy(layout) {
         return None;
     }
     let (raw, _) = RawRecord::split(slice(&held.batch.bytes, &timed.record)).ok()?;
-    let sample = Sample::parse(raw, &layout.attr).ok()?;
-    resolver.unwind_if_known(held.image(timed.task)?, &sample, timed.time)
+    Some(Copied {
+        image: held.image(timed.task)?,
+        time: timed.time,
+        sample: Sample::parse(raw, &layout.attr).ok()?,
+        companion: held.batch.companion_of(timed),
+    })
+}
+
+/// One for each turn, where that has been done: by other threads, or with a runtime's help.
+pub fn unwind_ahead(
+    turns: &[Turn],
+    held: &mut [Held],
+    schema: &Schema,
+    resolver: &mut Resolver,
+    threads: &dyn Threads,
+) -> Vec<Option<Unwound>> {
+    if !schema.samplers().any(EventLayout::copies_stacks) {
+        return Vec::new();
+    }
+    for turn in turns {
+        let held = &mut held[turn.batch as usize];
+        let timed = &held.batch.timed[turn.index as usize];
+        if matches!(timed.kind, TimedKind::Sample { .. }) {
+            held.name_task(timed.task, timed.time, resolver);
+        }
+    }
+    let held = &*held;
+    let mut results = spread(turns, held, schema, resolver, threads);
+    let has_runtime = |turn: &Turn| {
+        let held = &held[turn.batch as usize];
+        let timed = &held.batch.timed[turn.index as usize];
+        matches!(timed.kind, TimedKind::Sample { .. })
+            && held.image(timed.task).is_some_and(|image| resolver.has_walker(image))
+    };
+    let of_runtimes = turns.iter().enumerate().filter(|(_, turn)| has_runtime(turn));
+    let samples =
+        of_runtimes.filter_map(|(index, &turn)| Some((index, copied(turn, held, schema)?)));
+    let (indexes, samples): (Vec<_>, Vec<_>) = samples.unzip();
+    results.resize_with(turns.len(), || None);
+    for (index, unwound) in indexes.into_iter().zip(resolver.unwind_with_walkers(&samples)) {
+        results[index] = unwound;
+    }
+    results
 }
 
 /// One for each turn, or none at all where spreading would not pay.
-pub fn unwind_ahead(
+fn spread(
     turns: &[Turn],
     held: &[Held],
     schema: &Schema,
@@ -60,7 +102,7 @@ pub fn unwind_ahead(
     threads: &dyn Threads,
 ) -> Vec<Option<Unwound>> {
     let count = threads.count().min(turns.len() / SAMPLES_FOR_EACH_THREAD);
-    if count < 2 || schema.samplers().all(|layout| layout.unwinding.is_none()) {
+    if count < 2 {
         return Vec::new();
     }
     let mut results: Vec<_> = turns.iter().map(|_| None).collect();
@@ -69,7 +111,7 @@ pub fn unwind_ahead(
     for (turns, results) in turns.chunks(share).zip(results.chunks_mut(share)) {
         jobs.push(Box::new(move || {
             for (&turn, result) in turns.iter().zip(results) {
-                *result = unwind_one(turn, held, schema, resolver);
+                *result = copied(turn, held, schema).and_then(|it| resolver.unwind_if_known(&it));
             }
         }));
     }

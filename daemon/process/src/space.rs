@@ -264,6 +264,16 @@ impl AddressSpace {
             .collect()
     }
 
+    /// Some code of the program that it runs, which the kernel maps below the libraries.
+    pub fn executable(&self) -> Option<Region> {
+        let live = self.layers[Layer::Code as usize].lock().live.clone();
+        let is_library = |region: &Region| {
+            let name = region.backing.as_path().file_name().unwrap_or_default().to_string_lossy();
+            name.ends_with(".so") || name.contains(".so.")
+        };
+        live.values().find(|region| region.is_file_code && !is_library(region)).cloned()
+    }
+
     /// The code of the files nearest below and above an address, which may be one's data.
     pub fn files_around(&self, address: Address, time: Timestamp) -> [Option<Region>; 2] {
         let live = self.layers[Layer::Code as usize].lock().live.clone();

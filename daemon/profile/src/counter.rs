@@ -10,7 +10,7 @@ pub struct CounterFacts {
     /// Between `cgperf_` and `_total`.
     pub metric: &'static str,
     pub help: &'static str,
-    /// Follows the number in a footer. Empty for one that is part of another.
+    /// Follows the number in a footer. Empty for one that is part of another, or only a bound.
     pub label: &'static str,
     /// Windows of history keep it.
     pub is_stored: bool,
@@ -104,6 +104,30 @@ counters! {
         metric: "stacks_truncated",
         help: "Samples whose stack could not be unwound to its start.",
         label: "with truncated stacks",
+        is_stored: true,
+        is_shown_at_zero: false,
+    }
+    Uncopied {
+        name: "uncopied",
+        metric: "stacks_uncopied",
+        help: "Kept samples whose stack was not copied, and so was walked by frame pointer.",
+        label: "walked by frame pointer",
+        is_stored: true,
+        is_shown_at_zero: false,
+    }
+    Skipped {
+        name: "skipped",
+        metric: "samples_skipped",
+        help: "Samples that the kernel dropped, since they interrupted other BPF work.",
+        label: "skipped during other BPF work",
+        is_stored: true,
+        is_shown_at_zero: false,
+    }
+    SkippedAtMost {
+        name: "skipped_at_most",
+        metric: "samples_skipped_at_most",
+        help: "A bound on such samples, for events of which the exact number cannot be known.",
+        label: "",
         is_stored: true,
         is_shown_at_zero: false,
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use cgperf_record::{Detail, Hint, LinkLayout, SourceLine};
 use foldhash::fast::FixedState;
 
-use crate::Text;
+use crate::{Key, Text, Value};
 
 /// An executable, a library, the kernel, or a kind of memory such as `[vdso]`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -25,31 +25,63 @@ impl Dso {
     }
 
     pub fn file_name(&self) -> &str {
-        self.path.rsplit('/').next().unwrap_or_default()
+        file_name(&self.path)
     }
 }
 
-/// What sort of code a frame is in, which says what its place means.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) fn file_name(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or_default()
+}
+
+/// What sort of code a frame is in, which says what its place means. The numbers are in stored histories.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum FrameKind {
     /// At an offset in a file.
-    Native,
+    #[default]
+    Native = 0,
     /// At an offset in the kernel's text, a module or a BPF program.
-    Kernel,
+    Kernel = 1,
     /// At an address in its process.
-    Jit,
+    Jit = 2,
+    /// These three have no place but their source line.
+    Python = 3,
+    Java = 4,
+    JavaScript = 5,
 }
 
 impl FrameKind {
     /// For the formats that have only a file's name and a flag for the kernel.
-    pub fn of(dso: &Dso, is_kernel: bool) -> Self {
-        if is_kernel {
-            Self::Kernel
-        } else if *dso.path == *"[jit]" || dso.path.starts_with("[jit:") {
-            Self::Jit
-        } else {
-            Self::Native
+    pub fn of(path: &str, is_kernel: bool) -> Self {
+        match path {
+            _ if is_kernel => Self::Kernel,
+            "[python]" => Self::Python,
+            "[java]" => Self::Java,
+            "[javascript]" => Self::JavaScript,
+            "[jit]" | "[stub]" => Self::Jit,
+            _ if path.starts_with("[jit:") => Self::Jit,
+            _ => Self::Native,
         }
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Native => "native",
+            Self::Kernel => "kernel",
+            Self::Jit => "jit",
+            Self::Python => "python",
+            Self::Java => "java",
+            Self::JavaScript => "javascript",
+        }
+    }
+
+    /// Whether it is a function of a program that a runtime runs.
+    pub fn is_application(self) -> bool {
+        matches!(self, Self::Python | Self::Java | Self::JavaScript)
+    }
+
+    pub fn from_number(number: u64) -> Self {
+        let kinds = [Self::Kernel, Self::Jit, Self::Python, Self::Java, Self::JavaScript];
+        kinds.into_iter().find(|it| *it as u64 == number).unwrap_or_default()
     }
 }
 
@@ -97,7 +129,12 @@ impl Frame {
     }
 
     pub fn with_source(self, source: Option<SourceLine>, inlined: bool) -> Self {
-        Self { source, inlined, ..self }
+        // Without an offset, all frames of one function would otherwise collide.
+        let line = source.as_ref().filter(|_| self.kind.is_application()).map(|at| at.line);
+        let hash = line.map_or(self.hash, |line| {
+            FixedState::default().hash_one((&self.dso, &self.name, line))
+        });
+        Self { hash, source, inlined, ..self }
     }
 
     pub fn with_hint(self, hint: Option<Hint>) -> Self {
@@ -123,12 +160,20 @@ impl Frame {
         u64::from_str_radix(digits, 16).ok()
     }
 
-    /// The same for every address in its function, where that is known.
+    /// The same for every address in its function, where that is known. A line of an application
+    /// stays, since nothing could find it later.
     pub fn whole_function(&self) -> Self {
-        let dso = Dso { layout: None, ..self.dso.clone() };
-        Self::new(dso, self.offset_in_name().unwrap_or(0), Some(self.name.clone()), self.kind)
-            .with_source(None, self.inlined)
-            .with_hint(self.hint)
+        if self.kind.is_application() {
+            return self.clone();
+        }
+        Self::new(
+            self.dso.clone(),
+            self.offset_in_name().unwrap_or(0),
+            Some(self.name.clone()),
+            self.kind,
+        )
+        .with_source(None, self.inlined)
+        .with_hint(self.hint)
     }
 
     /// As it would be had no DWARF been read, for a frame that was not inlined.
@@ -137,8 +182,12 @@ impl Frame {
         Self::new(dso, self.offset, Some(self.name.clone()), self.kind).with_hint(self.hint)
     }
 
-    /// `function (dso+0xoffset)`.
+    /// `function (dso+0xoffset)`, or for an application `function (file:line)`.
     pub fn place(&self) -> String {
+        if self.kind.is_application() {
+            let with_line = |at: &SourceLine| format!("{} ({}:{})", self.name, at.file, at.line);
+            return self.source.as_ref().map_or_else(|| self.name.to_string(), with_line);
+        }
         let place = Self::name_by_offset(&self.dso, self.offset);
         match self.offset_in_name() {
             Some(_) => place.to_string(),
@@ -151,6 +200,20 @@ impl Frame {
     pub fn line(&self) -> String {
         let source = self.source.as_ref().filter(|source| source.line > 0);
         source.map_or_else(|| self.place(), |source| format!("{}:{}", source.file, source.line))
+    }
+
+    /// For a key of the code other than `stack`.
+    pub fn value_of(&self, key: &Key) -> Value {
+        match key {
+            _ if *key == Key::FUNCTION => Value::Text(self.name.clone()),
+            _ if *key == Key::DSO => Value::Text(self.dso.path.clone()),
+            _ if *key == Key::BUILD_ID => {
+                self.dso.build_id.clone().map_or(Value::Absent, Value::Text)
+            }
+            _ if *key == Key::INSTRUCTION => Value::Text(self.place().into()),
+            _ if *key == Key::LINE => Value::Text(self.line().into()),
+            _ => Value::Absent,
+        }
     }
 
     pub(crate) fn bytes(&self) -> usize {

@@ -16,6 +16,8 @@ impl Key {
     pub const LINE: Key = Key::fixed("line");
     pub const INSTRUCTION: Key = Key::fixed("instruction");
     pub const DSO: Key = Key::fixed("dso");
+    /// That of the file which has the code.
+    pub const BUILD_ID: Key = Key::fixed("build_id");
     pub const STACK: Key = Key::fixed("stack");
     pub const PID: Key = Key::fixed("pid");
     pub const TID: Key = Key::fixed("tid");
@@ -23,7 +25,12 @@ impl Key {
     pub const CPU: Key = Key::fixed("cpu");
     pub const CGROUP: Key = Key::fixed("cgroup");
     pub const EVENT: Key = Key::fixed("event");
-    /// The start of a window of history, in milliseconds since 1970.
+    /// The name of the executable that a process runs, without its directory.
+    pub const EXE: Key = Key::fixed("exe");
+    /// That executable's build id.
+    pub const EXE_BUILD_ID: Key = Key::fixed("exe_build_id");
+    pub const IMAGE: Key = Key::fixed("image");
+    /// The start of a step of history, in milliseconds since 1970.
     pub const TIME: Key = Key::fixed("time");
     pub const SERVICE: Key = Key::fixed("service_name");
     pub const HOST: Key = Key::fixed("host");
@@ -51,7 +58,8 @@ impl Key {
 
     /// Whether its values come from a sample's stack.
     pub fn is_of_code(&self) -> bool {
-        [Self::FUNCTION, Self::LINE, Self::INSTRUCTION, Self::DSO, Self::STACK].contains(self)
+        [Self::FUNCTION, Self::LINE, Self::INSTRUCTION, Self::DSO, Self::BUILD_ID, Self::STACK]
+            .contains(self)
     }
 
     pub const fn fixed(name: &'static str) -> Self {

@@ -27,6 +27,13 @@ pub struct RowId {
     folded: bool,
 }
 
+impl RowId {
+    /// Rows are numbered from 0.
+    pub fn index(self) -> usize {
+        self.index
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct StoredRow {
     pub event: u32,
@@ -41,6 +48,15 @@ pub(crate) enum StoredCpu {
     Known(CpuId),
     Absent,
     Other,
+}
+
+/// How much of its stack a row keeps when memory is short.
+#[derive(Clone, Copy)]
+enum KeptCode {
+    Stack,
+    /// Its function, under the root `[other]`.
+    Leaf,
+    Nothing,
 }
 
 /// A profile's sums at one moment, from which a later query can count.
@@ -186,13 +202,28 @@ impl Profile {
                 return RowId { index, folded: true };
             }
         }
-        let stages: [(&[Key], bool, usize); 3] = [
-            (&[Key::CGROUP, Key::COMM], true, self.budget / 10 * 9),
-            (&[Key::CGROUP], false, self.budget),
-            (&[], false, usize::MAX),
+        let of_thread = &[Key::CGROUP, Key::COMM, Key::EXE, Key::EXE_BUILD_ID][..];
+        let stages = [
+            (of_thread, KeptCode::Stack, self.budget / 100 * 85),
+            (of_thread, KeptCode::Leaf, self.budget / 100 * 95),
+            (&[Key::CGROUP], KeptCode::Nothing, self.budget),
+            (&[], KeptCode::Nothing, usize::MAX),
         ];
-        let index = stages.into_iter().find_map(|(kept, keep_stack, room)| {
-            let stack = if keep_stack { &key.stack } else { &self.other_stack }.clone();
+        let index = stages.into_iter().find_map(|(kept, code, room)| {
+            let stack = match (code, key.stack.frames()) {
+                (KeptCode::Stack, _) => key.stack.clone(),
+                (KeptCode::Leaf, [leaf, _, _, ..]) => {
+                    // A name that is late is found by its frame, so that stays as it is.
+                    let leaf = if leaf.hint.is_some() {
+                        leaf.clone()
+                    } else {
+                        leaf.whole_function().into()
+                    };
+                    Stack::new(&[leaf, self.other_stack.frames()[0].clone()])
+                }
+                (KeptCode::Leaf, _) => return None,
+                (KeptCode::Nothing, _) => self.other_stack.clone(),
+            };
             let folded = RowKey {
                 stack,
                 task: key.task.folded(|key, _| kept.contains(key)),
@@ -250,6 +281,29 @@ impl Profile {
     /// Several, where calls turned out to be inlined there.
     pub(crate) fn named<'a>(&'a self, frame: &'a Arc<Frame>) -> &'a [Arc<Frame>] {
         self.late_names.get(frame).map_or(std::slice::from_ref(frame), |frames| frames)
+    }
+
+    /// With the names that its frames have by now.
+    pub fn key_of(&self, row: usize) -> RowKey {
+        let StoredRow { event, cpu, stack, task, detail } = self.rows[row];
+        let mut stack = self.stacks[stack as usize].clone();
+        if self.has_late_names() {
+            let named = stack.frames().iter().flat_map(|frame| self.named(frame));
+            stack = Stack::new(&named.cloned().collect::<Vec<_>>());
+        }
+        let [task, detail] = [task, detail].map(|labels| self.labels[labels as usize].clone());
+        let cpu = if let StoredCpu::Known(cpu) = cpu { Some(cpu) } else { None };
+        RowKey { event: event as usize, cpu, stack, task, detail }
+    }
+
+    /// Visits each row that has risen since then, with its samples and then its values.
+    pub fn visit_rises(&self, since: &Snapshot, mut visit: impl FnMut(&RowKey, &[u64])) {
+        let rises = crate::query::rises(&self.sums, &since.rows);
+        for (row, counts) in rises.chunks(self.stride()).enumerate() {
+            if counts.iter().any(|&count| count != 0) {
+                visit(&self.key_of(row), counts);
+            }
+        }
     }
 
     pub(crate) fn has_late_names(&self) -> bool {

@@ -16,6 +16,8 @@ pub enum Hint {
     AbsentPage = 10,
     LateRules = 11,
     BranchRecordsEnd = 12,
+    JavaFrame = 13,
+    DeepStack = 14,
     PythonMap = 16,
     JvmMap = 17,
     NodeMap = 18,
@@ -29,10 +31,34 @@ pub enum Hint {
     FileFailing = 26,
     Downloading = 27,
     SymbolsEvicted = 28,
+    UnknownRuntime = 29,
+    RubyOrPhp = 30,
+    Unverified = 31,
 }
 
 /// `FILE` stands for the frame's file.
-const SENTENCES: [(Hint, &str); 25] = [
+const SENTENCES: [(Hint, &str); 30] = [
+    (
+        Hint::JavaFrame,
+        "Some stacks end at a Java frame that could not be verified: its code had been replaced, \
+         its JVM had exited, or a virtual thread starts there.",
+    ),
+    (
+        Hint::DeepStack,
+        "Some stacks are deeper than is kept, which is 256 KiB and 1,024 interpreted frames. It is \
+         as little as 28 KiB on a fiber, and for a hardware event above 250 Hz.",
+    ),
+    (
+        Hint::UnknownRuntime,
+        "A runtime of a version that is not known shows only its native frames. Known are CPython \
+         3.9 to 3.15, HotSpot 8 to 25 and Node 20 to 26.",
+    ),
+    (Hint::RubyOrPhp, "Ruby's and PHP's own functions are not shown, only their interpreters'."),
+    (
+        Hint::Unverified,
+        "Some Python, Java or JavaScript frames are [unknown], since their function was freed \
+         before it could be read, or their process had only just started or had exited.",
+    ),
     (
         Hint::BranchRecordsEnd,
         "Some stacks end where the CPU's branch records do, which hold only the innermost calls, and none from before the \
@@ -75,7 +101,8 @@ const SENTENCES: [(Hint, &str); 25] = [
     ),
     (
         Hint::JvmFramePointer,
-        "Some stacks end in a JVM's compiled code. Start it with -XX:+PreserveFramePointer.",
+        "Some stacks end in a JVM's compiled code. Use --call-graph auto on a live JVM, or start it \
+         with -XX:+PreserveFramePointer.",
     ),
     (
         Hint::Fiber,
@@ -108,15 +135,19 @@ const SENTENCES: [(Hint, &str); 25] = [
     ),
     (
         Hint::PythonMap,
-        "Python's own functions are missing. Start Python 3.12 or later with -X perf, or with \
-         PYTHONPERFSUPPORT=1.",
+        "Python's own functions are missing. They need --call-graph auto and the capability \
+         stack_capture (see `perfctl info`), or Python 3.12 or later with -X perf.",
     ),
     (
         Hint::JvmMap,
-        "Some JVM frames have no names. Start it with -XX:+PreserveFramePointer, and run `jcmd \
-         PID Compiler.perfmap` or set attach_to_jvms in the daemon's config.",
+        "Some JVM frames have no names. Use --call-graph auto on HotSpot 8 to 25, or run `jcmd PID \
+         Compiler.perfmap`, or set attach_to_jvms in the daemon's config.",
     ),
-    (Hint::NodeMap, "Some Node frames have no names. Start it with --perf-basic-prof."),
+    (
+        Hint::NodeMap,
+        "Some Node frames have no names. WebAssembly needs --perf-basic-prof, and so does \
+         JavaScript without --call-graph auto and the capability stack_capture (see `perfctl info`).",
+    ),
     (Hint::DotNetMap, "Some .NET frames have no names. Start it with DOTNET_PerfMapEnabled=1."),
     (
         Hint::SymbolMemory,

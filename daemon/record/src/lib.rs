@@ -6,6 +6,7 @@
 mod attr;
 mod branch;
 mod code;
+pub mod companion;
 mod cursor;
 pub mod data_source;
 mod hint;

@@ -30,7 +30,7 @@ fn checksum(file: &File) -> Option<u32> {
     Some(sum.finalize())
 }
 
-fn by_build_id(id: &BuildId) -> Option<PathBuf> {
+pub(crate) fn by_build_id(id: &BuildId) -> Option<PathBuf> {
     let (first, rest) = id.as_str().split_at_checked(2)?;
     Some(Path::new(DEBUG_DIRECTORY).join(format!(".build-id/{first}/{rest}.debug")))
 }
@@ -70,7 +70,7 @@ impl Proof<'_> {
 }
 
 /// Where the debug file that `link` names may be, for the binary at `path`.
-fn linked_places(link: &[u8], path: &Path) -> Option<[PathBuf; 3]> {
+pub(crate) fn linked_places(link: &[u8], path: &Path) -> Option<[PathBuf; 3]> {
     let name = Path::new(OsStr::from_bytes(name_at(link, 0))).file_name()?;
     let directory = path.parent()?;
     let mirrored = Path::new(DEBUG_DIRECTORY).join(directory.strip_prefix("/").ok()?);

@@ -79,7 +79,7 @@ impl From<FileError> for Shortfall {
 }
 
 /// A table can do without a file that is not there, but not without one that failed to open.
-fn optional<T>(found: Result<T, FileError>) -> Result<Option<T>, Shortfall> {
+pub(crate) fn optional<T>(found: Result<T, FileError>) -> Result<Option<T>, Shortfall> {
     match found {
         Ok(file) => Ok(Some(file)),
         Err(FileError::Absent) => Ok(None),
@@ -193,8 +193,11 @@ impl Store {
         if let Need::Page(number) = need {
             return self.load_page(file, number, &*contents);
         }
-        let is_live = matches!(file, FileKey::File(Scope::Live, _) | FileKey::Vdso(Scope::Live));
-        let server = self.debug_server.as_deref().filter(|_| is_live);
+        let is_of_host = matches!(
+            file,
+            FileKey::File(Scope::Live | Scope::Past, _) | FileKey::Vdso(Scope::Live)
+        );
+        let server = self.debug_server.as_deref().filter(|_| is_of_host);
         let mut awaits = None;
         let content = match optional(Binary::open(contents.clone()))? {
             None => Arc::new(Content {

@@ -83,6 +83,17 @@ impl Tables<'_> {
     /// `None` if the file is no ELF file, or cannot be had. Without `lines`, inlined calls count as
     /// their callers, and no DWARF is read.
     pub fn name(&self, path: &str, offset: FileOffset, lines: bool) -> Option<CodeName> {
+        self.name_at(path, offset, self.elf()?.link_address(offset), lines)
+    }
+
+    /// `address` is the one that the linker gave the offset, which a debug file cannot tell.
+    pub(crate) fn name_at(
+        &self,
+        path: &str,
+        offset: FileOffset,
+        address: Option<u64>,
+        lines: bool,
+    ) -> Option<CodeName> {
         let elf = self.elf()?;
         let mut name = CodeName {
             build_id: elf.build_id.clone(),
@@ -90,7 +101,7 @@ impl Tables<'_> {
             detail: if elf.is_stripped { Detail::Stripped } else { Detail::Symbols },
             ..CodeName::by_offset(path, offset)
         };
-        let Some(address) = elf.link_address(offset) else { return Some(name) };
+        let Some(address) = address else { return Some(name) };
 
         let go_function = elf.go.as_ref().and_then(|table| table.function_at(address));
         if let Some(function) = &go_function {

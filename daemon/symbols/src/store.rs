@@ -25,11 +25,12 @@ const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
 const MAX_LINKS: usize = 1 << 15;
 const LINK_BYTES: usize = 256;
 
-/// Whose files these are: the running host's, or one recording's.
+/// Whose files these are: the running host's, one recording's, or those found for the history.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Scope {
     Live,
     Recording(u64),
+    Past,
 }
 
 /// Equal for mappings whose offsets have the same names.

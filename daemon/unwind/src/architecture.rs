@@ -9,6 +9,8 @@ pub const REGISTERS: usize = 33;
 pub struct Architecture {
     /// For each register in perf's order.
     pub(super) numbers: &'static [usize],
+    /// For each word of the kernel's `pt_regs`.
+    pub(super) saved: &'static [usize],
     pub(super) stack: usize,
     pub(super) frame: usize,
     pub(super) instruction: usize,
@@ -25,6 +27,7 @@ const X86_64: Architecture = Architecture {
         0, 3, 2, 1, 4, 5, 6, 7, 16, UNUSED, UNUSED, UNUSED, UNUSED, UNUSED, UNUSED, UNUSED, 8, 9,
         10, 11, 12, 13, 14, 15,
     ],
+    saved: &[15, 14, 13, 12, 6, 3, 11, 10, 9, 8, 0, 2, 1, 4, 5, UNUSED, 16, UNUSED, UNUSED, 7],
     stack: 7,
     frame: 6,
     instruction: 16,
@@ -38,6 +41,7 @@ const IN_ORDER: &[usize] = &[
 ];
 const ARM64: Architecture = Architecture {
     numbers: IN_ORDER,
+    saved: IN_ORDER,
     stack: 31,
     frame: 29,
     instruction: 32,

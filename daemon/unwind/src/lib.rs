@@ -2,6 +2,7 @@
 
 mod architecture;
 mod chain;
+mod user_stack;
 mod walk;
 
 use std::ops::Range;
@@ -11,12 +12,12 @@ use cgperf_record::{Address, CallChain, CodeAddress, Hint, Sample};
 pub use architecture::Architecture;
 use architecture::REGISTERS;
 pub use chain::{check_calls, check_chain};
-use walk::{Changes, Registers, Walk};
+pub use user_stack::{Position, StackCopy, UserStack};
+use walk::{Changes, Walk};
 
 use cgperf_symbols::Step;
 
-const MAX_FRAMES: usize = 1024;
-const ABI_64: u64 = 2;
+const MAX_FRAMES: usize = 2048;
 
 /// A process's code.
 pub trait Steps {
@@ -24,6 +25,12 @@ pub trait Steps {
     fn step(&mut self, code: CodeAddress) -> Option<Step>;
     /// What the call before a return address calls, if it says.
     fn callee(&mut self, return_address: Address) -> Option<Address>;
+
+    /// Is told of each frame in a stack copy, once that has been added. The walk ends if it says no.
+    #[inline]
+    fn visit(&mut self, _position: impl FnOnce() -> Position) -> bool {
+        true
+    }
 }
 
 /// The step of the frame that a return address leads to, if it is one.
@@ -92,32 +99,21 @@ pub fn unwind(
     steps: &mut impl Steps,
     out: &mut Vec<u64>,
 ) -> Option<Hint> {
-    let Some(sampled) = sample.user_registers.filter(|sampled| sampled.abi == ABI_64) else {
+    let Some(sampled) = UserStack::of_sample(cpu, sample) else {
         // A kernel thread has no user stack, and a 32-bit program has only its frame pointers.
         out.extend(kernels);
         return (!kernels.is_empty()).then_some(Hint::NoUnwindRules);
     };
-    let mut registers = Registers::NONE;
-    for (index, value) in sampled.iter() {
-        if let Some(&number) = cpu.numbers.get(index as usize) {
-            registers.set(number, Some(value));
-        }
-    }
-    let copy = sample.user_stack.unwrap_or_default();
-    let sampled_address = registers.get(cpu.instruction);
-    let Some(&interrupted) = kernels.first().filter(|&&first| Some(first) != sampled_address)
+    let Some(&interrupted) = kernels.first().filter(|&&first| first != sampled.instruction())
     else {
-        return unwind_from(cpu, registers, copy, kernels, steps, out);
+        return unwind_stack(sampled, kernels, steps, out);
     };
-
     // A precise event's instruction ran before the interrupt, where the chain starts. With IBS and
     // older PEBS the other registers are the interrupt's, and with newer PEBS the instruction's.
     let first = out.len();
-    let mut at_interrupt = registers.clone();
-    at_interrupt.set(cpu.instruction, Some(interrupted));
-    let ending = unwind_from(cpu, at_interrupt, copy, kernels, steps, out)?;
+    let ending = unwind_stack(sampled.clone().with_instruction(interrupted), kernels, steps, out)?;
     let mut from_instruction = Vec::new();
-    let other_ending = unwind_from(cpu, registers, copy, &[], steps, &mut from_instruction);
+    let other_ending = unwind_stack(sampled, &[], steps, &mut from_instruction);
     if other_ending.is_some() && from_instruction.len() <= out.len() - first {
         return Some(ending);
     }
@@ -126,21 +122,23 @@ pub fn unwind(
     other_ending
 }
 
-fn unwind_from(
-    cpu: &'static Architecture,
-    registers: Registers,
-    copy: &[u8],
+/// As [`unwind`], from a copy however it was made.
+pub fn unwind_stack(
+    UserStack { cpu, registers, mut is_interrupted, copy }: UserStack<'_>,
     kernels: &[u64],
     steps: &mut impl Steps,
     out: &mut Vec<u64>,
 ) -> Option<Hint> {
-    let (start, mut address) = (registers.get(cpu.stack)?, registers.get(cpu.instruction)?);
+    let mut address = registers.get(cpu.instruction)?;
     let (first_record, mut changes) = (registers.get(cpu.frame), Changes::with_capacity(REGISTERS));
-    let mut walk = Walk { cpu, copy, start, registers };
-    let (first, mut is_interrupted) = (out.len(), true);
+    let mut walk = Walk { cpu, copy, registers };
+    let first = out.len();
     // The frame pointers of the last two frames, which bound the later one's.
     let mut records = [None; 2];
-    let mut found = steps.step(CodeAddress::Instruction(Address(address)));
+    let mut found = match is_interrupted {
+        true => steps.step(CodeAddress::Instruction(Address(address))),
+        false => step_after_return(steps, address),
+    };
     let last = loop {
         let Some(step) = found else {
             out.extend(is_interrupted.then_some(address));
@@ -150,13 +148,16 @@ fn unwind_from(
             || step == Step::SignalReturn;
         // Readers look one byte before a return address, and these are none.
         out.push(address.wrapping_add((out.len() > first && (is_interrupted || is_signal)).into()));
+        if !steps.visit(|| walk.position(address, is_interrupted)) {
+            return None;
+        }
         match step {
             Step::Entry => return None,
             Step::GoFrame if walk.registers.get(cpu.frame) == Some(0) => return None,
             Step::End(hint) => return Some(hint),
             Step::GoStackGrowth => {
                 if let [Some(callees), Some(own)] = records {
-                    let lowest = if callees < own { callees } else { start };
+                    let lowest = if callees < own { callees } else { copy.start };
                     out.extend(growing_frames(&walk, lowest..own, steps).into_iter().flatten());
                 }
                 return Some(Hint::GoStackGrowth);
@@ -199,6 +200,7 @@ fn unwind_from(
         Some(place) if place + 1 < kernels.len() => {
             follow_kernels(cpu, &kernels[place + 1..], steps, out)
         }
+        _ if out.len() - first >= MAX_FRAMES => Some(Hint::DeepStack),
         _ if last == Step::Late => Some(Hint::LateRules),
         _ if matches!(last, Step::Unknown | Step::FramePointer) => Some(Hint::NoUnwindRules),
         _ => Some(Hint::ShortCopy),

@@ -4,7 +4,7 @@ use cgperf_record::Address;
 use gimli::{EvaluationResult, Value};
 
 use super::architecture::{Architecture, REGISTERS};
-use super::{MAX_FRAMES, Step};
+use super::{MAX_FRAMES, Position, StackCopy, Step};
 use cgperf_symbols::{CfaRule, RegisterRule, Rules};
 
 #[derive(Clone)]
@@ -31,16 +31,26 @@ pub type Changes = Vec<(usize, Option<u64>)>;
 
 pub struct Walk<'a> {
     pub cpu: &'static Architecture,
-    pub copy: &'a [u8],
-    pub start: u64,
+    pub copy: StackCopy<'a>,
     pub registers: Registers,
 }
 
 impl Walk<'_> {
     pub fn read(&self, address: u64) -> Option<u64> {
-        Some(u64::from_le_bytes(
-            *self.copy.get(address.checked_sub(self.start)? as usize..)?.first_chunk()?,
-        ))
+        self.copy.word(address)
+    }
+
+    pub fn position(&self, instruction: u64, is_interrupted: bool) -> Position {
+        let frame = self.registers.get(self.cpu.frame).unwrap_or(0);
+        let link =
+            self.cpu.link.filter(|_| is_interrupted).and_then(|link| self.registers.get(link));
+        Position {
+            instruction,
+            stack: self.registers.get(self.cpu.stack).unwrap_or(frame),
+            frame,
+            link: link.map(|link| link & self.cpu.address_bits),
+            is_interrupted,
+        }
     }
 
     #[inline]
@@ -98,7 +108,7 @@ impl Walk<'_> {
             let value = match rule {
                 RegisterRule::StoredAt(value_rule) => match self.value(value_rule, Some(frame)) {
                     // An epilogue has taken it back from the stack already.
-                    Some(place) if place < self.start && is_interrupted => continue,
+                    Some(place) if place < self.copy.start && is_interrupted => continue,
                     place => place.and_then(|place| self.read(place)),
                 },
                 RegisterRule::Is(value_rule) => self.value(value_rule, Some(frame)),

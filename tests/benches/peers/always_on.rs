@@ -1,21 +1,19 @@
 //! What the shipped config costs a busy host.
 
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use cgperf_history::{Appender, Retention, Span, Store, UnixMs, Window};
 use cgperf_tests::{Rig, Scratch, Workload, number, repository};
 
 use crate::{Perf, compare, race, series};
 
 /// Any ten seconds have the close of one window.
-const WINDOW: Duration = Duration::from_secs(10);
+pub const WINDOW: Duration = Duration::from_secs(10);
 
-fn cpus() -> usize {
+pub fn cpus() -> usize {
     std::thread::available_parallelism().unwrap().get()
 }
 
-fn shipped(cgroup: &Scratch, call_graph: &str) -> Rig {
+pub fn shipped(cgroup: &Scratch, call_graph: &str) -> Rig {
     let config = std::fs::read_to_string(repository().join("config/cgperfd.yaml")).unwrap();
     let config = config.replace("cgroup: /\n", &format!("cgroup: {cgroup}\n"));
     Rig::with_config(
@@ -103,7 +101,7 @@ pub fn crossings() {
 
 pub fn history() {
     let (holder, cgroup, perf) = (Rig::start().unwrap(), Scratch::create(), &Perf::all()[0]);
-    let (_busy, mut rig) = (load(&cgroup), shipped(&cgroup, "auto"));
+    let (_busy, rig) = (load(&cgroup), shipped(&cgroup, "auto"));
     perf.record(&holder, &cgroup, "-e cpu-clock -F 99 -g", || std::thread::sleep(6 * WINDOW));
     let samples = number(&rig.json("stop always-on")["accounting"]["samples"]) as f64;
     let theirs =
@@ -113,44 +111,5 @@ pub fn history() {
         "bytes a sample",
         rig.metric("cgperf_history_bytes").unwrap() / samples,
         ("perf.data with frame pointers", theirs),
-    );
-
-    let retention = Retention {
-        max_age: Duration::from_hours(100),
-        max_bytes: u64::MAX,
-        coarsen_after: Duration::ZERO,
-    };
-    let (store, mut windows) =
-        (Arc::new(Store::open(&rig.file("state/history"), retention)), Vec::new());
-    store.select("always-on", Span::ALL).read(|window| windows.push(window));
-    let end = UnixMs::now().floor(Duration::from_hours(1));
-    for hours in [1, 20] {
-        let mut appender = Appender::new(
-            &store,
-            &format!("{hours}h"),
-            Box::new(|file, at, bytes| {
-                std::os::unix::fs::FileExt::write_all_at(&**file, &bytes, at)
-            }),
-        );
-        for (before, window) in (1..=360 * hours).rev().zip(windows.iter().cycle()) {
-            let start = end.minus(WINDOW * before);
-            appender
-                .append(&Window { span: Span { start, end: start.plus(WINDOW) }, ..window.clone() })
-                .unwrap();
-        }
-    }
-    std::fs::write(rig.file("config.yaml"), "").unwrap();
-    rig.restart(rustix::process::Signal::TERM);
-    series(
-        "a query for (the store, minutes), ms",
-        &[("1h", 60), ("20h", 60), ("20h", 600)],
-        |(name, minutes)| {
-            let began = Instant::now();
-            rig.run(&format!(
-                "report {name} --since {}",
-                end.minus(Duration::from_mins(*minutes)).0
-            ));
-            began.elapsed().as_secs_f64() * 1e3
-        },
     );
 }

@@ -2,7 +2,9 @@
 
 mod always_on;
 mod attaching;
+mod fortnight;
 mod importing;
+mod languages;
 mod many_rings;
 mod sampling;
 mod scaling;
@@ -173,8 +175,11 @@ fn main() {
         ("rate", sampling::highest_rate),
         ("slowdown", sampling::slowdown),
         ("always-on", always_on::cost),
+        ("languages", languages::cost),
+        ("faults", languages::faults),
         ("crossings", always_on::crossings),
         ("history", always_on::history),
+        ("fortnight", fortnight::run),
         ("floor", scaling::floor),
         ("rings", scaling::rings),
         ("growth", scaling::growth),

@@ -93,6 +93,7 @@ fn plan_every_fault() -> Plan {
     let spec = SessionSpec {
         events: vec!["page-faults".into()],
         period: Some(1),
+        call_graph: cgperf_proto::CallGraph::Fp.into(),
         ..SessionSpec::default()
     };
     let (host, limits) = (Host::probe(Default::default()), Limits::default());

@@ -30,7 +30,7 @@ fn ours(options: &str, streams: bool) -> (f64, f64) {
     let (rig, cgroup) = (Rig::start().unwrap(), Scratch::create());
     let workload = Workload::start(&cgroup, &format!("pause storm={FAULTS}")).paused();
     let before = rig.cpu_time();
-    rig.run(&format!("start {cgroup} --name s -c 1 {options}"));
+    rig.run(&format!("start {cgroup} --name s -c 1 --call-graph fp {options}"));
     let reader = streams.then(|| {
         Owned::spawn(rig.perfctl("stream s --json").stdout(Stdio::null()).stderr(Stdio::null()))
     });
@@ -92,7 +92,7 @@ fn storms(cgroup: &Scratch, count: usize) -> f64 {
 /// With the samples that were kept.
 fn under_ours(count: usize) -> (f64, f64) {
     let (rig, cgroup) = (Rig::start().unwrap(), Scratch::create());
-    rig.run(&format!("start {cgroup} --name s -e page-faults -c 1"));
+    rig.run(&format!("start {cgroup} --name s -e page-faults -c 1 --call-graph fp"));
     (storms(&cgroup, count), number(&rig.json("stop s")["accounting"]["samples"]) as f64)
 }
 

@@ -113,7 +113,9 @@ fn cost(cgroups: usize, sessions: usize, subscribers: usize) -> f64 {
     );
     let children: Vec<_> = (0..cgroups).map(|index| top.child(&index.to_string())).collect();
     (0..sessions).for_each(|index| {
-        drop(rig.run(&format!("start {top} --name s{index} -e page-faults -c 1 --attach shared")))
+        drop(rig.run(&format!(
+            "start {top} --name s{index} -e page-faults -c 1 --attach shared --call-graph fp"
+        )))
     });
     let read = |_| {
         Owned::spawn(rig.perfctl("stream s0 --json").stdout(Stdio::null()).stderr(Stdio::null()))

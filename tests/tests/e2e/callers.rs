@@ -140,15 +140,12 @@ fn a_jvm_without_frame_pointers_is_marked() {
     let (Some(rig), Some(_)) = (Rig::start(), tool("javac")) else { return };
     let cgroup = Scratch::create();
     rig.shell("javac -d . $W/runtimes/Busy.java");
-    rig.run(&format!("start {cgroup} --name s -e cpu-clock"));
+    rig.run(&format!("start {cgroup} --name s -e cpu-clock --call-graph fp"));
     start_in(&rig, &cgroup, "exec java Busy").finish();
     let compiled = weight_with(&rig, "s", &["[jit:"]);
     assert!(compiled > 0);
     assert_eq!(weight_with(&rig, "s", &["[truncated]", "[jit:"]), compiled);
-    assert_mentions(
-        &rig.run("report s"),
-        &["compiled code. Start it with -XX:+PreserveFramePointer"],
-    );
+    assert_mentions(&rig.run("report s"), &["or start it with -XX:+PreserveFramePointer"]);
 }
 
 #[test]

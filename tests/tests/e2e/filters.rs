@@ -154,20 +154,16 @@ fn the_counts_of_rejected_samples_go_to_no_kept_one() {
 #[test]
 fn the_verifier_accepts_every_term_and_operator() {
     use cgperf_filter::{Ancestor, Filter, KernelLayout, TERMS, Target};
-    use cgperf_kernel::bpf::{Counter, load_filter};
+    use cgperf_kernel::bpf::ProgramKind;
+    use cgperf_programs::{Job, Tallies};
 
     let layout =
         KernelLayout::from_btf(&std::fs::read("/sys/kernel/btf/vmlinux").unwrap_or_default());
     assert_eq!(layout.is_some(), kernel_is_at_least(6, 3));
     let (Some(layout), true) = (layout, cgperf_tests::has_root()) else { return };
-    let (counter, cgroups) =
-        (Counter::new().unwrap(), [Ancestor { level: 1, id: Default::default() }; 64]);
-    let target = Target {
-        layout: &layout,
-        attr: &Default::default(),
-        cgroups: &cgroups,
-        rejections: counter.descriptor(),
-    };
+    let (tallies, cgroups) =
+        (Tallies::new(1, 1).unwrap(), [Ancestor { level: 1, id: Default::default() }; 64]);
+    let target = Target { layout: &layout, attr: &Default::default(), cgroups: &cgroups };
     let comparisons = TERMS.iter().flat_map(|term| {
         let operators = ["==", "!=", ">", ">=", "<", "<=", "&"]
             .into_iter()
@@ -182,7 +178,15 @@ fn the_verifier_accepts_every_term_and_operator() {
     });
     let longest = [["mem_lvl > l1"; 64].join(" || "), ["mem_lvl != l2 || uid > 1"; 32].join(",")];
     for text in comparisons.chain(longest) {
-        load_filter(&Filter::parse(&text).unwrap().compile(&target))
-            .unwrap_or_else(|error| panic!("{text}: {error}"));
+        let filter = Filter::parse(&text).unwrap();
+        Job {
+            tallies: &tallies,
+            layout: 0,
+            cgroups: None,
+            filter: Some((&filter, &target)),
+            copying: None,
+        }
+        .load(ProgramKind::PerfEvent)
+        .unwrap_or_else(|error| panic!("{text}: {error}"));
     }
 }

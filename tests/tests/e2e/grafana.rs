@@ -80,6 +80,9 @@ fn go_pulls_a_profile_with_the_token_and_not_without() {
     let top = std::thread::scope(|scope| {
         let pulling = scope.spawn(|| pull(&format!("any:{}@", rig.token())));
         eventually("the pull to begin", || {
+            // It shows only once it holds rows, and the earlier ones go with their window.
+            Workload::run(&cgroup, "faults=0");
+            crate::sleep_ms(100);
             (rig.metric("cgperf_stream_bytes")? > 0.0).then_some(())
         });
         Workload::run(&cgroup, "faults=3000");

@@ -49,7 +49,7 @@ fn ranges_have_what_was_streamed_across_windows_and_a_restart() {
     );
     assert_eq!(touches(&rig, "always-on --until '1h ago'"), 0);
     assert_mentions(
-        &rig.refusal("report always-on --by pid"),
+        &rig.refusal("report always-on --by tid"),
         &["history keeps only", "perfctl top"],
     );
     assert_mentions(&rig.refusal(&format!("report {cgroup}x")), &["no cgroup"]);
@@ -77,7 +77,10 @@ fn a_comparison_is_of_shares_with_ratios_and_has_a_flame_graph() {
         "{}",
         rows[0]
     );
-    assert_mentions(&rig.run("diff a b"), &["faults_per_cpu_second B", "a second in A"]);
+    assert_mentions(
+        &rig.run("diff a b"),
+        &["faults_per_cpu_second B", "a second in A", "a second  "],
+    );
     rig.run("diff a b -o change.svg");
     let svg = rig.shell("grep -o 'only_computes ([^)]*)' change.svg");
     assert!(svg.contains("; -"), "{svg}");
@@ -128,6 +131,9 @@ fn fifty_kills_leave_every_closed_window() {
 fn a_damaged_file_costs_only_itself_and_is_named() {
     let Some(rig) = Rig::start() else { return };
     let cgroup = Scratch::create();
+    // Once its minute is over, a rollup would have the first session's samples too.
+    let to_minute = 60_000 - unix_ms() % 60_000;
+    sleep_ms(if to_minute < 20_000 { to_minute } else { 0 });
     for faults in [100, 2000] {
         rig.run(&format!("start {cgroup} --name s -e page-faults -c 1 --history"));
         Workload::run(&cgroup, &format!("faults={faults}"));

@@ -47,7 +47,11 @@ fn a_recording_is_unwound_through_a_library_that_has_no_samples() {
     let (Some(rig), Some(_)) = (Rig::start(), tool("perf")) else { return };
     build(&rig, "program", "");
     // perf lists the build ids of only those files in which a sample fell, and it starts after libc has.
-    rig.shell("(sleep 1; echo) | perf record -q -N -D 500 -e page-faults:u -c 100 --call-graph dwarf,2048 -o perf.data ./program faults pause faults faults faults");
+    rig.shell(
+        "mkfifo said control ack
+        (read line; echo enable > control; head -n 1 ack > /dev/null; echo; cat > /dev/null) < said |
+        perf record -q -N -D -1 --control fifo:control,ack -e page-faults:u -c 100 --call-graph dwarf,2048 -o perf.data ./program faults pause faults faults faults > said",
+    );
     rig.run("import perf.data --name s");
     let faults = weight_with(&rig, "s", &["fault_in;program"]);
     assert!(faults > 0);

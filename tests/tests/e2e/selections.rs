@@ -9,8 +9,8 @@ fn a_service_has_only_its_own_hints_and_truncated_stacks() {
     let (Some(rig), Some(_)) = (Rig::start(), tool("python3")) else { return };
     let top = Scratch::create();
     let (python, native) = (top.child("python"), top.child("native"));
-    assert!(rig.reload(&always_on(&top)));
-    rig.run(&format!("start {top} --name s -e page-faults"));
+    assert!(rig.reload(&always_on(&top).replace("history", "call_graph: fp, history")));
+    rig.run(&format!("start {top} --name s -e page-faults --call-graph fp"));
     start_in(&rig, &python, "/usr/bin/python3 -c 'x = [str(i) for i in range(100000)]'").finish();
     let workload = Workload::outside("faults=1 pause faults=300 pause").paused();
     native.admit(workload.pid());

@@ -61,7 +61,7 @@ fn unwinding_passes_through_the_vdso_and_a_signal_frame() {
 fn unwinding_that_runs_out_of_stack_is_marked_and_counted() {
     let Some(rig) = Rig::start() else { return };
     let cgroup = Scratch::create();
-    rig.run(&format!("start {cgroup} --name s -e cpu-clock"));
+    rig.run(&format!("start {cgroup} --name s -e cpu-clock --call-graph dwarf"));
     // On arm64, glibc's stub for lazy binding has a wrong unwind table.
     start_in(&rig, &cgroup, "LD_BIND_NOW=1 exec $STACKS deep=400").finish();
     rig.run("stop s");
@@ -133,7 +133,7 @@ fn sleeps_are_timed_by_function() {
 fn a_runtime_without_names_gets_the_switch_that_supplies_them() {
     let (Some(rig), Some(_)) = (Rig::start(), tool("node")) else { return };
     let cgroup = Scratch::create();
-    rig.run(&format!("start {cgroup} --name s"));
+    rig.run(&format!("start {cgroup} --name s --call-graph dwarf"));
     start_in(&rig, &cgroup, "node -e 'let sum = 0; for (let i = 0; i < 1e9; i++) sum += i'; /usr/bin/python3 -c 'for i in range(10**7): pass'").finish();
     assert_mentions(&rig.run("report s"), &["--perf-basic-prof", "-X perf"]);
 }
@@ -151,7 +151,7 @@ fn a_jitdump_names_code_and_a_jvm_can_be_asked_for_its_map() {
         ("java -XX:+PreserveFramePointer Busy", "Busy.fibonacci"),
     ] {
         let cgroup = Scratch::create();
-        let name = rig.run(&format!("start {cgroup}"));
+        let name = rig.run(&format!("start {cgroup} --call-graph fp"));
         let program = start_in(&rig, &cgroup, &format!("exec {line}"));
         let map = format!("/tmp/perf-{}.map", program.pid());
         program.finish();

@@ -189,7 +189,14 @@ fn packed_and_split_dwarf_give_the_inlined_calls_that_llvm_finds_in_plain() {
         ("packed", "cp plain $P; cp plain twin; dwz -m $PWD/shared $P twin".to_owned()),
         ("standard", "cp plain $P; cp plain twin; dwz -5 -m $PWD/supplement $P twin".to_owned()),
         ("split", split.to_owned()),
-        ("package", format!("{split}; llvm-dwp-19 -e $P -o $P.dwp; rm stacks.dwo")),
+        // llvm-dwp can loop for ever on the abbreviations of GCC's DWARF 5.
+        (
+            "package",
+            format!(
+                "{}; llvm-dwp-19 -e $P -o $P.dwp; rm stacks.dwo",
+                split.replace("-g ", "-gdwarf-4 ")
+            ),
+        ),
     ] {
         shop.shell(&format!("P={name}; {line}"));
         assert_eq!(shop.open(name).calls(&addresses), expected, "{name}");

@@ -63,16 +63,14 @@ fn a_process_and_a_thread_are_counted_and_sampled_alone() {
 }
 
 #[test]
-fn data_without_pids_says_so() {
+fn a_pid_finds_its_own_samples_or_its_cgroups_in_the_always_on_session() {
     let Some(rig) = Rig::start() else { return };
     let cgroup = Scratch::create();
     assert!(rig.reload(&always_on(&cgroup)));
+    Workload::run(&cgroup, "faults=30");
     let process = Workload::start(&cgroup, "faults=100 pause").paused();
-    assert_mentions(
-        &rig.refusal(&format!("report -p {}", process.pid())),
-        &["no pids", "--cgroup-of"],
-    );
-    assert_eq!(touches(&rig, &format!("--cgroup-of {}", process.pid())), 100);
+    assert_eq!(touches(&rig, &format!("-p {}", process.pid())), 100);
+    assert_eq!(touches(&rig, &format!("--cgroup-of {}", process.pid())), 130);
 }
 
 #[test]

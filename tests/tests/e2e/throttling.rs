@@ -26,9 +26,9 @@ impl Limited {
 
     /// Returns the kernel's own total, in nanoseconds.
     fn starve(&self, milliseconds: u64) -> u64 {
-        let workload =
-            Workload::start(&self.cgroup, &format!("pause faults=10 compute={milliseconds}"))
-                .paused();
+        // A session of page faults must see that it runs in each window.
+        let steps = format!(" faults=10 compute={}", milliseconds / 4).repeat(4);
+        let workload = Workload::start(&self.cgroup, &format!("pause{steps}")).paused();
         self.controlled().admit(workload.pid());
         workload.resume().finish();
         let stat = std::fs::read_to_string(self.controlled().directory.join("cpu.stat")).unwrap();

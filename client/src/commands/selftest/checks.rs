@@ -46,7 +46,8 @@ pub const CHECKS: [Check; 14] = [
         needs: "profiling",
         expected: "80% of the clock's samples in the loop",
         work: Work::Spin,
-        spec: |_, _| SessionSpec { frequency: Some(FREQUENCY), ..sampling("cpu-clock") },
+        // On a busy host, interrupts take any share of the loop's time.
+        spec: |_, _| SessionSpec { frequency: Some(FREQUENCY), ..sampling("cpu-clock:u") },
         judge: samples_in_loop,
     },
     Check {

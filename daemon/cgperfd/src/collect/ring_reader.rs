@@ -6,8 +6,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use cgperf_kernel::{Head, PerfEvent, Ring};
+use cgperf_programs::Tallies;
 use cgperf_record::{CpuId, EventId};
-use hashbrown::HashSet;
+use hashbrown::{HashMap, HashSet};
 
 use super::TracedCpu;
 use crate::tracker::{SampleRings, Tracker};
@@ -43,6 +44,8 @@ impl CpuRing {
 
 pub struct RingReader {
     rings: Vec<(CpuId, Ring, RingHistory)>,
+    /// The events that BPF programs write through, by CPU, and where their credit is given back.
+    outputs: HashMap<CpuId, (EventId, Arc<Tallies>)>,
     traced: Vec<TracedCpu>,
     flushed: Option<Instant>,
     heads: Vec<Head>,
@@ -73,6 +76,7 @@ impl RingReader {
         }
         Self {
             rings,
+            outputs: HashMap::new(),
             traced,
             flushed: None,
             heads: Vec::new(),
@@ -126,6 +130,18 @@ impl RingReader {
         Ok(())
     }
 
+    /// Likewise for the event that programs write companions through.
+    pub fn adopt_output(
+        &mut self,
+        event: &PerfEvent,
+        cpu: CpuId,
+        tallies: &Arc<Tallies>,
+    ) -> io::Result<()> {
+        event.write_to(self.ring_of(cpu).ok_or(io::ErrorKind::NotFound)?.as_fd())?;
+        self.outputs.insert(cpu, (event.id()?, tallies.clone()));
+        Ok(())
+    }
+
     /// For events that will write no more.
     pub fn disown(&mut self, events: &HashSet<EventId>) {
         self.drain();
@@ -146,13 +162,21 @@ impl RingReader {
         self.tracker.catch_up();
         self.router.begin_drain();
         self.traced.iter_mut().for_each(|traced| traced.drain(&mut self.router));
-        for ((_, ring, history), &head) in self.rings.iter_mut().zip(&self.heads) {
+        for ((cpu, ring, history), &head) in self.rings.iter_mut().zip(&self.heads) {
             let (losses, nearly_full) =
                 (history.losses, ring.free_bytes() < LARGEST_RECORD.min(ring.size() / 2));
             let was_empty = ring.is_empty();
+            let (output, mut position) = (self.outputs.get(cpu), None);
             let framed = ring.drain(head, |raw| {
-                self.router.record(raw, self.layouts.of(raw, &self.schema), history);
+                if output.is_some_and(|(id, _)| raw.identifier() == Some(*id)) {
+                    position = self.router.output_record(raw, history).or(position);
+                } else {
+                    self.router.record(raw, self.layouts.of(raw, &self.schema), history);
+                }
             });
+            if let (Some((_, tallies)), Some(position)) = (output, position) {
+                tallies.note_drained(*cpu, position);
+            }
             if framed.is_err() {
                 self.router.count(Counter::Malformed, 1);
             }

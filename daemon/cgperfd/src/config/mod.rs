@@ -96,8 +96,8 @@ pub struct History {
     max_age: Duration,
     #[serde(deserialize_with = "values::size")]
     max_size: ByteSize,
-    #[serde(deserialize_with = "values::time")]
-    coarsen_after: Duration,
+    #[serde(deserialize_with = "values::some_time")]
+    coarsen_after: Option<Duration>,
 }
 
 impl Default for History {
@@ -105,7 +105,7 @@ impl Default for History {
         Self {
             max_age: Duration::from_hours(14 * 24),
             max_size: ByteSize::gib(2),
-            coarsen_after: Duration::from_hours(24),
+            coarsen_after: None,
         }
     }
 }

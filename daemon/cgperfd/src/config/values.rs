@@ -90,6 +90,10 @@ pub fn time<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error> {
     parsed(from, duration::parse)
 }
 
+pub fn some_time<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Duration>, D::Error> {
+    time(from).map(Some)
+}
+
 pub fn one() -> f64 {
     1.0
 }

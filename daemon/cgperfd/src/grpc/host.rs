@@ -9,12 +9,9 @@ use crate::auth::Caller;
 use crate::error::Error;
 use crate::plan::{TopDown, memory_events};
 use crate::sessions::Sessions;
+use crate::source::Bpf;
 
-fn capabilities(
-    host: &Host,
-    hierarchy: Option<&CgroupError>,
-    bpf_obstacle: Option<String>,
-) -> Vec<api::Capability> {
+fn capabilities(host: &Host, hierarchy: Option<&CgroupError>, bpf: &Bpf) -> Vec<api::Capability> {
     let (may, has) = (host.privileges, host.features);
     let unless = |available: bool, why: &str| (!available).then(|| why.to_owned());
     let any_core = |test: fn(&Pmu) -> bool| host.core_pmus().any(test);
@@ -130,7 +127,14 @@ fn capabilities(
         (
             "kernel_filters",
             "--filter runs as BPF, before the ring",
-            bpf_obstacle.map(|why| format!("{why}; filters run in the daemon instead")),
+            bpf.filters().err().map(|why| format!("{why}; filters run in the daemon instead")),
+        ),
+        (
+            "stack_capture",
+            "Python's and JavaScript's functions, and stacks of any depth",
+            bpf.capture(host)
+                .err()
+                .map(|why| format!("{why}; the kernel copies a fixed part of each stack instead")),
         ),
         (
             "kernel_symbols",
@@ -184,7 +188,7 @@ pub fn info(sessions: &Sessions, instance: String) -> api::GetHostInfoResponse {
         pmus: host.pmus.iter().map(|pmu| pmu.name.clone()).collect(),
         max_sample_rate: host.max_sample_rate,
         presets: sessions.config().presets.keys().cloned().collect(),
-        capabilities: capabilities(&host, hierarchy.as_ref().err(), sessions.bpf.obstacle()),
+        capabilities: capabilities(&host, hierarchy.as_ref().err(), &sessions.bpf),
         host: sessions.env.host.name.clone(),
         kernel: host.kernel,
         architecture: host.architecture,

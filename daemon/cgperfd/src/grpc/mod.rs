@@ -207,11 +207,16 @@ impl ProfilerService for Profiler {
                 sessions.visible_to(caller).iter().map(|session| session.status()).collect();
             let stored =
                 sessions.env.history.contents().into_iter().filter(|_| !caller.is_confined());
+            let reach = |it: cgperf_history::Reach| api::Reach {
+                step_ns: it.step.as_nanos() as u64,
+                start_unix_ns: it.start.nanoseconds(),
+            };
             let histories = stored
-                .map(|(name, (start, bytes))| api::StoredHistory {
+                .map(|(name, extent)| api::StoredHistory {
+                    reach: sessions.env.history.reach(&name).into_iter().map(reach).collect(),
                     name,
-                    start_unix_ns: start.nanoseconds(),
-                    bytes,
+                    start_unix_ns: extent.start.nanoseconds(),
+                    bytes: extent.bytes,
                 })
                 .collect();
             Ok(api::ListSessionsResponse { sessions: visible, histories })

@@ -17,6 +17,7 @@ use parking_lot::{Condvar, Mutex};
 use super::jit::JitFiles;
 use super::open::{OpenFile, OpenFiles, Opened, Root};
 use super::review::REVIEW_INTERVAL;
+use super::runtimes::{HeldRuntime, Runtimes};
 use crate::io_pool::{self, Resource, Stalled};
 
 /// A session that may have samples in held files.
@@ -63,6 +64,7 @@ pub(super) struct HeldProcess {
     pub root: Option<Arc<Root>>,
     pub files: Vec<HeldFile>,
     pub jit: Option<Arc<JitFiles>>,
+    pub runtime: HeldRuntime,
     /// When it was found to have ended.
     pub ended: Option<Timestamp>,
 }
@@ -77,6 +79,7 @@ pub(super) struct State {
 }
 
 pub struct Holds {
+    pub runtimes: Runtimes,
     pub(super) files: OpenFiles,
     pub(super) state: Mutex<State>,
     pub(super) has_work: Condvar,
@@ -85,8 +88,9 @@ pub struct Holds {
 }
 
 impl Holds {
-    pub fn new(limit: usize) -> Self {
+    pub(super) fn new(limit: usize, runtimes: Runtimes) -> Self {
         Self {
+            runtimes,
             files: OpenFiles::default(),
             state: Mutex::default(),
             has_work: Condvar::new(),
@@ -127,6 +131,7 @@ impl Holds {
             root: None,
             files: Vec::new(),
             jit: None,
+            runtime: HeldRuntime::Absent,
             ended: None,
         }))
     }
@@ -189,6 +194,7 @@ impl Holds {
         {
             self.hold(space, backing, &opened, true);
         }
+        self.notice_runtime(space, backing);
         super::jvm::read_options_early(space, backing);
     }
 
@@ -238,6 +244,7 @@ impl Holds {
             root: from.root.clone(),
             files,
             jit: None,
+            runtime: from.runtime.for_fork(child),
             ended: None,
         };
         state.processes.insert(child.id, process);

@@ -37,6 +37,16 @@ impl JitAllowance {
         Self { used: AtomicUsize::new(0), most }
     }
 
+    /// The most that a process may have, which has `own` now.
+    pub fn room_for(&self, own: usize) -> usize {
+        own + self.most.saturating_sub(self.used()).min((self.most / 2).saturating_sub(own))
+    }
+
+    /// One process's part has changed.
+    pub fn note_change(&self, before: usize, after: usize) {
+        self.used.fetch_add(after.wrapping_sub(before), Relaxed);
+    }
+
     pub fn used(&self) -> usize {
         self.used.load(Relaxed)
     }
@@ -150,7 +160,7 @@ pub struct JitFiles {
 
 impl Drop for JitFiles {
     fn drop(&mut self) {
-        self.allowance.used.fetch_sub(self.bytes(), Relaxed);
+        self.allowance.note_change(self.bytes(), 0);
     }
 }
 
@@ -189,9 +199,7 @@ impl JitFiles {
     fn read(&self) {
         let Some(root) = self.root.upgrade() else { return };
         let before = self.bytes();
-        let most = self.allowance.most;
-        let room = before
-            + most.saturating_sub(self.allowance.used()).min((most / 2).saturating_sub(before));
+        let room = self.allowance.room_for(before);
         let spare = || room.saturating_sub(self.bytes());
         let of_map = self
             .open_map(&root)
@@ -199,7 +207,7 @@ impl JitFiles {
         let of_dump = self
             .open_dump()
             .and_then(|it| self.dump.follow(&it.file.file, spare(), JitFunctions::add_dump));
-        self.allowance.used.fetch_add(self.bytes().wrapping_sub(before), Relaxed);
+        self.allowance.note_change(before, self.bytes());
         if of_map == Some(true) || of_dump == Some(true) {
             self.version.fetch_add(1, Relaxed);
         }

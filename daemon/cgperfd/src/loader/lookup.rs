@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use cgperf_pipeline::{CodeLookup, JitNames};
+use cgperf_pipeline::{CodeLookup, JitNames, RuntimeSupport};
 use cgperf_process::{AddressSpace, Backing, Region};
 use cgperf_record::{Address, BuildId, CodeAddress, Hint, Pid};
 use cgperf_runtimes::Runtime;
@@ -123,6 +123,10 @@ impl CodeLookup for Lookup {
         Answer { value: answer.value == Some(true), shortfall: answer.shortfall }
     }
 
+    fn build_id_of(&self, space: &Arc<AddressSpace>, region: &Region) -> Answer<Option<BuildId>> {
+        self.with_tables(space, &region.backing, |tables| tables.build_id())
+    }
+
     fn name(
         &self,
         space: &Arc<AddressSpace>,
@@ -196,6 +200,13 @@ impl CodeLookup for Lookup {
             return None;
         }
         Some(self.loader.jit_files(space)?)
+    }
+
+    fn runtime_of(&self, space: &Arc<AddressSpace>, may_search: bool) -> RuntimeSupport {
+        match self.recorded {
+            Some(_) => RuntimeSupport::Absent,
+            None => self.loader.holds.runtime_of(space, may_search),
+        }
     }
 
     fn ask_for_jit_names(&self, space: &Arc<AddressSpace>, runtime: Runtime) {

@@ -13,8 +13,10 @@ mod kernel;
 mod live;
 mod lookup;
 mod open;
+mod past;
 mod recorded;
 mod review;
+mod runtimes;
 
 use std::io;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -31,6 +33,7 @@ use jit::JitAllowance;
 pub use kernel::RunningKernel;
 use live::GoneFiles;
 pub use lookup::Lookup;
+pub use past::PastLookup;
 pub use recorded::{FromThisHost, KERNEL_PATH, RecordedFiles};
 
 use crate::budget::{Budget, Priority, Share, Use};
@@ -58,12 +61,14 @@ impl Loader {
         let debuginfod = Debuginfod::new(config);
         let server = debuginfod.clone().map(|it| it as Arc<dyn DebugServer>);
         let memory = budget.limits().cap(Use::Symbols);
+        let jit_allowance = Arc::new(JitAllowance::new(memory / 4));
+        let runtimes = runtimes::Runtimes::new(jit_allowance.clone());
         let loader = Arc::new(Self {
-            holds: Arc::new(Holds::new((host.max_descriptors / 4).min(8192) as usize)),
+            holds: Arc::new(Holds::new((host.max_descriptors / 4).min(8192) as usize, runtimes)),
             kernel: RunningKernel::new(),
             store: Store::new(memory / 4 * 3, server),
             debuginfod,
-            jit_allowance: Arc::new(JitAllowance::new(memory / 4)),
+            jit_allowance,
             gone: GoneFiles::default(),
             attach_to_jvms: config.attach_to_jvms,
             has_own_pid_namespace: host.has_own_pid_namespace,
@@ -87,7 +92,7 @@ impl Loader {
 
     fn tidy(&self) {
         self.gone.clear();
-        if self.lookups.load(Ordering::Relaxed) == 0 {
+        if self.lookups.load(Ordering::Relaxed) == 0 && self.store.bytes() == 0 {
             return;
         }
         // When memory is short, symbols give way down to half of what they may have.

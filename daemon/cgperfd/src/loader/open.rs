@@ -20,7 +20,7 @@ use crate::io_pool::{Closing, Resource};
 use crate::procfs;
 
 /// Ours, and the host's where we run in a container.
-const HOST_ROOTS: [&str; 2] = ["/", "/proc/1/root"];
+pub const HOST_ROOTS: [&str; 2] = ["/", "/proc/1/root"];
 
 const BTRFS_MAGIC: u32 = 0x9123_683e;
 
@@ -31,6 +31,22 @@ impl AsFd for Root {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
+}
+
+/// Equal for processes that have one root.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct RootPlace {
+    mount: u64,
+    inode: u64,
+    device: Resource,
+}
+
+pub fn place_of(root: &OwnedFd) -> Result<RootPlace, FileError> {
+    // A network file system need not be asked for these.
+    let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
+    let place = rustix::fs::statx(root, "", flags, StatxFlags::INO | StatxFlags::MNT_ID)?;
+    let device = Resource::Mount { major: place.stx_dev_major, minor: place.stx_dev_minor };
+    Ok(RootPlace { mount: place.stx_mnt_id, inode: place.stx_ino, device })
 }
 
 pub struct OpenFile {
@@ -154,8 +170,7 @@ pub struct Opened {
 #[derive(Default)]
 pub struct OpenFiles {
     by_inode: Mutex<HashMap<Inode, Weak<OpenFile>>>,
-    /// By mount and inode.
-    roots: Mutex<HashMap<(u64, u64), Weak<Root>>>,
+    roots: Mutex<HashMap<RootPlace, Weak<Root>>>,
 }
 
 impl OpenFiles {
@@ -173,16 +188,13 @@ impl OpenFiles {
     }
 
     fn share_root(&self, root: OwnedFd) -> Result<Arc<Root>, FileError> {
-        // A network file system need not be asked for these.
-        let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
-        let place = rustix::fs::statx(&root, "", flags, StatxFlags::INO | StatxFlags::MNT_ID)?;
+        let place = place_of(&root)?;
         let mut roots = self.roots.lock();
-        let known = roots.entry((place.stx_mnt_id, place.stx_ino)).or_default();
+        let known = roots.entry(place).or_default();
         if let Some(shared) = known.upgrade() {
             return Ok(shared);
         }
-        let mount = Resource::Mount { major: place.stx_dev_major, minor: place.stx_dev_minor };
-        let shared = Arc::new(Root(Closing::new(mount, root)));
+        let shared = Arc::new(Root(Closing::new(place.device, root)));
         *known = Arc::downgrade(&shared);
         Ok(shared)
     }

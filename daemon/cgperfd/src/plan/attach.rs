@@ -110,16 +110,21 @@ impl Planner<'_> {
         Ok(Attach::Shared)
     }
 
+    pub(super) fn is_for_whole_host(&self) -> bool {
+        let target = &self.context.target;
+        target.path.parent().is_none() && target.kind == TargetKind::Cgroup
+    }
+
     /// Shared events interrupt every cgroup, and copy the stacks of all.
     fn is_cheap_host_wide(&self) -> bool {
-        let target = &self.context.target;
-        let is_whole_host = target.path.parent().is_none() && target.kind == TargetKind::Cgroup;
+        let is_whole_host = self.is_for_whole_host();
         let is_cheap = |member: &Member| {
-            let highest = if member.unwinding.is_some() && !is_whole_host {
-                CHEAP_RATE
-            } else {
-                LOW_FREQUENCY
-            };
+            let highest =
+                if (member.unwinding.is_some() || member.companion.is_some()) && !is_whole_host {
+                    CHEAP_RATE
+                } else {
+                    LOW_FREQUENCY
+                };
             // A software event would run for every occurrence in every cgroup.
             let is_timed = member.pmu.is_some() || Software::is_clock(&member.attr);
             is_timed && matches!(member.attr.rate, Rate::Frequency(hertz) if hertz <= highest)

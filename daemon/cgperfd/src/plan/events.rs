@@ -260,7 +260,8 @@ impl Planner<'_> {
 
     /// Records that share a ring must say which event wrote them.
     pub(super) fn identify_layouts(&mut self) {
-        let several = self.members().filter(|member| member.role.writes()).count() > 1;
+        let several = self.members().filter(|member| member.role.writes()).count() > 1
+            || self.members().any(|member| member.companion.is_some());
         let members = self.groups.iter_mut().flat_map(|group| &mut group.members);
         for member in members.filter(|member| member.role.writes()) {
             member.attr.fields.set(F::IDENTIFIER, several);
@@ -270,7 +271,15 @@ impl Planner<'_> {
 
 impl Member {
     pub(super) fn new(attr: Attr, role: Role, name: &str, pmu: Option<String>) -> Self {
-        Self { attr, role, name: name.into(), pmu, unwinding: None, drops_idle_loop: false }
+        Self {
+            attr,
+            role,
+            name: name.into(),
+            pmu,
+            unwinding: None,
+            companion: None,
+            drops_idle_loop: false,
+        }
     }
 }
 

@@ -5,6 +5,7 @@
 
 mod attach;
 mod branches;
+mod companions;
 mod counters;
 mod describe;
 mod events;
@@ -111,6 +112,8 @@ pub struct PlanContext<'a> {
     pub declared: bool,
     /// Why filters cannot run in this kernel, if they cannot.
     pub bpf_obstacle: Option<String>,
+    /// Likewise for programs that copy stacks.
+    pub capture_obstacle: Option<String>,
     /// As [`Schema::interrupt_code`]. Only the modifier `I` needs it.
     pub interrupt_code: Arc<[Range<u64>]>,
 }
@@ -126,6 +129,7 @@ impl<'a> PlanContext<'a> {
             load: Load::default(),
             declared: false,
             bpf_obstacle: None,
+            capture_obstacle: None,
             interrupt_code: Arc::default(),
         }
     }
@@ -169,6 +173,8 @@ pub struct Member {
     pub pmu: Option<String>,
     /// As in [`EventLayout::unwinding`].
     pub unwinding: Option<SampleFields>,
+    /// A BPF program copies this much of each of its stacks.
+    pub companion: Option<cgperf_programs::Depth>,
     /// As in [`EventLayout::drops_idle_loop`].
     pub drops_idle_loop: bool,
 }
@@ -228,6 +234,8 @@ pub fn plan(spec: &SessionSpec, context: &PlanContext<'_>) -> Result<Plan, Error
     let schema = Schema {
         counting: spec.counting,
         symbols_only: spec.symbols_only,
+        runtime_frames: spec.runtime_frames,
+        has_own_pid_namespace: context.host.has_own_pid_namespace,
         architecture,
         nodes: context.host.nodes.clone(),
         interrupt_code: context.interrupt_code.clone(),
@@ -323,6 +331,7 @@ impl Group {
                 branch_counters: counters.map(|packing| (packing, slots.clone())),
                 is_tracepoint: event.is_some_and(|event| schema.events[event].tracepoint.is_some()),
                 unwinding: member.unwinding,
+                has_companions: member.companion.is_some(),
                 frame_pointer_limit: None,
                 off_cpu: None,
                 drops_idle_loop: member.drops_idle_loop,
@@ -397,6 +406,11 @@ impl EventSet {
         self.groups.iter().flat_map(|group| group.cpus.iter()).collect()
     }
 
+    /// One for each of a schema's layouts.
+    pub fn writers(&self) -> impl Iterator<Item = &Member> {
+        self.groups.iter().flat_map(|group| &group.members).filter(|member| member.role.writes())
+    }
+
     /// The index, among a schema's layouts, of the first that belongs to `group`.
     pub fn first_layout(&self, group: usize) -> usize {
         let earlier = self.groups[..group].iter().flat_map(|group| &group.members);
@@ -418,6 +432,7 @@ impl Planner<'_> {
         let off_cpu = if self.is_off_cpu() { self.add_off_cpu_events()? } else { Vec::new() };
         let attach = self.attach(filter.is_some())?;
         let filter_in = self.place_filter(filter, attach)?;
+        self.note_unknown_skips(filter_in);
         self.identify_layouts();
         self.check_group_sizes()?;
         self.try_groups(attach)?;

@@ -15,6 +15,9 @@ const SMALLEST_RING: u64 = 64 << 10;
 const BURST_RING: u64 = 8 << 20;
 /// Over all CPUs.
 const COPY_RINGS: u64 = 8 << 20;
+/// It has credit for the deepest stack.
+const COMPANION_RING: u64 = 512 << 10;
+const TYPICAL_COMPANION_BYTES: u64 = 8 << 10;
 const READER_RING: u64 = 1 << 20;
 /// If every operation were sampled.
 const SPE_BYTES_A_SECOND: u64 = 64 * 8_000_000_000;
@@ -67,6 +70,12 @@ impl Member {
                 READER_RING / if self.attr.fields.contains(F::READ) { 1 } else { 4 }
             }
             (_, Rate::Period(period)) if self.is_spe() => SPE_BYTES_A_SECOND / period,
+            _ if self.companion.is_some() => self.frequency().map_or(BURST_RING, |hertz| {
+                let second = hertz.saturating_mul(each + TYPICAL_COMPANION_BYTES);
+                previous_power_of_two(COPY_RINGS / rings)
+                    .clamp(second / 8, second)
+                    .max(COMPANION_RING)
+            }),
             // Stack copies are large. Each wake-up costs as much as ten samples, so a small host holds a
             // second of them, and a large one, whose CPUs share their wake-ups, an eighth.
             _ if self.unwinding.is_some() => self.frequency().map_or(BURST_RING, |hertz| {
@@ -101,7 +110,10 @@ impl Planner<'_> {
         let rings = if ring_bytes == 0 { 0 } else { rings };
         let threads = (attach == Attach::Tasks).then_some(self.context.target.threads as u64);
         let each = events_per_owner(&self.groups);
-        let descriptors = each as u64 * threads.unwrap_or(1) + if is_spe { 0 } else { rings };
+        let outputs =
+            if self.members().any(|member| member.companion.is_some()) { rings } else { 0 };
+        let descriptors =
+            each as u64 * threads.unwrap_or(1) + outputs + if is_spe { 0 } else { rings };
         let most = self.context.host.max_descriptors;
         if descriptors > most {
             let message = format!(

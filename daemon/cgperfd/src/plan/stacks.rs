@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use cgperf_kernel::event::Software;
-use cgperf_proto::CallGraph;
+use cgperf_proto::{Attach, CallGraph};
 use cgperf_record::{Rate, SampleFields as F};
 use cgperf_unwind::Architecture;
 
@@ -25,7 +25,7 @@ const BURST_COPY_BYTES: u32 = 8 << 10;
 
 impl Member {
     /// Samples a second on a busy CPU, where that is known beforehand.
-    pub(super) fn frequency(&self) -> Option<u64> {
+    pub fn frequency(&self) -> Option<u64> {
         match self.attr.rate {
             Rate::Frequency(hertz) => Some(hertz),
             Rate::Period(period) if Software::is_clock(&self.attr) => {
@@ -35,7 +35,7 @@ impl Member {
         }
     }
 
-    fn has_stack(&self) -> bool {
+    pub(super) fn has_stack(&self) -> bool {
         self.attr.fields.contains(F::CALLCHAIN)
     }
 }
@@ -52,6 +52,20 @@ impl Planner<'_> {
         }
     }
 
+    fn check_unwinding_time(&self, rate: u64) -> Result<(), &'static str> {
+        if rate > HIGHEST_RATE {
+            return Err("the rate is above 4,000 Hz");
+        }
+        // One thread unwinds all of a session's stacks.
+        let allowed_cpus = self.context.limits.cpu.map_or(1.0, |cpus| cpus.min(1.0));
+        let needed_cpus = UNWIND_TIME.as_secs_f64() * rate as f64 * self.target_cpus();
+        if rate > CHEAP_RATE && needed_cpus > allowed_cpus {
+            return Err("unwinding at this rate on all of the target's CPUs would take more than \
+                        one CPU or limits.cpu");
+        }
+        Ok(())
+    }
+
     /// The largest copy that can be unwound at this rate, or why none can.
     fn affordable_copy(&self, rate: Option<u64>) -> Result<u32, &'static str> {
         let rate = rate.ok_or(
@@ -61,15 +75,7 @@ impl Planner<'_> {
         if rate <= CHEAP_RATE {
             return Ok(COPY_BYTES);
         }
-        if rate > HIGHEST_RATE {
-            return Err("the rate is above 4,000 Hz");
-        }
-        // One thread unwinds all of a session's stacks.
-        let allowed_cpus = self.context.limits.cpu.map_or(1.0, |cpus| cpus.min(1.0));
-        if UNWIND_TIME.as_secs_f64() * rate as f64 * self.target_cpus() > allowed_cpus {
-            return Err("unwinding at this rate on all of the target's CPUs would take more than \
-                        one CPU or limits.cpu");
-        }
+        self.check_unwinding_time(rate)?;
         let room = self.largest_ring() as f64 / (RING_TIME.as_secs_f64() * rate as f64);
         let fitting =
             [COPY_BYTES].into_iter().chain(SMALLER_COPIES).find(|&bytes| f64::from(bytes) <= room);
@@ -105,7 +111,17 @@ impl Planner<'_> {
         {
             return;
         }
-        let usual_bytes = match spec.call_graph() {
+        let is_auto = matches!(spec.call_graph(), CallGraph::Auto | CallGraph::Unspecified);
+        // A shared event's program would copy stacks for the bursts of every other cgroup too.
+        let burdens_others = spec.attach() == Attach::Shared && !self.is_for_whole_host();
+        let has_time = rate.map_or(!burdens_others, |rate| self.check_unwinding_time(rate).is_ok());
+        if is_auto && has_time && self.add_companions() {
+            return;
+        }
+        // Threads leave the CPU in the C library, where frame pointers lead nowhere.
+        let call_graph =
+            if is_auto && self.is_off_cpu() { CallGraph::Dwarf } else { spec.call_graph() };
+        let usual_bytes = match call_graph {
             CallGraph::Dwarf if rate.is_some() => COPY_BYTES,
             CallGraph::Dwarf => BURST_COPY_BYTES,
             CallGraph::Auto | CallGraph::Unspecified if is_plain => {

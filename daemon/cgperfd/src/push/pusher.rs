@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use cgperf_history::{Cursor, Moment, Span, UnixMs, Window};
+use cgperf_history::{Cursor, Extent, Moment, Span, UnixMs, WINDOW, Window};
 use parking_lot::Mutex;
 
 use super::backoff::Backoff;
@@ -19,7 +19,7 @@ use crate::sessions::Sessions;
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 /// A refusal may mean that we send too fast. This keeps us under Pyroscope's 4 MB a second.
 const PAUSE_AFTER_REFUSAL: Duration = Duration::from_millis(300);
-/// After this long without a new window, a session's file is closed.
+/// After this long without a new window, a session's dictionary is let go.
 const IDLE_TIME: Duration = Duration::from_secs(60);
 
 pub struct Pusher {
@@ -33,7 +33,7 @@ pub struct Pusher {
 struct Followed {
     cursor: Cursor,
     /// The history's extent when the cursor last reached its end, and when that was.
-    caught_up: Option<((UnixMs, u64), Instant)>,
+    caught_up: Option<(Extent, Instant)>,
 }
 
 /// What became of one request.
@@ -68,13 +68,19 @@ impl Pusher {
                     });
                 if let Some((_, since)) = caught_up.filter(|(known, _)| *known == extent) {
                     if since.elapsed() > IDLE_TIME {
-                        cursor.close_file();
+                        cursor.free_memory();
                     }
                     continue;
                 }
                 match cursor.next(store, &session) {
                     Ok(None) => *caught_up = Some((extent, Instant::now())),
                     Ok(Some(window)) => {
+                        if let Some(&position) = positions.get(&session) {
+                            self.count_coarsened(
+                                &session,
+                                Span { start: UnixMs(position), end: window.span.start },
+                            );
+                        }
                         if let Some(left) = self.deliver(&session, &window, |_| true)? {
                             refused.add(left);
                         }
@@ -98,6 +104,23 @@ impl Pusher {
         saved
             .filter(|time| *time <= crate::query::present())
             .unwrap_or(now.minus(self.config.max_age))
+    }
+
+    /// Windows that had to make room in the history before they could be sent.
+    fn count_coarsened(&self, session: &str, skipped: Span) {
+        let skipped = Span { start: skipped.start.max(self.first_time(None)), ..skipped };
+        if skipped.length() < WINDOW {
+            return;
+        }
+        let time = self.sessions.env.history.coarsened_time(session, skipped);
+        if time >= WINDOW {
+            tracing::warn!(
+                to = self.name,
+                session,
+                "{time:?} of windows made room for history.max_size unsent"
+            );
+            self.progress.lock().expired += time.div_duration_f64(WINDOW) as u64;
+        }
     }
 
     fn is_expired(&self, session: &str, window: Span) -> bool {

@@ -12,8 +12,8 @@ const MAX_REQUEST_BYTES: usize = 1 << 20;
 const MAX_ROWS: usize = 8000;
 const MAX_LABELS: usize = 26;
 const MAX_VALUE_BYTES: usize = 2048;
-/// Each would start a new series with every restart or thread.
-const UNSENT_LABELS: [&str; 3] = ["cgroup", "container_id", "comm"];
+/// Each would start a new series with every restart, program or thread.
+const UNSENT_LABELS: [&str; 6] = ["cgroup", "container_id", "comm", "pid", "exe", "exe_build_id"];
 
 pub struct Origin<'a> {
     pub host: &'a str,

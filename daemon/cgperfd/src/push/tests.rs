@@ -20,6 +20,8 @@ fn window(stacks: impl IntoIterator<Item = (u64, u64)>) -> Window {
         task: [(Key::SERVICE, "web".into())].into_iter().collect(),
         event: 0,
         stack: Stack::placeholder(&format!("f{number}")),
+        leaf: Default::default(),
+        slot: None,
         counts: Counts { samples, values: vec![time] },
     };
     Window {

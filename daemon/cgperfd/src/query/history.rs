@@ -1,16 +1,17 @@
 //! One session's history, with its open window if it runs.
 
-use std::io::{self, Read};
+use std::io;
+use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
-use cgperf_history::{Column, Coverage, Selector, Span, Summary, Window};
-use cgperf_profile::{Key, Query, Table};
+use cgperf_history::{Answer, Column, Coverage, Disk, PlainDisk, Request, Sources, Span, Window};
+use cgperf_profile::{Key, Table};
 use cgperf_proto::{self as api, State};
 
-use super::{Context, Question, Turn, parse_keys};
+use super::symbols::PastSymbols;
+use super::{Context, Question, Turn, coverage, parse_keys};
 use crate::auth::Caller;
-use crate::disk;
 use crate::error::{Cause, Error};
 use crate::io_pool::{self, Resource};
 use crate::plan::TopDown;
@@ -18,6 +19,8 @@ use crate::session::{RatioRules, Session, describe_starvation};
 use crate::sinks::history::accounting_of;
 
 const MAX_GAPS: usize = 100;
+/// A file can be removed between the listing and the reading.
+const MAX_TRIES: usize = 3;
 
 fn stalled_disk() -> Error {
     Cause::Unavailable.at(
@@ -27,23 +30,26 @@ fn stalled_disk() -> Error {
     )
 }
 
-/// A stall fails the query, where damage would only cost it some windows.
-fn noting_stall(error: io::Error, turn: &Turn) -> io::Error {
-    if error.kind() == io::ErrorKind::TimedOut {
-        turn.fail(stalled_disk());
+/// Reads through the I/O pool. A stall fails the query, where damage would only cost it some windows.
+struct WatchedDisk<'a>(&'a Turn);
+
+impl Disk for WatchedDisk<'_> {
+    fn read(&self, path: &Path, ranges: &[Range<u64>]) -> io::Result<Vec<Vec<u8>>> {
+        if self.0.outcome().is_err() {
+            return Err(io::ErrorKind::Interrupted.into());
+        }
+        let (path, ranges) = (path.to_owned(), ranges.to_owned());
+        io_pool::call(Resource::StateDirectory, move || PlainDisk.read(&path, &ranges))
+            .inspect_err(|_| self.0.fail(stalled_disk()))?
     }
-    error
 }
 
-struct Watched<'a, R> {
-    reader: R,
-    turn: &'a Turn,
-}
-
-impl<R: Read> Read for Watched<'_, R> {
-    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
-        self.reader.read(into).map_err(|error| noting_stall(error, self.turn))
-    }
+/// A page asks several questions of one range, and these take long to make.
+#[derive(Clone)]
+pub struct Unwritten {
+    session: String,
+    span: Span,
+    windows: Vec<Arc<Window>>,
 }
 
 pub struct HistoryReader<'a> {
@@ -88,16 +94,8 @@ impl<'a> HistoryReader<'a> {
     /// Its latest events, and whether it takes no samples.
     pub fn columns(&self) -> (Vec<Column>, bool) {
         let Some(session) = &self.session else {
-            let (store, name) = (self.context.sessions.env.history.clone(), self.name.clone());
-            let window =
-                io_pool::call(Resource::StateDirectory, move || store.recent_window(&name));
-            let window = window
-                .inspect_err(|_| self.context.turn.fail(stalled_disk()))
-                .ok()
-                .flatten()
-                .unwrap_or_default();
-            let is_counting = !window.entries.is_empty() && window.samples() == 0;
-            return (window.columns, is_counting);
+            let stored = self.context.sessions.env.history.select(&self.name, Span::ALL);
+            return stored.latest_columns(&WatchedDisk(&self.context.turn)).unwrap_or_default();
         };
         let columns = session.schema.columns().into_iter().zip(&session.schema.events);
         (
@@ -108,15 +106,14 @@ impl<'a> HistoryReader<'a> {
         )
     }
 
-    /// For what a visitor of windows has gathered so far.
-    pub fn reserve(&self, bytes: usize) {
-        self.context.turn.reserve(bytes);
-    }
-
     /// Those that may not be in the store yet: the open one, and those that wait for the disk.
     fn windows_in_memory(&self, span: Span) -> Result<Vec<Arc<Window>>, Error> {
         let Some(session) = &self.session else { return Ok(Vec::new()) };
         let turn = &self.context.turn;
+        let known = self.context.unwritten.borrow().clone();
+        if let Some(known) = known.filter(|it| it.session == self.name && it.span == span) {
+            return Ok(known.windows);
+        }
         turn.reserve(session.published().query_bytes());
         let snapshot = match session.snapshot(&|| turn.proceeds() && session.is_responsive()) {
             Ok(snapshot) => snapshot,
@@ -129,62 +126,52 @@ impl<'a> HistoryReader<'a> {
         if let Some(open) = snapshot.open_window.filter(|open| open.span.overlaps(span)) {
             windows.push(Arc::new(open.build(&snapshot.sums, &self.context.sessions.env.catalog)));
         }
+        let known = Unwritten { session: self.name.clone(), span, windows: windows.clone() };
+        self.context.unwritten.replace(Some(known));
         Ok(windows)
     }
 
-    /// Returns a sentence for each damaged file. If it stops early, the query's turn has failed.
-    pub fn read(&self, span: Span, mut visit: impl FnMut(Window)) -> Vec<String> {
-        let Context { sessions, turn, damaged_reads } = self.context;
-        // Memory comes first, so that a window on its way to the store is seen in one or both.
-        let mut unwritten = self.windows_in_memory(span).unwrap_or_else(|error| {
-            turn.fail(error);
-            Vec::new()
-        });
-        let stored = sessions.env.history.select(&self.name, span);
-        let open = |path: &Path| match disk::Reader::open(path) {
-            Ok(reader) => Ok(Watched { reader, turn }),
-            Err(error) => Err(noting_stall(error, turn)),
-        };
-        let mut damage = stored.read_while(
-            open,
-            || turn.proceeds(),
-            |window| {
-                unwritten.retain(|other| other.span.start != window.span.start);
-                visit(window);
-            },
-        );
-        if turn.outcome().is_err() {
-            damage.clear();
-        }
-        for sentence in &damage {
-            tracing::warn!("{sentence}");
-        }
-        damaged_reads.fetch_add(damage.len() as u64, std::sync::atomic::Ordering::Relaxed);
-        for window in unwritten.into_iter().take_while(|_| turn.proceeds()) {
-            visit(Arc::unwrap_or_clone(window));
-        }
-        damage
+    /// For all of its cgroups, by those keys.
+    pub fn request(&self, keys: &[Key], span: Span) -> Request {
+        let budget = self.context.sessions.env.budget.limits().largest_sums() / 4 * 3;
+        let usual = Request::new(self.context.query_by(keys), span);
+        Request { budget: budget.min(usual.budget), ..usual }
     }
 
-    pub fn summarize(
-        &self,
-        span: Span,
-        query: &Query,
-        selector: &Selector,
-    ) -> Result<(Table, api::Session), Error> {
-        let Context { sessions, turn, .. } = self.context;
-        let config = sessions.config();
-        let most = (config.limits.session_memory.0 as usize)
-            .min(sessions.env.budget.limits().largest_sums());
-        let mut summary = Summary::new(query, selector, most);
-        let damage = self.read(span, |window| {
-            summary.add(window);
-            // The table that is made of them takes about half as much again.
-            turn.reserve(summary.bytes() / 2 * 3);
-        });
-        turn.outcome()?;
-        let (mut table, coverage) = summary.finish();
-        turn.outcome()?;
+    fn read(&self, request: &Request, symbols: &PastSymbols<'_>) -> Result<Answer, Error> {
+        let Context { sessions, turn, damaged_reads, .. } = self.context;
+        // Memory comes first, so that a window on its way to the store is seen in one or both.
+        let unwritten = self.windows_in_memory(request.span)?;
+        let mut tries = 0;
+        let answer = loop {
+            let sources = Sources {
+                stored: &sessions
+                    .env
+                    .history
+                    .select(&self.name, request.span.widened(cgperf_history::SLOT)),
+                unwritten: &unwritten,
+                disk: &WatchedDisk(turn),
+                symbolizer: symbols,
+                reserve: &|bytes| turn.reserve(bytes),
+            };
+            let answer = cgperf_history::summarize(request, &sources);
+            turn.outcome()?;
+            tries += 1;
+            if !answer.is_outdated || tries == MAX_TRIES {
+                break answer;
+            }
+        };
+        for sentence in &answer.damage {
+            tracing::warn!("{sentence}");
+        }
+        damaged_reads.fetch_add(answer.damage.len() as u64, std::sync::atomic::Ordering::Relaxed);
+        Ok(answer)
+    }
+
+    pub fn summarize(&self, request: &Request) -> Result<(Table, api::Session), Error> {
+        let (sessions, symbols) = (self.context.sessions, PastSymbols::new(self.context));
+        let Answer { mut table, coverage, damage, .. } = self.read(request, &symbols)?;
+        let (config, query) = (sessions.config(), &request.query);
         table.remarks.is_exact =
             self.session.as_ref().is_some_and(|it| it.schema.is_exact(query.has_code()));
         let rules = RatioRules {
@@ -194,14 +181,22 @@ impl<'a> HistoryReader<'a> {
         };
         rules.apply(
             &mut table,
-            &coverage.columns.iter().map(|it| &*it.generic_name).collect::<Vec<_>>(),
+            &coverage.columns().iter().map(|it| &*it.generic_name).collect::<Vec<_>>(),
         );
-        let mut session = self.describe(coverage, damage);
-        super::describe(&table, &mut session, !selector.is_everything());
+        let notes = coverage::notes(&coverage, request)
+            .into_iter()
+            .chain(damage)
+            .chain(symbols.into_notes());
+        let mut session = self.describe(&coverage, notes);
+        super::describe(
+            &table,
+            &mut session,
+            !request.selector.is_everything() || request.process.is_some(),
+        );
         Ok((table, session))
     }
 
-    fn describe(&self, coverage: Coverage, damage: Vec<String>) -> api::Session {
+    fn describe(&self, coverage: &Coverage, notes: impl Iterator<Item = String>) -> api::Session {
         let stored = || api::Session {
             name: self.name.clone(),
             state: State::Stopped.into(),
@@ -212,22 +207,21 @@ impl<'a> HistoryReader<'a> {
         let mut session = published.as_ref().map_or_else(stored, |it| it.session.clone());
         session.notes.extend(self.session.as_ref().and_then(|it| it.stall()));
         session.notes.retain(|note| published.iter().all(|it| !it.passing_notes.contains(note)));
-        let range =
-            coverage.span.map_or("The history has no window in that range.".into(), |span| {
-                format!("From the history, {} to {}.", span.start, span.end)
-            });
         let gap = |gap: &Span| api::Gap {
             start_unix_ns: gap.start.nanoseconds(),
             end_unix_ns: gap.end.nanoseconds(),
             reason: "the history has no window".into(),
         };
         let notes: indexmap::IndexSet<_> =
-            [range].into_iter().chain(damage).chain(coverage.notes).chain(session.notes).collect();
+            notes.chain(coverage.notes().iter().cloned()).chain(session.notes).collect();
+        let mut accounting = accounting_of(coverage.samples, coverage.losses());
+        accounting.folded = accounting.folded.saturating_add(coverage.folded).min(coverage.samples);
         api::Session {
-            events: coverage.columns.iter().map(|column| column.event.name.to_string()).collect(),
+            events: coverage.columns().iter().map(|column| column.event.name.to_string()).collect(),
             start_unix_ns: coverage.span.unwrap_or_default().start.nanoseconds(),
             elapsed_ns: coverage.profiled.as_nanos() as u64,
-            accounting: Some(accounting_of(coverage.samples, &coverage.losses)),
+            accounting: Some(accounting),
+            builds: coverage::builds(coverage),
             gaps: coverage.gaps.iter().rev().take(MAX_GAPS).rev().map(gap).collect(),
             notes: notes.into_iter().collect(),
             cpu: describe_starvation(&coverage.starvation),
@@ -241,9 +235,19 @@ impl<'a> HistoryReader<'a> {
         span: Span,
     ) -> Result<(Table, api::Session), Error> {
         let of_counts = self.columns().1.then_some(Key::CGROUP);
+        if of_counts.is_some() {
+            question.selection.check_has_no_task("a counting session has no pids")?;
+        }
+        if question.selection.thread.is_some() {
+            return Err(Cause::Precondition.at(
+        "thread",
+        "the history has no tids; use -p for its process and --by comm for its threads' names, \
+         or `perfctl record -t`",
+    ));
+        }
         let keys = of_counts
             .into_iter()
-            .chain(Summary::KEYS)
+            .chain(cgperf_history::KEYS)
             .map(|key| key.to_string())
             .chain(self.context.sessions.env.catalog.label_names());
         let known: Vec<_> = keys.collect::<indexmap::IndexSet<_>>().into_iter().collect();
@@ -263,11 +267,7 @@ impl<'a> HistoryReader<'a> {
                 false => error,
             }
         })?;
-        let (table, session) = self.summarize(
-            span,
-            &question.query(self.context, &keys),
-            &question.selection.cgroups,
-        )?;
+        let (table, session) = self.summarize(&question.request(self.request(&keys, span))?)?;
         Ok((table, api::Session { keys: known, ..session }))
     }
 }

@@ -1,13 +1,16 @@
 //! Answers a query from a session's snapshot or from its history, narrowed to what was asked and may be seen.
 
+mod coverage;
 mod history;
 mod keys;
 mod names;
 mod narrowing;
 mod question;
+mod symbols;
 mod timeline;
 mod turn;
 
+use std::cell::RefCell;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
@@ -21,7 +24,7 @@ pub use keys::parse_keys;
 pub use names::{PROCESS_CPU, always_on, name_of, profile_name, session_of};
 pub use narrowing::{Narrowing, Selection};
 pub use question::{Question, answer};
-pub use timeline::Timeline;
+pub use timeline::Points;
 use turn::{Scheduler, Turn};
 
 use crate::error::{Cause, Error, blocking};
@@ -33,7 +36,7 @@ const QUERIES_AT_ONCE: usize = 128;
 
 /// Where a range without an end ends. What a clock that was ahead stamped later is left out.
 pub fn present() -> UnixMs {
-    UnixMs::now().plus(crate::sinks::history::WINDOW)
+    UnixMs::now().plus(cgperf_history::WINDOW)
 }
 
 /// What all who read the sessions share.
@@ -52,6 +55,7 @@ pub struct Context<'a> {
     pub sessions: &'a Sessions,
     pub turn: Arc<Turn>,
     damaged_reads: &'a AtomicU64,
+    unwritten: RefCell<Option<history::Unwritten>>,
 }
 
 impl Context<'_> {
@@ -114,6 +118,7 @@ impl Queries {
                 sessions: &queries.sessions,
                 turn,
                 damaged_reads: &queries.damaged_reads,
+                unwritten: RefCell::default(),
             };
             let answer = work(&context);
             // Work that was cut short has only some of the rows.

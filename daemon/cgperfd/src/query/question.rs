@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use cgperf_history::{Span, UnixMs};
+use cgperf_history::{Request, SLOT, Span, Steps, UnixMs};
 use cgperf_profile::{Key, Query, SymbolsOnly, Table};
 use cgperf_proto as api;
 use cgperf_record::{Pid, Tid};
@@ -14,6 +14,9 @@ use crate::session::Session;
 
 const DEFAULT_RANGE: Duration = Duration::from_hours(1);
 
+const MAX_DRAWN_FRAMES: usize = 1 << 20;
+
+#[derive(Clone, Default)]
 pub struct Question {
     pub name: String,
     pub by: Vec<String>,
@@ -21,15 +24,32 @@ pub struct Question {
     pub symbols_only: SymbolsOnly,
     pub selection: Selection,
     pub span: Option<Span>,
+    // The rest are for the history, and as in its requests.
+    pub step: Option<Duration>,
+    pub lines: bool,
+    pub drawn_frames: Option<usize>,
 }
 
 impl Question {
-    pub(super) fn query(&self, context: &Context<'_>, keys: &[Key]) -> Query {
-        Query {
-            callers: self.callers,
-            symbols_only: self.symbols_only.clone(),
-            ..context.query_by(keys)
+    /// `plain` has just the keys.
+    fn query(&self, plain: Query) -> Query {
+        Query { callers: self.callers, symbols_only: self.symbols_only.clone(), ..plain }
+    }
+
+    /// `plain` has just the keys and the range.
+    pub(super) fn request(&self, plain: Request) -> Result<Request, Error> {
+        if self.step.is_some() && !plain.query.keys.contains(&Key::TIME) {
+            return Err(Cause::Invalid.at("step_ns", "a step is of the key `time`; add --by time"));
         }
+        Ok(Request {
+            query: self.query(plain.query),
+            selector: self.selection.cgroups.clone(),
+            process: self.selection.process.map(|pid| pid.0),
+            steps: self.step.map_or(plain.steps, Steps::of),
+            lines: self.lines,
+            drawn_frames: self.drawn_frames,
+            ..plain
+        })
     }
 
     /// `None` where only the history has the answer.
@@ -40,14 +60,14 @@ impl Question {
         session: &Session,
     ) -> Result<Option<(Table, api::Session)>, Error> {
         let keys = parse_keys(&self.by, &session.published().session.keys)?;
-        if self.span.is_some() || keys.contains(&Key::TIME) {
+        if self.span.is_some() || self.step.is_some() || keys.contains(&Key::TIME) {
             return Ok(None);
         }
         let narrowing = Narrowing::new(
             context.sessions,
             caller,
             session,
-            self.query(context, &keys),
+            self.query(context.query_by(&keys)),
             self.selection.clone(),
         )?;
         // First, since a snapshot that is held makes the worker copy its sums.
@@ -84,9 +104,7 @@ impl Question {
             Some(session) => Span { start: session.born, end: UnixMs::MAX },
             None => Span::ALL,
         };
-        let history = HistoryReader::of(context, caller, &name)?;
-        self.selection.check_has_no_task("the history has no pids")?;
-        history.answer(self, self.span.unwrap_or(whole))
+        HistoryReader::of(context, caller, &name)?.answer(self, self.span.unwrap_or(whole))
     }
 }
 
@@ -100,7 +118,19 @@ fn span_of(request: &api::QueryRequest) -> Result<Option<Span>, Error> {
         return Err(Cause::Invalid
             .at("until_unix_ns", "the range ends before it starts; give the earlier time first"));
     }
-    Ok(request.since_unix_ns.or(request.until_unix_ns).map(|_| span))
+    let is_of_history =
+        request.since_unix_ns.or(request.until_unix_ns).is_some() || request.build.is_some();
+    Ok(is_of_history.then_some(span))
+}
+
+fn step_of(request: &api::QueryRequest) -> Result<Option<Duration>, Error> {
+    match request.step_ns {
+        Some(ns) if ns == 0 || !ns.is_multiple_of(SLOT.as_nanos() as u64) => Err(Cause::Invalid.at(
+            "step_ns",
+            "the history keeps times to 10 ms; give a step that is a multiple of that, such as 100ms",
+        )),
+        step => Ok(step.map(Duration::from_nanos)),
+    }
 }
 
 pub fn answer(
@@ -109,12 +139,17 @@ pub fn answer(
     request: api::QueryRequest,
 ) -> Result<(Table, api::Session), Error> {
     let targets = context.sessions.targets();
-    let span = span_of(&request)?;
-    let selection = Selection {
-        cgroups: targets.selector_for(caller, &request.target, request.pid)?,
-        process: request.process.map(Pid),
-        thread: request.thread.map(Tid),
-    };
+    let (span, step) = (span_of(&request)?, step_of(&request)?);
+    let mut cgroups = targets.selector_for(caller, &request.target, request.pid)?;
+    if let Some(api::Build { exe, exe_build_id, image, .. }) = &request.build {
+        for (key, value) in
+            [(Key::EXE, exe), (Key::EXE_BUILD_ID, exe_build_id), (Key::IMAGE, image)]
+        {
+            cgroups = cgroups.and_equals(key.as_ref(), value);
+        }
+    }
+    let selection =
+        Selection { cgroups, process: request.process.map(Pid), thread: request.thread.map(Tid) };
     let symbols_only = match request.symbols_only_files {
         files if files.is_empty() => SymbolsOnly::None,
         files => SymbolsOnly::Files(files.into_iter().collect()),
@@ -126,6 +161,9 @@ pub fn answer(
         symbols_only,
         selection,
         span,
+        step,
+        lines: request.lines,
+        drawn_frames: request.drawn_frames.map(|most| (most as usize).clamp(1, MAX_DRAWN_FRAMES)),
     };
     let (table, mut session) = question.ask(context, caller)?;
 
@@ -135,7 +173,7 @@ pub fn answer(
         spec.thread = request.thread;
         if table.rows.is_empty() {
             session.notes.push(format!(
-                "The session has no samples of {id}; `--by pid,tid,comm` lists those that it has."
+                "The session has no samples of {id}; `--by pid,comm` lists those that it has."
             ));
         }
     }

@@ -242,7 +242,11 @@ impl Live {
     pub fn count(&self, sums: &Sums, before: &Counters, counters: &mut Counters) {
         let Tally { totals, sideband_lost, late_threads } = &self.now;
         let (mut samples_lost, mut readings_lost) = (totals.samples_lost, totals.readings_lost);
-        let told = std::mem::take(&mut counters[Counter::Lost]);
+        // LOST records count companions too. Those are read after the records, so none is missed.
+        let unwritten = self.attachment.as_ref().map_or(totals.unwritten, |it| {
+            self.earlier.totals.unwritten + it.source.unwritten_companions() - it.baseline.unwritten
+        });
+        let told = std::mem::take(&mut counters[Counter::Lost]).saturating_sub(unwritten);
         if !self.has_exact_loss && !self.plan.schema.samplers().any(EventLayout::is_spe) {
             // LOST records do not say what they stand for, but each reading that is missing is one.
             let missing = totals.readings_taken.saturating_sub(sums.readings);
@@ -254,6 +258,8 @@ impl Live {
         counters[lost] = before[lost].max(samples_lost + counters[Counter::PmuDropped]);
         counters[Counter::ReadingsLost] = before[Counter::ReadingsLost].max(readings_lost);
         counters.add(Counter::Filtered, totals.filtered);
+        counters[Counter::Skipped] = totals.skipped;
+        counters[Counter::SkippedAtMost] = totals.skipped_at_most;
         counters[Counter::SidebandLost] = *sideband_lost;
         counters[Counter::LateThreads] = *late_threads;
     }

@@ -1,6 +1,6 @@
 //! Reads how long a session's cgroups, and those above them, are kept from a CPU.
 //!
-//! A cgroup takes its totals with it. So one with a quota is read in each round in which it ran, and
+//! A cgroup takes its totals with it. So one with a quota is read in each round once it has run, and
 //! more often while it is throttled. The others are read seldom, since a host has hundreds.
 
 use std::time::{Duration, Instant};
@@ -190,12 +190,12 @@ impl StarvationMeter {
             .then(|| SHORTEST_POLL.max(POLL_TIME_EACH * self.alert.len() as u32))
     }
 
-    /// Those that ran in this round and may have a quota.
-    pub fn read_active(&mut self) {
-        let limited =
-            self.active.iter().filter(|path| self.totals.get(*path).is_none_or(|it| it.has_quota));
-        self.read_each(limited.cloned().collect(), false);
+    /// The busy ones that may have a quota. With a rare event, one can run on without further samples.
+    pub fn read_limited(&mut self) {
         self.busy.extend(self.active.drain());
+        let limited =
+            self.busy.iter().filter(|path| self.totals.get(*path).is_none_or(|it| it.has_quota));
+        self.read_each(limited.cloned().collect(), false);
     }
 
     /// Any of the busy ones may have been given a quota.

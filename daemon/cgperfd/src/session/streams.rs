@@ -133,6 +133,7 @@ fn replay(
     }
     let schema = Arc::new(Schema {
         symbols_only: original.symbols_only,
+        runtime_frames: original.runtime_frames,
         ..header::schema_of(&kept.header, &reads)
     });
     // The session has its sums already, so these fold at once.

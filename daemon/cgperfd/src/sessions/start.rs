@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use cgperf_kernel::Host;
 use cgperf_kernel::cgroup::Hierarchy;
-use cgperf_proto::{self as api, Attach, FilterPlace, SessionSpec};
+use cgperf_proto::{self as api, Attach, CallGraph, FilterPlace, SessionSpec};
 
 use super::{Sessions, admission, giving_way};
 use crate::auth::Caller;
@@ -79,6 +79,8 @@ impl Sessions {
     ) -> Result<Plan, Error> {
         let spec = &definition.spec;
         let may_use_bpf = !spec.filter.trim().is_empty() && spec.filter_in() != FilterPlace::Daemon;
+        let may_capture =
+            !spec.counting && matches!(spec.call_graph(), CallGraph::Auto | CallGraph::Unspecified);
         let may_leave_out_idle = spec.events.iter().any(|list| list.contains('I'));
         let config = self.config();
         let context = PlanContext {
@@ -89,7 +91,8 @@ impl Sessions {
             },
             load,
             declared: definition.is_declared,
-            bpf_obstacle: if may_use_bpf { self.bpf.obstacle() } else { None },
+            bpf_obstacle: may_use_bpf.then(|| self.bpf.filters().err().cloned()).flatten(),
+            capture_obstacle: may_capture.then(|| self.bpf.capture(host).err().cloned()).flatten(),
             ..PlanContext::new(host, &config.limits, definition.target.for_planning())
         };
         let mut plan = plan::plan(spec, &context)?;

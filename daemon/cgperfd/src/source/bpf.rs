@@ -1,77 +1,59 @@
-//! Filters that run in the kernel.
+//! What this kernel lets BPF programs do. Finding out reads its BTF, so that waits until it is needed.
 
-use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::OnceLock;
 
-use cgperf_filter::{Ancestor, Filter, KernelLayout, Target};
-use cgperf_kernel::bpf::{Counter, load_filter};
+use cgperf_filter::{Filter, KernelLayout, Target};
+use cgperf_kernel::Host;
+use cgperf_kernel::bpf::ProgramKind;
+use cgperf_programs::{Capturer, Job, KernelTypes, Tallies, explain_failed_trial};
 use cgperf_record::Attr;
 
-/// A program for each event layout, and their common count of rejected samples.
-pub struct KernelFilter {
-    programs: Vec<OwnedFd>,
-    rejections: Counter,
-}
-
-impl KernelFilter {
-    fn load<'a>(
-        layout: &KernelLayout,
-        filter: &Filter,
-        cgroups: &[Ancestor],
-        attrs: impl IntoIterator<Item = &'a Attr>,
-    ) -> io::Result<Self> {
-        let rejections = Counter::new()?;
-        let load = |attr| {
-            load_filter(&filter.compile(&Target {
-                layout,
-                attr,
-                cgroups,
-                rejections: rejections.descriptor(),
-            }))
-        };
-        Ok(Self { programs: attrs.into_iter().map(load).collect::<io::Result<_>>()?, rejections })
-    }
-
-    pub(super) fn program(&self, layout: usize) -> BorrowedFd<'_> {
-        self.programs[layout].as_fd()
-    }
-
-    pub(super) fn rejected(&self) -> Option<u64> {
-        self.rejections.total().ok()
-    }
-}
-
-/// What this kernel lets filters do. Finding out reads its BTF, so that waits until it is needed.
 #[derive(Default)]
-pub struct Bpf(OnceLock<Result<KernelLayout, String>>);
+pub struct Bpf {
+    filters: OnceLock<Result<KernelLayout, String>>,
+    capture: OnceLock<Result<KernelTypes, String>>,
+}
+
+fn read_btf() -> Result<Vec<u8>, String> {
+    std::fs::read("/sys/kernel/btf/vmlinux").map_err(|_| "this kernel has no BTF".into())
+}
+
+fn probe_filters() -> Result<KernelLayout, String> {
+    let layout = KernelLayout::from_btf(&read_btf()?)
+        .ok_or("BPF programs see a whole sample only from Linux 6.3")?;
+    let filter = Filter::parse("ip > 0").map_err(|error| error.to_string())?;
+    let target = Target { layout: &layout, attr: &Attr::default(), cgroups: &[] };
+    let loaded = Tallies::new(1, 1).and_then(|tallies| {
+        let filter = Some((&filter, &target));
+        Job { tallies: &tallies, layout: 0, cgroups: None, filter, copying: None }
+            .load(ProgramKind::PerfEvent)
+    });
+    loaded.map(|_| layout).map_err(explain_failed_trial)
+}
+
+fn probe_capture(host: &Host) -> Result<KernelTypes, String> {
+    if host.may_freeze_on_user_reads() {
+        return Err(
+            "a BPF program that reads a process can freeze Linux 5.19 to 6.3, before 6.1.36 \
+                    and 6.3.10"
+                .into(),
+        );
+    }
+    // Until then, maps count as locked memory, even with CAP_IPC_LOCK.
+    if !host.kernel_is_at_least(5, 11) {
+        cgperf_kernel::raise_locked_memory_limit();
+    }
+    Capturer::probe(&read_btf()?, &host.architecture)
+}
 
 impl Bpf {
-    fn probe() -> Result<KernelLayout, String> {
-        let btf = std::fs::read("/sys/kernel/btf/vmlinux").map_err(|_| "this kernel has no BTF")?;
-        let layout = KernelLayout::from_btf(&btf)
-            .ok_or("BPF programs see a whole sample only from Linux 6.3")?;
-        let filter = Filter::parse("ip > 0").map_err(|error| error.to_string())?;
-        match KernelFilter::load(&layout, &filter, &[], [&Attr::default()]) {
-            Ok(_) => Ok(layout),
-            Err(error) => Err(format!(
-                "the daemon cannot load a BPF program, which needs CAP_BPF and CAP_PERFMON: \
-                 {error}"
-            )),
-        }
+    /// The error says why filters cannot run in the kernel.
+    pub fn filters(&self) -> Result<&KernelLayout, &String> {
+        self.filters.get_or_init(probe_filters).as_ref()
     }
 
-    pub fn obstacle(&self) -> Option<String> {
-        self.0.get_or_init(Self::probe).as_ref().err().cloned()
-    }
-
-    pub fn load<'a>(
-        &self,
-        filter: &Filter,
-        cgroups: &[Ancestor],
-        attrs: impl IntoIterator<Item = &'a Attr>,
-    ) -> Result<KernelFilter, String> {
-        let layout = self.0.get_or_init(Self::probe).as_ref()?;
-        KernelFilter::load(layout, filter, cgroups, attrs).map_err(|error| error.to_string())
+    /// The error says why programs cannot copy stacks.
+    pub fn capture(&self, host: &Host) -> Result<&KernelTypes, &String> {
+        self.capture.get_or_init(|| probe_capture(host)).as_ref()
     }
 }

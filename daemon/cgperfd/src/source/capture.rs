@@ -10,14 +10,17 @@ use cgperf_kernel::{Host, Scope, cpu_incarnations};
 use cgperf_pipeline::gather::{
     BoundFilter, Claim, InputOwner, SessionInput, TaskClaim, WindowGrid,
 };
+use cgperf_programs::Capturer;
 use cgperf_proto::{Attach, FilterPlace};
 use cgperf_record::{CpuId, SampleFields};
 use hashbrown::HashMap;
+use rustix::io::Errno;
 
 use super::cgroups::CgroupCoverage;
 use super::follower::Follower;
+use super::programs::{Inputs, KernelFilter, Programs};
 use super::threads::ThreadCoverage;
-use super::{Bpf, Definition, KernelFilter, Part, Source, Target, Totals, bind_filter, errors};
+use super::{Bpf, Definition, Part, Source, Target, Totals, bind_filter, errors};
 use crate::budget::{Budget, Use};
 use crate::collect::Collectors;
 use crate::config::Limits;
@@ -190,7 +193,8 @@ impl Capture {
         plan: &Plan,
         definition: &Definition,
         tracker: &Arc<Tracker>,
-        filter: Option<KernelFilter>,
+        filter: Option<&BoundFilter>,
+        capturer: Option<&Capturer>,
     ) -> Result<Arc<Source>, Error> {
         let is_shared = plan.attach == Attach::Shared;
         self.shared_sources.retain(|_, source| source.strong_count() > 0);
@@ -202,8 +206,15 @@ impl Capture {
         let mut memory = self.budget.share(Use::Rings, definition.priority());
         memory.set(plan.cost.locked_bytes as usize);
         let (schema, collectors) = (Arc::new(plan.schema.clone()), self.collectors(host)?);
-        let source =
-            Arc::new(Source::new(&plan.event_set, &schema, filter, tracker, &collectors, memory)?);
+        let programs = self.load_programs(plan, &definition.target, filter, capturer)?;
+        let source = Arc::new(Source::new(
+            &plan.event_set,
+            &schema,
+            programs,
+            tracker,
+            &collectors,
+            memory,
+        )?);
         if is_shared {
             source.attach(Scope::Host).map_err(|it| it.error)?;
             self.shared_sources.insert(plan.event_set.clone(), Arc::downgrade(&source));
@@ -211,24 +222,51 @@ impl Capture {
         Ok(source)
     }
 
-    fn load_filter(
+    fn load_programs(
         &self,
-        bound: &BoundFilter,
         plan: &Plan,
-        hierarchy: &Hierarchy,
-    ) -> Result<KernelFilter, Error> {
+        target: &Target,
+        filter: Option<&BoundFilter>,
+        capturer: Option<&Capturer>,
+    ) -> Result<Option<Programs>, Error> {
         let ancestor = |path: &CgroupPath| Ancestor {
             level: path.ancestry().count() as u32 - 1,
-            id: hierarchy.id_of(path).unwrap_or_default(),
+            id: target.reach.hierarchy.id_of(path).unwrap_or_default(),
         };
-        let ancestors: Vec<_> = bound.cgroups.iter().map(ancestor).collect();
-        let attrs = plan.schema.layouts.iter().map(|layout| &layout.attr);
-        self.bpf.load(&bound.filter, &ancestors, attrs).map_err(|why| {
-            Cause::Precondition.at(
+        let inputs = Inputs {
+            filter: filter.and_then(|BoundFilter { filter, cgroups }| {
+                let cgroups = cgroups.iter().map(ancestor).collect();
+                Some(KernelFilter { filter, layout: self.bpf.filters().ok()?, cgroups })
+            }),
+            capturer,
+            cgroups: if plan.attach == Attach::Shared { Vec::new() } else { target.cgroups() },
+        };
+        Programs::load(plan, &inputs).map_err(|why| match why.raw_os_error().map(Errno::from_raw_os_error) {
+            Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM) => Error::out_of_resources(why),
+            _ if filter.is_some() => Cause::Precondition.at(
                 "spec.filter",
                 format!("the kernel will not load the filter: {why}; use --filter-in daemon"),
-            )
+            ),
+            _ => Cause::Precondition.at(
+                "spec.call_graph",
+                format!("the kernel will not run the program that copies stacks: {why}; use --call-graph dwarf"),
+            ),
         })
+    }
+
+    /// `None` for a plan that copies no stacks with BPF.
+    fn capturer(
+        &self,
+        host: &Host,
+        plan: &Plan,
+        tracker: &Tracker,
+    ) -> Result<Option<Arc<Capturer>>, Error> {
+        let is_needed = plan.schema.samplers().any(|layout| layout.has_companions);
+        let types = is_needed.then(|| self.bpf.capture(host).ok()).flatten();
+        types
+            .map(|&types| tracker.capturer(types, host))
+            .transpose()
+            .map_err(Error::out_of_resources)
     }
 
     /// `None` where the session wants every cgroup that it reaches.
@@ -281,9 +319,8 @@ impl Capture {
         let Definition { spec, target, .. } = definition;
         let reach = &target.reach;
         let mut filter = bind_filter(&spec.filter, "spec.filter", true)?;
-        let mut kernel_filter = None;
-        if let Some(bound) = filter.as_ref().filter(|_| plan.filter_in == FilterPlace::Kernel) {
-            kernel_filter = Some(self.load_filter(bound, plan, &reach.hierarchy)?);
+        let kernel_filter = filter.clone().filter(|_| plan.filter_in == FilterPlace::Kernel);
+        if let Some(bound) = &kernel_filter {
             // A thread can fork between the opening of its event and the attaching of the program.
             let may_escape = plan.attach == Attach::Tasks && !bound.filter.needs_credentials();
             filter = filter.filter(|_| may_escape);
@@ -295,6 +332,8 @@ impl Capture {
         }
 
         let tracker = self.tracker(host, &reach.hierarchy)?;
+        // Before the target's processes are read, so that their first samples have their frames.
+        let capturer = self.capturer(host, plan, &tracker)?;
         let has_addresses =
             plan.schema.samplers().any(|layout| layout.attr.fields.contains(SampleFields::ADDR));
         let data = has_addresses
@@ -324,7 +363,14 @@ impl Capture {
             room: (limits.session_memory.0 as usize).clamp(1 << 20, 1 << 30),
             owner: Some(hooks.owner),
         });
-        let source = self.source(host, plan, definition, &tracker, kernel_filter)?;
+        let source = self.source(
+            host,
+            plan,
+            definition,
+            &tracker,
+            kernel_filter.as_ref(),
+            capturer.as_deref(),
+        )?;
         source.join(&input);
         let mut attachment = Attachment {
             baseline: source.totals(),

@@ -7,6 +7,7 @@ mod definition;
 mod errors;
 mod follower;
 mod owner;
+mod programs;
 pub mod recorded;
 mod target;
 mod threads;
@@ -27,7 +28,7 @@ use crate::collect::{Collectors, CpuRing, RingReader, TracedCpu};
 use crate::error::{Cause, Error};
 use crate::plan::{EventSet, Member, Role};
 use crate::tracker::Tracker;
-pub use bpf::{Bpf, KernelFilter};
+pub use bpf::Bpf;
 pub use capture::{Attachment, Capture, InputHooks};
 use cgperf_pipeline::Schema;
 use cgperf_pipeline::gather::{Batch, SessionInput};
@@ -35,6 +36,7 @@ pub use definition::{Definition, bind_filter};
 use errors::OpenError;
 pub use owner::{EventTotal, Totals};
 use owner::{OpenGroup, Owner};
+use programs::Programs;
 pub use target::{Matches, Part, Target, Task};
 
 /// The groups of one cgroup, of one thread and its descendants, or of the host.
@@ -52,7 +54,7 @@ pub struct Source {
     pub event_set: EventSet,
     pub tracker: Arc<Tracker>,
     schema: Arc<Schema>,
-    filter: Option<KernelFilter>,
+    programs: Option<Programs>,
     owners: Mutex<Owners>,
     readers: Vec<Arc<Mutex<RingReader>>>,
     _ring_memory: Share,
@@ -93,10 +95,10 @@ fn map_trace(tracer: &Member, cpu: CpuId, bytes: usize) -> Result<CpuRing, Error
 
 impl Source {
     /// Maps the rings. Nothing writes to them before [`Self::attach`].
-    pub fn new(
+    fn new(
         event_set: &EventSet,
         schema: &Arc<Schema>,
-        filter: Option<KernelFilter>,
+        programs: Option<Programs>,
         tracker: &Arc<Tracker>,
         collectors: &Collectors,
         ring_memory: Share,
@@ -123,13 +125,23 @@ impl Source {
             events: vec![EventTotal::default(); schema.events.len()],
             ..Totals::default()
         };
+        let readers = collectors.drain(rings, schema, tracker).map_err(Error::out_of_resources)?;
+        if let Some(Programs { outputs, tallies, .. }) = &programs {
+            for (cpu, event) in outputs {
+                let mut readers =
+                    readers.iter().map(|reader| reader.lock()).filter(|it| it.has(*cpu));
+                readers
+                    .try_for_each(|mut it| it.adopt_output(event, *cpu, tallies))
+                    .map_err(Error::out_of_resources)?;
+            }
+        }
         Ok(Self {
-            readers: collectors.drain(rings, schema, tracker).map_err(Error::out_of_resources)?,
+            readers,
             owners: Mutex::new(Owners { totals, ..Owners::default() }),
             event_set: event_set.clone(),
             schema: schema.clone(),
             tracker: tracker.clone(),
-            filter,
+            programs,
             _ring_memory: ring_memory,
         })
     }
@@ -210,8 +222,10 @@ impl Source {
                 let mut layout = self.event_set.first_layout(index);
                 for (position, (member, event)) in group.members.iter().zip(&events).enumerate() {
                     let failed = |error| OpenError::new(member, cpu, position, error);
-                    if let (Some(filter), Role::Samples(_)) = (&self.filter, member.role) {
-                        event.set_filter(filter.program(layout)).map_err(failed)?;
+                    if let (Some(programs), Role::Samples(_)) = (&self.programs, member.role)
+                        && let Some(program) = programs.of(layout)
+                    {
+                        event.set_program(program).map_err(failed)?;
                     }
                     if member.role.writes() {
                         self.adopt(event, cpu, layout).map_err(failed)?;
@@ -258,10 +272,32 @@ impl Source {
             owner.read(&self.event_set, &self.schema, totals);
             owner.enable_evicted();
         }
-        if let Some(rejected) = self.filter.as_ref().and_then(KernelFilter::rejected) {
-            totals.filtered = rejected;
+        if let Some(programs) = &self.programs {
+            totals.filtered = programs.tallies.rejected();
+            totals.unwritten = programs.tallies.unwritten();
+            self.count_skipped(programs, totals);
         }
         totals.clone()
+    }
+
+    /// The kernel drops a sample whose program would interrupt other BPF work, and counts that
+    /// nowhere. It shows as an overflow without a run. Runs are read last, so this never says too much.
+    fn count_skipped(&self, programs: &Programs, totals: &mut Totals) {
+        let (mut exact, mut at_most) = (0, 0);
+        for (layout, member) in self.event_set.writers().enumerate() {
+            if programs.of(layout).is_some() {
+                let overflows = totals.overflows.get(&layout).copied().unwrap_or(0);
+                let missing = overflows.saturating_sub(programs.tallies.runs(layout));
+                *(if member.overflows_exactly() { &mut exact } else { &mut at_most }) += missing;
+            }
+        }
+        totals.skipped = totals.skipped.max(exact);
+        totals.skipped_at_most = totals.skipped_at_most.max(at_most);
+    }
+
+    /// As [`Totals::unwritten`], and without interrupting any CPU.
+    pub fn unwritten_companions(&self) -> u64 {
+        self.programs.as_ref().map_or(0, |programs| programs.tallies.unwritten())
     }
 
     /// What a counting session's own events have counted since the last call, as far as they were read.

@@ -31,6 +31,12 @@ pub struct Totals {
     /// What the events that only read a group have counted.
     pub readings_taken: u64,
     pub filtered: u64,
+    /// Records of companions that found their ring full.
+    pub unwritten: u64,
+    pub skipped: u64,
+    pub skipped_at_most: u64,
+    /// By layout, how many periods its events have counted, where those are fixed.
+    pub overflows: HashMap<usize, u64>,
     /// For counting: what each cgroup's own events, or else threads', have counted and nobody has taken.
     pub untaken: HashMap<Option<CgroupPath>, Vec<u64>>,
 }
@@ -52,6 +58,10 @@ impl Totals {
             readings_lost: rebase(|it| it.readings_lost),
             readings_taken: rebase(|it| it.readings_taken),
             filtered: rebase(|it| it.filtered),
+            unwritten: rebase(|it| it.unwritten),
+            skipped: rebase(|it| it.skipped),
+            skipped_at_most: rebase(|it| it.skipped_at_most),
+            overflows: HashMap::new(),
             events: self.events,
             untaken: HashMap::new(),
         }
@@ -172,11 +182,17 @@ impl Owner {
                 // The rest was before its eviction, and has been added already.
                 enabled = enabled.min(since_seen);
             }
+            let mut layout = event_set.first_layout(open.group);
             for ((member, value), last) in
                 group.members.iter().zip(read.values()).zip(&mut open.values)
             {
                 let (count, lost) =
                     (rise(&mut last.0, Some(value.count)), rise(&mut last.1, value.lost));
+                if let Some(period) = member.fixed_period() {
+                    let overflows = last.0 / period - (last.0 - count) / period;
+                    *totals.overflows.entry(layout).or_default() += overflows;
+                }
+                layout += usize::from(member.role.writes());
                 if member.role == Role::Reads {
                     totals.readings_taken += count;
                     totals.readings_lost += lost;

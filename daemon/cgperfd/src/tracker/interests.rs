@@ -8,10 +8,12 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use cgperf_kernel::cgroup::{Cgroup, CgroupPath};
-use cgperf_kernel::{CpuList, PerfEvent, Ring, Scope};
+use cgperf_kernel::{CLOCK, CpuList, Host, PerfEvent, Ring, Scope, present_cpus};
 use cgperf_pipeline::gather::{CgroupSelection, TaskClaim};
 use cgperf_process::{AddressSpace, Backing};
-use cgperf_record::{Attr, AttrFlags as A, CgroupId, CpuId, Pid, Record};
+use cgperf_programs::{Capturer, KernelTypes};
+use cgperf_record::companion::{NewFrames, output_attr};
+use cgperf_record::{Attr, AttrFlags as A, CgroupId, CpuId, Pid, Record, RecordKind, Sample};
 use hashbrown::{HashMap, HashSet};
 use parking_lot::Mutex;
 use rustix::event::epoll;
@@ -91,6 +93,9 @@ struct Prompts {
     events: HashMap<Option<CgroupId>, Vec<PerfEvent>>,
     /// Those that were heard of last time.
     earlier: HashSet<Pid>,
+    /// With the events through which its programs tell of functions that they have not met before.
+    capturer: Option<(Arc<Capturer>, Vec<PerfEvent>)>,
+    new_frames: Vec<NewFrames>,
 }
 
 impl Prompts {
@@ -137,7 +142,13 @@ impl Prompts {
         for (_, ring) in &mut self.rings {
             is_exact &= ring.free_bytes() > ring.size() / 4;
             let _ = ring.drain(ring.head(), |raw| {
-                if is_exact && let Ok((Record::Mapping(mapping), _)) = Record::parse(raw, &attr) {
+                if raw.kind == RecordKind::SAMPLE {
+                    let payload =
+                        Sample::parse(raw, &output_attr(CLOCK)).ok().and_then(|it| it.raw);
+                    self.new_frames.extend(payload.and_then(NewFrames::parse));
+                } else if is_exact
+                    && let Ok((Record::Mapping(mapping), _)) = Record::parse(raw, &attr)
+                {
                     pids.insert(mapping.pid);
                 }
             });
@@ -170,6 +181,8 @@ impl Interests {
             interests: Vec::new(),
             events: HashMap::new(),
             earlier: HashSet::new(),
+            capturer: None,
+            new_frames: Vec::new(),
         };
         Ok(Self { prompts: Mutex::new(prompts), new_mappings: Mutex::default() })
     }
@@ -212,6 +225,34 @@ impl Tracker {
         outcome.map(|()| lease)
     }
 
+    /// What programs know of processes lasts as long as what the tracker does.
+    pub fn capturer(&self, types: KernelTypes, host: &Host) -> io::Result<Arc<Capturer>> {
+        let mut prompts = self.interests.prompts.lock();
+        if let Some((capturer, _)) = &prompts.capturer {
+            return Ok(capturer.clone());
+        }
+        let (capturer, mut outputs) =
+            (Arc::new(Capturer::new(types, present_cpus().end())?), Vec::new());
+        // Programs name threads by the host's numbers.
+        for (cpu, ring) in prompts.rings.iter().filter(|_| !host.has_own_pid_namespace) {
+            let event = PerfEvent::open(&output_attr(CLOCK), Scope::Host, *cpu, None)?;
+            event.write_to(ring.as_fd())?;
+            capturer.new_frames.set(cpu.0, event.as_fd())?;
+            outputs.push(event);
+        }
+        self.holds.runtimes.register_in(&capturer.interpreters);
+        prompts.capturer = Some((capturer.clone(), outputs));
+        Ok(capturer)
+    }
+
+    fn learn_new_frames(&self) {
+        let all = std::mem::take(&mut self.interests.prompts.lock().new_frames);
+        for new in all {
+            let space = self.processes.table().task(new.pid, new.tid, cgperf_kernel::now()).space;
+            self.holds.learn(&space, new);
+        }
+    }
+
     pub(super) fn judge(&self) -> Judge {
         Judge(self.interests.prompts.lock().interests.clone())
     }
@@ -220,6 +261,7 @@ impl Tracker {
     pub(super) fn open_new_files(&self) -> bool {
         let heard = self.interests.prompts.lock().read();
         self.catch_up();
+        self.learn_new_frames();
         let mut by_mount = HashMap::<Resource, Vec<NewMapping>>::new();
         let mut new = self.interests.new_mappings.lock();
         for mapping in std::mem::take(&mut *new) {

@@ -132,8 +132,9 @@ fn tasks_mode_opens_only_the_cpusets_cpus_and_states_its_cost() {
         (plan.attach, plan.event_set.groups[0].cpus.to_string()),
         (Attach::Tasks, "2-5".into())
     );
-    // Ten threads, four CPUs, two members and the context-switch reader; and a ring on each CPU.
-    assert_eq!(plan.cost.descriptors, 10 * 4 * 3 + 4);
+    // Ten threads, four CPUs, two members and the context-switch reader; and on each CPU a ring and
+    // the event through which stacks are written to it.
+    assert_eq!(plan.cost.descriptors, 10 * 4 * 3 + 2 * 4);
     assert!(plan.cost.fork_ns > Some(0) && plan.cost.kernel_bytes > 0);
     for preset in ["cache", "branch-misses", "faults", "pgo"] {
         plan_on(&host_with(INTEL), &format!("preset: {preset}")).unwrap();
@@ -269,12 +270,13 @@ fn the_memory_preset_takes_what_the_host_has() {
 }
 
 #[test]
-fn auto_unwinds_wherever_the_rings_and_one_cpu_allow() {
+fn without_bpf_auto_unwinds_wherever_the_rings_and_one_cpu_allow() {
     let copy_bytes = |cpus: &str, quota_cpus, rate: &str| {
         let (host, config) =
             (Host { cpus: cpus.parse().unwrap(), ..host_with(INTEL) }, Config::default());
         let target = Target { quota_cpus, ..Target::whole_host() };
-        let context = context(&host, &config, target);
+        let mut context = context(&host, &config, target);
+        context.capture_obstacle = Some("there is no BTF".into());
         let plan = plan(&serde_yaml::from_str(rate).unwrap(), &context).unwrap();
         let bytes = plan.event_set.groups[0].members[0].attr.user_stack_bytes;
         assert_eq!(bytes == 0, plan.notes.iter().any(|note| note.contains("frame pointer")));
@@ -287,6 +289,28 @@ fn auto_unwinds_wherever_the_rings_and_one_cpu_allow() {
     );
     assert_eq!(copy_bytes("0-63", None, "frequency: 999"), 8);
     assert_eq!([None, Some(4.0)].map(|quota| copy_bytes("0-63", quota, "frequency: 2000")), [0, 4]);
+}
+
+#[test]
+fn an_event_has_a_program_only_where_its_stacks_need_one() {
+    let has_program = |spec: &str| {
+        let plan = plan_on(&host_with(INTEL), spec).unwrap();
+        let layout = &plan.schema.layouts[0];
+        assert!(!layout.has_companions || layout.attr.user_stack_bytes == 0, "{spec}");
+        layout.has_companions
+    };
+    for spec in ["events: cycles", "frequency: 4000", "events: page-faults", "preset: ipc"] {
+        assert!(has_program(spec), "{spec}");
+    }
+    for spec in [
+        "frequency: 4001",
+        "call_graph: fp",
+        "call_graph: dwarf",
+        "call_graph: none",
+        "events: page-faults, attach: shared",
+    ] {
+        assert!(!has_program(spec), "{spec}");
+    }
 }
 
 #[test]

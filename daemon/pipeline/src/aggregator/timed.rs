@@ -9,7 +9,7 @@ use crate::analysis::{Context, Delivery, Event, GroupRead, ReadCause};
 use crate::detail::words_of;
 use crate::gather::{TimedKind, TimedSample, slice};
 use crate::held::Held;
-use crate::resolver::Unwound;
+use crate::resolver::{Copied, Unwound};
 use crate::totals::{Place, Row};
 use crate::{Count, DataPlace, ImageId, NamedSample, Resolver, Schema, Sink, Sums, field_value};
 
@@ -76,6 +76,7 @@ impl<'a> Pass<'a> {
     pub fn add(&mut self, held: &mut Held, index: u32, unwound: Option<Unwound>) {
         let timed = held.batch.timed[index as usize].clone();
         self.counters.clear();
+        self.sums.totals.set_time(timed.time);
         let cause = match timed.kind {
             TimedKind::Scheduler(tid, event) => {
                 return self.tell(&Event::Scheduler { tid, event, time: timed.time });
@@ -118,7 +119,8 @@ impl<'a> Pass<'a> {
     ) -> Option<()> {
         let TimedSample { time, .. } = *timed;
         let layout = &self.schema.layouts[timed.layout as usize];
-        if layout.unwinding.is_none() {
+        let has_copy = timed.has_copy(layout);
+        if !has_copy {
             held.name_row(batch_row, layout, self.resolver);
         }
         let origin = &held.batch.tasks[timed.task as usize];
@@ -126,23 +128,30 @@ impl<'a> Pass<'a> {
         let mut sample = Sample::parse(raw, &layout.attr).ok()?;
 
         let mut own_stack = None;
-        if let Some(discarded) = layout.unwinding {
-            let unwound = ahead.unwrap_or_else(|| self.resolver.unwind(image, &sample, time));
-            let chain =
-                self.resolver.chain_of(unwound, image, &sample, layout.attr.user_stack_bytes);
+        let discarded = layout.unwinding.unwrap_or_default();
+        let mut own_chain = None;
+        if has_copy {
+            let copied = Copied { image, time, sample, companion: held.batch.companion_of(timed) };
+            let unwound = ahead.unwrap_or_else(|| self.resolver.unwind(&copied));
+            let chain = self.resolver.chain_of(unwound, &copied, layout.attr.user_stack_bytes);
             let leaf = layout.leaf_beside(&sample, &chain);
-            let is_record_seen = self.sink.is_open() || layout.off_cpu.is_some();
-            if is_record_seen && discarded.contains(SampleFields::STACK_USER) {
-                self.rewritten.clear();
-                sample.write_unwound(raw, &chain, discarded, &mut self.rewritten);
-                raw = RawRecord::split(&self.rewritten).ok()?.0;
-                sample = Sample::parse(raw, &layout.kept_attr()).ok()?;
-            }
+            own_chain = (self.sink.is_open() || layout.off_cpu.is_some()).then(|| chain.clone());
             let key = ChainKey { image, since: origin.task.span.from, leaf, chain };
             let name = |key: &ChainKey| self.resolver.stack(image, leaf, &key.chain, time);
             own_stack = Some(self.stacks.entry(key).or_insert_with_key(name).clone());
+        } else if layout.has_companions && self.sink.is_open() {
+            // A recording takes all of an event's chains to be checked, or none.
+            let chain = sample.call_chain.unwrap_or_default().0.as_bytes();
+            own_chain = self.resolver.check(image, chain, layout, time);
         }
-
+        if let Some(chain) =
+            own_chain.filter(|_| !layout.kept_fields().contains(SampleFields::STACK_USER))
+        {
+            self.rewritten.clear();
+            sample.write_unwound(raw, &chain, discarded, &mut self.rewritten);
+            raw = RawRecord::split(&self.rewritten).ok()?.0;
+            sample = Sample::parse(raw, &layout.kept_attr()).ok()?;
+        }
         let data = match sample.address {
             None | Some(Address(0)) => DataPlace::default(),
             Some(address) => self.resolver.data(image, origin.task.tid, address, time),
@@ -167,10 +176,9 @@ impl<'a> Pass<'a> {
             && !is_plain
             && self.sums.details[timed.layout as usize].is_told_by_words();
         let words = is_told_by_words.then(|| (batch_row, words_of(&sample)));
-        let known =
-            held.rows[batch_row as usize].or_else(|| held.detailed_rows.get(&words?).copied());
-        let row = layout
-            .is_summed_singly()
+        let plain = held.rows[batch_row as usize].filter(|_| is_plain);
+        let known = plain.or_else(|| held.detailed_rows.get(&words?).copied());
+        let row = (has_copy || layout.is_summed_singly())
             .then(|| known.unwrap_or_else(|| find_row(&named, timed.layout, self.sums)));
         if let Some(row) = row {
             self.sums.totals.add(row, 1, named.values());
@@ -191,7 +199,7 @@ impl<'a> Pass<'a> {
             self.sink.sample(&named, self.resolver);
         }
 
-        if let (Some(row), None) = (row, known) {
+        if let (Some(row), None, false) = (row, known, has_copy) {
             held.rows[batch_row as usize] = is_plain.then_some(row);
             held.detailed_rows.extend(words.map(|words| (words, row)));
         }

@@ -9,8 +9,11 @@ use cgperf_filter::Credentials;
 use cgperf_kernel::cgroup::CgroupPath;
 use cgperf_process::Task;
 use cgperf_profile::Counters;
+use cgperf_record::companion::Companion;
 use cgperf_record::{Address, CgroupId, CpuId, Pid, Privilege, Tid, Timestamp};
 use hashbrown::{HashMap, HashTable};
+
+use crate::EventLayout;
 
 #[derive(Clone, Debug)]
 pub struct BatchTask {
@@ -39,6 +42,18 @@ pub struct Row {
     /// Of the samples that the collector summed.
     pub samples: u64,
     pub period: u64,
+    /// The last of those samples' ticks, in a session with history.
+    pub last_tick: Option<u32>,
+}
+
+/// Some of a row's summed samples, all from one slot.
+#[derive(Clone, Copy, Debug)]
+pub struct Tick {
+    pub slot: Timestamp,
+    pub period: u64,
+    pub samples: u32,
+    /// The same row's.
+    earlier: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -71,10 +86,21 @@ pub struct TimedSample {
     pub time: Timestamp,
     /// The record, in the batch's bytes.
     pub record: Range<u32>,
+    /// Likewise, or empty. A sample that has one is not summed by the collector.
+    pub companion: Range<u32>,
+    /// The end of its stack, where an earlier companion has the same.
+    pub outer_stack: Range<u32>,
     /// What each of the layout's reads rose by, in the batch's deltas.
     pub deltas: Range<u32>,
     /// Records were lost since the previous reading.
     pub after_loss: bool,
+}
+
+impl TimedSample {
+    /// Whether it has a copy of its stack to unwind: the kernel's, or a companion's.
+    pub fn has_copy(&self, layout: &EventLayout) -> bool {
+        layout.unwinding.is_some() || !self.companion.is_empty()
+    }
 }
 
 /// Where a pid, a tid and a cgroup led.
@@ -102,6 +128,7 @@ pub struct CgroupCounts {
 pub struct Batch {
     pub(crate) tasks: Vec<BatchTask>,
     pub(crate) rows: Vec<Row>,
+    ticks: Vec<Tick>,
     pub(crate) timed: Vec<TimedSample>,
     pub(crate) bytes: Vec<u8>,
     pub(crate) deltas: Vec<u64>,
@@ -121,6 +148,8 @@ pub struct Batch {
     pub(crate) readings: u64,
     pub(crate) scheduler_events_dropped: u64,
     pub(super) task_slots: HashMap<(Pid, Tid, CgroupId), TaskSlot>,
+    /// The last stack that was kept whole.
+    whole_stack: Range<u32>,
     row_index: HashTable<(u64, u32)>,
     hasher: foldhash::fast::RandomState,
 }
@@ -137,6 +166,7 @@ impl Batch {
         self.bytes.capacity()
             + self.deltas.capacity() * size_of::<u64>()
             + self.timed.capacity() * size_of::<TimedSample>()
+            + self.ticks.capacity() * size_of::<Tick>()
             + self.rows.capacity() * (size_of::<Row>() + 16)
             + self.tasks.capacity() * (size_of::<BatchTask>() + 32)
     }
@@ -145,6 +175,7 @@ impl Batch {
         self.bytes.len()
             + size_of_val(&self.deltas[..])
             + size_of_val(&self.timed[..])
+            + size_of_val(&self.ticks[..])
             + size_of_val(&self.rows[..])
             + size_of_val(&self.tasks[..])
     }
@@ -177,9 +208,37 @@ impl Batch {
         let index = may_grow(self.size()).then_some(self.rows.len() as u32)?;
         let start = self.bytes.len();
         self.bytes.extend_from_slice(chain);
-        self.rows.push(Row { key, chain: start..self.bytes.len(), time, samples: 0, period: 0 });
+        let chain = start..self.bytes.len();
+        self.rows.push(Row { key, chain, time, samples: 0, period: 0, last_tick: None });
         self.row_index.insert_unique(hash, (hash, index), |(hash, _)| *hash);
         Some(index)
+    }
+
+    /// Notes when one of a row's samples was taken, if there is room as for [`Self::row`].
+    #[inline]
+    pub(super) fn add_tick(
+        &mut self,
+        row: u32,
+        slot: Timestamp,
+        period: u64,
+        may_grow: impl FnOnce(usize) -> bool,
+    ) {
+        let earlier = self.rows[row as usize].last_tick;
+        if let Some(tick) =
+            earlier.map(|it| &mut self.ticks[it as usize]).filter(|it| it.slot == slot)
+        {
+            tick.samples += 1;
+            tick.period = tick.period.wrapping_add(period);
+        } else if may_grow(self.size()) {
+            self.rows[row as usize].last_tick = Some(self.ticks.len() as u32);
+            self.ticks.push(Tick { slot, period, samples: 1, earlier });
+        }
+    }
+
+    /// Latest first.
+    pub(crate) fn ticks_of(&self, row: &Row) -> impl Iterator<Item = &Tick> {
+        let tick = |index: Option<u32>| index.map(|index| &self.ticks[index as usize]);
+        std::iter::successors(tick(row.last_tick), move |later| tick(later.earlier))
     }
 
     /// `timed`'s ranges are filled in here.
@@ -203,6 +262,35 @@ impl Batch {
         });
     }
 
+    /// To the timed sample that was added last.
+    pub(super) fn add_companion(&mut self, companion: &[u8]) {
+        const BLOCK_BYTES: usize = 256;
+        let (Some(timed), Some(Companion { stack, .. })) =
+            (self.timed.last_mut(), Companion::parse(companion))
+        else {
+            return;
+        };
+        // A thread's outer frames seldom change, and in a burst they would fill the batch.
+        let blocks = stack
+            .rchunks_exact(BLOCK_BYTES)
+            .zip(slice(&self.bytes, &self.whole_stack).rchunks_exact(BLOCK_BYTES));
+        let equal = BLOCK_BYTES * blocks.take_while(|(new, old)| new == old).count();
+        let is_shared = equal > stack.len() / 4 * 3 && stack.len().is_multiple_of(8);
+        let (shared, start) = (if is_shared { equal } else { 0 }, self.bytes.len() as u32);
+        self.bytes.extend_from_slice(&companion[..companion.len() - shared]);
+        timed.companion = start..self.bytes.len() as u32;
+        timed.outer_stack = self.whole_stack.end - shared as u32..self.whole_stack.end;
+        if !is_shared {
+            self.whole_stack = timed.companion.end - stack.len() as u32..timed.companion.end;
+        }
+    }
+
+    pub(crate) fn companion_of(&self, timed: &TimedSample) -> Option<Companion<'_>> {
+        let mut companion = Companion::parse(slice(&self.bytes, &timed.companion))?;
+        companion.outer_stack = slice(&self.bytes, &timed.outer_stack);
+        Some(companion)
+    }
+
     /// Empties it for another round, in which the collector then need not allocate. Memory that
     /// this round hardly used is given back.
     pub fn recycled(mut self) -> Self {
@@ -219,6 +307,7 @@ impl Batch {
         Self {
             tasks: emptied(self.tasks),
             rows: emptied(self.rows),
+            ticks: emptied(self.ticks),
             timed: emptied(self.timed),
             bytes: emptied(self.bytes),
             deltas: emptied(self.deltas),

@@ -58,20 +58,30 @@ pub trait InputOwner: Send + Sync {
     fn grant(&self, bytes: usize) -> bool;
 }
 
-/// Where windows of history begin and end, on the samples' clock. No row spans two of them.
+/// Where windows of history and their slots begin and end, on the samples' clock. No row spans two
+/// windows.
 pub struct WindowGrid {
     length_ns: u64,
+    slot_ns: u64,
     phase_ns: AtomicU64,
 }
 
 impl WindowGrid {
-    pub fn new(length: Duration) -> Self {
-        Self { length_ns: (length.as_nanos() as u64).max(1), phase_ns: AtomicU64::new(0) }
+    /// `slot` must divide `length`.
+    pub fn new(length: Duration, slot: Duration) -> Self {
+        let [length_ns, slot_ns] = [length, slot].map(|it| (it.as_nanos() as u64).max(1));
+        Self { length_ns, slot_ns, phase_ns: AtomicU64::new(0) }
     }
 
     /// Some window ends at `boundary`.
     pub fn align(&self, boundary: Timestamp) {
         self.phase_ns.store(boundary.0 % self.length_ns, Ordering::Relaxed);
+    }
+
+    #[inline]
+    pub(crate) fn slot_start(&self, time: Timestamp) -> Timestamp {
+        let ahead = self.length_ns - self.phase_ns.load(Ordering::Relaxed);
+        Timestamp(time.0.saturating_sub(time.0.saturating_add(ahead) % self.slot_ns))
     }
 
     fn window_around(&self, time: Timestamp) -> Span {

@@ -2,6 +2,7 @@
 //! takes no lock for a sample.
 
 mod batch;
+mod companions;
 mod deltas;
 mod input;
 mod layouts;
@@ -11,7 +12,7 @@ mod throttles;
 mod trace;
 
 pub use batch::{Batch, BatchTask, SchedulerEvent};
-pub(crate) use batch::{TimedKind, TimedSample, slice};
+pub(crate) use batch::{Tick, TimedKind, TimedSample, slice};
 pub use input::{
     BoundFilter, CgroupSelection, Claim, InputOwner, SessionInput, TaskClaim, WindowGrid,
 };

@@ -31,6 +31,7 @@ pub struct Arrival<'a> {
     pub cgroup: CgroupId,
     pub cgroup_path: Option<&'a CgroupPath>,
     pub chain: &'a [u8],
+    pub companion: Option<&'a [u8]>,
     /// What the group's counters rose by.
     pub rises: &'a [u64],
     /// The same, but empty where a loss has mixed the counts of several threads.
@@ -223,6 +224,9 @@ impl Route {
             let may_grow = |size| self.room.allows(&self.input, size, false);
             self.batch.row(key, arrival.chain, arrival.time, may_grow)
         });
+        if layout.has_companions && self.add_with_companion(row, task, arrival) {
+            return;
+        }
         let is_summed_singly = layout.is_summed_singly();
         if is_summed_singly || self.wants_each_sample || layout.records_branches() {
             let is_timed =
@@ -235,6 +239,10 @@ impl Route {
         // A group's counts are in its deltas. Without them they stay unattributed.
         let period = if layout.has_other_values() { 0 } else { sample.period.unwrap_or(1) };
         if let Some(row) = row {
+            if let Some(grid) = &self.input.windows {
+                let may_grow = |size| self.room.allows(&self.input, size, true);
+                self.batch.add_tick(row, grid.slot_start(arrival.time), period, may_grow);
+            }
             let row = &mut self.batch.rows[row as usize];
             row.samples += 1;
             row.period = row.period.wrapping_add(period);
@@ -244,6 +252,28 @@ impl Route {
             overflow.samples += 1;
             overflow.period = overflow.period.wrapping_add(period);
         }
+    }
+
+    /// Companions stop at half of the batch's room, so that samples without one still have their turn.
+    fn add_with_companion(
+        &mut self,
+        row: Option<u32>,
+        task: Option<u32>,
+        arrival: &Arrival<'_>,
+    ) -> bool {
+        if let (Some(row), Some(companion)) = (row, arrival.companion)
+            && let size = self.batch.size() + companion.len()
+            && size < self.input.room / 2
+            && self.room.allows(&self.input, size, true)
+            && self.add_timed(TimedKind::Sample { row }, task, arrival)
+        {
+            self.batch.add_companion(companion);
+            return true;
+        }
+        let chain = arrival.sample.call_chain.unwrap_or_default();
+        let has_user_stack = chain.0.get(chain.user_start()).is_some_and(|first| first != 0);
+        self.batch.counters.add(Counter::Uncopied, has_user_stack.into());
+        false
     }
 
     /// These stop short of the batch's room, so that rows can still be added.
@@ -267,6 +297,8 @@ impl Route {
             time: arrival.time,
             after_loss: arrival.after_loss,
             record: 0..0,
+            companion: 0..0,
+            outer_stack: 0..0,
             deltas: 0..0,
         };
         // Mixed counts are still the session's own, unless others share its events.
@@ -290,6 +322,8 @@ impl Route {
             task: 0,
             time,
             record: 0..0,
+            companion: 0..0,
+            outer_stack: 0..0,
             deltas: 0..0,
             after_loss: false,
         });

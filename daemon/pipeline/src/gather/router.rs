@@ -8,6 +8,7 @@ use cgperf_kernel::cgroup::CgroupPath;
 use cgperf_kernel::event::Software;
 use cgperf_process::Processes;
 use cgperf_profile::{Counter, Counters};
+use cgperf_record::companion::{self, Companion, Part};
 use cgperf_record::tracepoint::FieldValue;
 use cgperf_record::{
     AttrFlags, CgroupId, DecodeError, EventId, Pid, RawRecord, Record, RecordKind, Sample, Tid,
@@ -16,6 +17,7 @@ use cgperf_record::{
 use hashbrown::HashMap;
 
 use super::batch::{Batch, SchedulerEvent};
+use super::companions::Companions;
 use super::deltas::Deltas;
 use super::route::{Arrival, Route, chain_from_branches};
 use super::throttles::{Stop, Throttles};
@@ -34,6 +36,7 @@ pub struct RingHistory {
     pub may_hide_loss: bool,
     last_exit: Option<(Pid, Tid)>,
     throttles: Throttles,
+    companions: Companions,
 }
 
 #[derive(Clone, Copy)]
@@ -133,13 +136,41 @@ impl Router {
     #[inline]
     pub fn record(&mut self, raw: RawRecord<'_>, layout: Option<u32>, ring: &mut RingHistory) {
         let understood = match (raw.kind, layout) {
-            (RecordKind::SAMPLE, Some(layout)) => self.sample(raw, layout, ring),
+            (RecordKind::SAMPLE, Some(layout)) => {
+                let understood = self.sample(raw, layout, ring);
+                ring.companions.discard(layout);
+                understood
+            }
             (_, Some(layout)) => self.notice(raw, layout, ring),
             (_, None) => None,
         };
         if understood.is_none() {
             self.count(Counter::Malformed, 1);
         }
+    }
+
+    /// For a record of the event that programs write through. Returns a companion's position.
+    pub fn output_record(&mut self, raw: RawRecord<'_>, ring: &mut RingHistory) -> Option<u64> {
+        let attr = companion::output_attr(0);
+        if let Ok((Record::Lost { count }, trailer)) = Record::parse(raw, &attr) {
+            self.note_loss(count, trailer.time, ring);
+            return None;
+        }
+        let part = Sample::parse(raw, &attr).ok().and_then(|sample| Part::parse(sample.raw?));
+        let Some(part) = part.filter(|part| (part.layout as usize) < self.schema.layouts.len())
+        else {
+            self.count(Counter::Malformed, 1);
+            return None;
+        };
+        ring.companions.add(&part);
+        Some(part.position)
+    }
+
+    fn note_loss(&mut self, count: u64, time: Option<Timestamp>, ring: &mut RingHistory) {
+        let (losses, last_loss) = (ring.losses + 1, time.unwrap_or_default());
+        let companions = std::mem::take(&mut ring.companions).after_loss();
+        *ring = RingHistory { losses, last_loss, companions, ..RingHistory::default() };
+        self.count(Counter::Lost, count);
     }
 
     fn scheduler_event(&mut self, tid: Tid, scheduler_event: SchedulerEvent, time: Timestamp) {
@@ -164,14 +195,7 @@ impl Router {
         let (record, trailer) = Record::parse(raw, &writer.attr).ok()?;
 
         match record {
-            Record::Lost { count } => {
-                *ring = RingHistory {
-                    losses: ring.losses + 1,
-                    last_loss: trailer.time.unwrap_or_default(),
-                    ..RingHistory::default()
-                };
-                self.count(Counter::Lost, count);
-            }
+            Record::Lost { count } => self.note_loss(count, trailer.time, ring),
             Record::LostSamples { count } => self.count(Counter::PmuDropped, count),
             Record::Throttle { stream, time } => {
                 // An idle CPU has no tick to reset the kernel's count of interrupts, so in the end any
@@ -252,6 +276,12 @@ impl Router {
             chain = &chain
                 [..chain.len().min(8 * (sample.call_chain.unwrap_or_default().user_start() + 1))];
         }
+        // A tracepoint's program also runs for threads that the event is not on.
+        let is_own = |bytes: &&[u8]| {
+            Companion::parse(bytes)
+                .is_some_and(|it| it.tid == task.1 || self.schema.has_own_pid_namespace)
+        };
+        let companion = ring.companions.of(layout_index).filter(is_own);
         let id = sample.cgroup.unwrap_or_default();
         let destination = self.destinations.entry(id).or_insert_with(|| {
             let path = self.processes.table().cgroups.get(&id).map(|known| known.path.clone());
@@ -270,6 +300,7 @@ impl Router {
             cgroup: id,
             cgroup_path: destination.path.as_ref(),
             chain,
+            companion,
             deltas,
             rises,
             after_loss,

@@ -4,11 +4,11 @@ use std::sync::{Arc, OnceLock};
 
 use cgperf_process::{AddressSpace, Layer, Region};
 use cgperf_profile::{Dso, Frame, FrameKind, Text};
-use cgperf_record::{Address, CodeAddress, Hint, Timestamp};
-use cgperf_runtimes::cpython;
+use cgperf_record::{Address, CodeAddress, Timestamp};
+use cgperf_runtimes::AppFrame;
 use cgperf_symbols::{Answer, Call, CodeName, Step};
 
-use super::{ImageId, Resolver, is_kernel};
+use super::{ImageId, Resolver, application, is_kernel};
 
 pub struct Code {
     /// Innermost first, and never empty.
@@ -18,29 +18,32 @@ pub struct Code {
     return_step: OnceLock<Step>,
 }
 
+/// Innermost first, and never empty.
+pub fn frames_of(name: CodeName, kind: FrameKind) -> Vec<Frame> {
+    let dso = Dso {
+        path: name.dso.into(),
+        build_id: name.build_id.map(|id| id.as_str().into()),
+        layout: name.layout,
+        detail: name.detail,
+    };
+    let calls = if name.calls.is_empty() { vec![Call::default()] } else { name.calls };
+    let outermost = calls.len() - 1;
+    let by_start = name.function_start.map(|start| Frame::name_by_offset(&dso, start));
+    let mut frames = Vec::with_capacity(calls.len());
+    for (depth, call) in calls.into_iter().enumerate() {
+        let function = call.function.map(Text::from).or_else(|| by_start.clone());
+        let frame = Frame::new(dso.clone(), name.offset, function, kind);
+        frames.push(frame.with_source(call.source, depth < outermost).with_hint(name.hint));
+    }
+    frames
+}
+
 impl Code {
     pub fn new(name: CodeName, kind: FrameKind) -> Self {
-        let dso = Dso {
-            path: name.dso.into(),
-            build_id: name.build_id.map(|id| id.as_str().into()),
-            layout: name.layout,
-            detail: name.detail,
-        };
-        let calls = if name.calls.is_empty() { vec![Call::default()] } else { name.calls };
-        let outermost = calls.len() - 1;
-        let by_start = name.function_start.map(|start| Frame::name_by_offset(&dso, start));
-        let mut frames = Vec::with_capacity(calls.len());
-        for (depth, call) in calls.into_iter().enumerate() {
-            let function = call.function.map(Text::from).or_else(|| by_start.clone());
-            let frame = Frame::new(dso.clone(), name.offset, function, kind);
-            frames.push(Arc::new(
-                frame.with_source(call.source, depth < outermost).with_hint(name.hint),
-            ));
-        }
-        Self::of_frames(frames.into())
+        Self::of_frames(frames_of(name, kind).into_iter().map(Arc::new).collect())
     }
 
-    fn of_frames(frames: Box<[Arc<Frame>]>) -> Self {
+    pub fn of_frames(frames: Box<[Arc<Frame>]>) -> Self {
         Self { frames, instruction_step: OnceLock::new(), return_step: OnceLock::new() }
     }
 
@@ -124,6 +127,11 @@ impl Resolver {
         !is_elf.value && is_elf.late_hint().is_none()
     }
 
+    pub(super) fn is_jit(&mut self, id: ImageId, address: Address, time: Timestamp) -> bool {
+        let region = self.region(id, address, time);
+        region.is_some_and(|region| self.holds_jit(&self.images[id.0].space, &region))
+    }
+
     fn look_up(&mut self, id: ImageId, address: Address, time: Timestamp) -> Option<Arc<Code>> {
         if let Some(code) = self.known_jit(id, address) {
             return Some(code);
@@ -136,13 +144,17 @@ impl Resolver {
         if self.holds_jit(&space, &region) {
             return Some(self.jit_code(id, address));
         }
+        if AppFrame::is_address(address.0) {
+            let code =
+                Arc::new(application::code_of(&*AppFrame::from_path(&region.backing.path())?));
+            self.images[id.0].code.insert(address, code.clone());
+            return Some(code);
+        }
         let answer = self.code_in_file(&space, &region, address);
         let code = if let Some(hint) = answer.late_hint() {
             self.late_files.in_file(&self.images[id.0], &region, address, time, &answer.value, hint)
-        } else if cpython::is_interpreter_loop(&answer.value.outermost().name)
-            && !self.has_jit_names(id)
-        {
-            Arc::new(answer.value.with_each_frame(|frame| frame.with_hint(Some(Hint::PythonMap))))
+        } else if let Some(hint) = self.missing_functions(id, answer.value.outermost()) {
+            Arc::new(answer.value.with_each_frame(|frame| frame.with_hint(Some(hint))))
         } else {
             answer.value
         };

@@ -130,8 +130,11 @@ impl Resolver {
                 self.lookup.ask_for_jit_names(&image.space, runtime);
             }
             let is_incomplete = jit.names.as_ref().is_some_and(|names| names.is_incomplete());
-            jit.hint =
-                if is_incomplete { Some(Hint::JitMemory) } else { runtime.map(Runtime::hint) };
+            jit.hint = if is_incomplete {
+                Some(Hint::JitMemory)
+            } else {
+                runtime.map(|it| image.runtime.hint_for(it))
+            };
         }
         let code = Arc::new(unnamed_code(image.space.pid, address, jit.hint));
         jit.code.insert(address, code.clone());

@@ -4,8 +4,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use cgperf_process::{AddressSpace, Region};
-use cgperf_record::{Address, CodeAddress, Pid};
-use cgperf_runtimes::Runtime;
+use cgperf_record::{Address, BuildId, CodeAddress, Hint, Pid, Tid};
+use cgperf_runtimes::{Answer as WalkerAnswer, Build, Question, Runtime};
 use cgperf_symbols::{Answer, CodeName, FileKey, Step, Variable};
 
 /// No call waits for long. An answer that would have had to says so.
@@ -15,6 +15,10 @@ pub trait CodeLookup: Send + Sync {
 
     /// Whether a file with an ELF header lies behind the mapping.
     fn is_elf(&self, space: &Arc<AddressSpace>, region: &Region) -> Answer<bool>;
+
+    fn build_id_of(&self, _space: &Arc<AddressSpace>, _region: &Region) -> Answer<Option<BuildId>> {
+        Answer::whole(None)
+    }
 
     /// Without `lines`, inlined calls count as their callers.
     fn name(
@@ -63,6 +67,11 @@ pub trait CodeLookup: Send + Sync {
         None
     }
 
+    /// Without `may_search`, only as far as that is known already.
+    fn runtime_of(&self, _space: &Arc<AddressSpace>, _may_search: bool) -> RuntimeSupport {
+        RuntimeSupport::Absent
+    }
+
     /// Some code that the runtime made has no name.
     fn ask_for_jit_names(&self, _space: &Arc<AddressSpace>, _runtime: Runtime) {}
 
@@ -72,6 +81,33 @@ pub trait CodeLookup: Send + Sync {
     /// In a pid namespace, the kernel gives every process outside it the number 0.
     fn has_own_pid_namespace(&self) -> bool {
         false
+    }
+}
+
+/// Finds the application's frames in one process.
+pub trait RuntimeWalker: Send + Sync {
+    fn build(&self) -> &Build;
+
+    /// One for each, or `None` if the process has stalled. `thread` is one of its threads.
+    fn answer(self: Arc<Self>, thread: Tid, questions: Vec<Question>) -> Option<Vec<WalkerAnswer>>;
+}
+
+#[derive(Clone, Default)]
+pub enum RuntimeSupport {
+    #[default]
+    Absent,
+    UnknownVersion,
+    Known(Arc<dyn RuntimeWalker>),
+}
+
+impl RuntimeSupport {
+    pub(super) fn walker(&self) -> Option<&Arc<dyn RuntimeWalker>> {
+        if let Self::Known(walker) = self { Some(walker) } else { None }
+    }
+
+    /// Why a runtime's functions have no names.
+    pub(super) fn hint_for(&self, runtime: Runtime) -> Hint {
+        if matches!(self, Self::UnknownVersion) { Hint::UnknownRuntime } else { runtime.hint() }
     }
 }
 

@@ -1,14 +1,17 @@
 //! Names for tasks and addresses, each worked out once.
 
+mod application;
 mod code;
 mod data;
 mod jit;
 mod kernel;
 mod late;
 mod lookup;
+mod plumbing;
 mod skid;
 mod stacks;
 mod tasks;
+mod walkers;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -22,16 +25,17 @@ use hashbrown::{HashMap, HashSet};
 use indexmap::IndexMap;
 
 use code::Code;
+pub use code::frames_of;
 pub use data::DataPlace;
 use data::KnownVariable;
 use jit::{ImageJit, UnnamedJit};
 use late::LateFiles;
-pub use lookup::{CodeLookup, JitNames};
-pub use stacks::Unwound;
+pub use lookup::{CodeLookup, JitNames, RuntimeSupport, RuntimeWalker};
+pub use stacks::{Copied, Unwound};
 pub use tasks::NamedTask;
 use tasks::{KnownTask, TaskKey};
 
-use crate::Schema;
+use crate::{EventLayout, Schema};
 
 const UNKNOWN: &str = "[unknown]";
 const MAX_CACHED_NAMES: usize = 1 << 16;
@@ -61,6 +65,7 @@ pub struct Image {
     /// Steps that their file could better. They last for a round.
     provisional_steps: HashMap<CodeAddress, Step>,
     jit: ImageJit,
+    runtime: RuntimeSupport,
     has_data: bool,
     /// By their start.
     variables: BTreeMap<Address, KnownVariable>,
@@ -91,6 +96,13 @@ pub struct Resolver {
     pub processes: Processes,
     lookup: Arc<dyn CodeLookup>,
     reads_lines: bool,
+    keeps_runtime_frames: bool,
+    copies_stacks: bool,
+    has_companions: bool,
+    /// They go to a recording, which must be told of each application frame.
+    pub keeps_samples: bool,
+    /// Tasks get the labels `exe` and `exe_build_id`.
+    pub names_programs: bool,
     architecture: Option<&'static Architecture>,
     /// By their space, and the start of their span.
     images: IndexMap<(SpaceId, Timestamp), Image, foldhash::fast::RandomState>,
@@ -98,6 +110,7 @@ pub struct Resolver {
     tasks: HashMap<TaskKey, KnownTask>,
     in_files: HashMap<(FileKey, FileOffset), Arc<Code>>,
     in_kernel: HashMap<Address, Arc<Frame>>,
+    in_applications: HashMap<Address, Arc<Code>>,
     kernel_version: u64,
     late_files: LateFiles,
     unnamed_jit: UnnamedJit,
@@ -123,12 +136,18 @@ impl Resolver {
             kernel_version: lookup.kernel_version(),
             lookup,
             reads_lines: !schema.symbols_only,
+            keeps_runtime_frames: schema.runtime_frames,
+            copies_stacks: schema.samplers().any(EventLayout::copies_stacks),
+            has_companions: schema.samplers().any(|layout| layout.has_companions),
+            keeps_samples: false,
+            names_programs: false,
             architecture: Architecture::of(&schema.architecture),
             images: IndexMap::default(),
             images_made: 0,
             tasks: HashMap::new(),
             in_files: HashMap::new(),
             in_kernel: HashMap::new(),
+            in_applications: HashMap::new(),
             late_files: LateFiles::default(),
             unnamed_jit: UnnamedJit::default(),
             round: 1,
@@ -142,11 +161,14 @@ impl Resolver {
     /// What can change under an address, as JIT code does, is looked at again once in a round.
     pub(crate) fn begin_round(&mut self) {
         self.round += 1;
-        for image in self.images.values_mut() {
+        for index in 0..self.images.len() {
+            let image = &mut self.images[index];
             image.provisional_steps.clear();
-            if image.late_maps.is_some() {
+            let had_late_maps = image.late_maps.is_some();
+            if had_late_maps {
                 image.meet(&self.processes);
             }
+            self.update_runtime(ImageId(index), had_late_maps);
         }
     }
 
@@ -156,7 +178,7 @@ impl Resolver {
 
     pub fn image_of(&mut self, task: &Task, time: Timestamp) -> ImageId {
         let entry = self.images.entry((task.space.id, task.space.unchanged_around(time).from));
-        let id = ImageId(entry.index());
+        let (id, made_before) = (ImageId(entry.index()), self.images_made);
         let image = entry.or_insert_with(|| {
             self.images_made += 1;
             let mut image = Image {
@@ -169,6 +191,7 @@ impl Resolver {
                 code: HashMap::new(),
                 provisional_steps: HashMap::new(),
                 jit: ImageJit::default(),
+                runtime: RuntimeSupport::Absent,
                 has_data: false,
                 variables: BTreeMap::new(),
                 absent_pages: HashSet::new(),
@@ -178,6 +201,9 @@ impl Resolver {
             image
         });
         image.in_use = true;
+        if self.images_made != made_before {
+            self.update_runtime(id, true);
+        }
         id
     }
 
@@ -212,6 +238,7 @@ impl Resolver {
         self.tasks = HashMap::new();
         self.in_files = HashMap::new();
         self.in_kernel = HashMap::new();
+        self.in_applications = HashMap::new();
     }
 
     fn cached_names(&self) -> usize {
@@ -223,7 +250,11 @@ impl Resolver {
                 + image.variables.len()
         };
         let in_images: usize = self.images.values().map(of_image).sum();
-        in_images + self.tasks.len() + self.in_files.len() + self.in_kernel.len()
+        in_images
+            + self.tasks.len()
+            + self.in_files.len()
+            + self.in_kernel.len()
+            + self.in_applications.len()
     }
 
     pub(crate) fn is_full(&self) -> bool {

@@ -4,25 +4,55 @@ use std::sync::Arc;
 
 use cgperf_process::Layer;
 use cgperf_profile::{Frame, Stack};
+use cgperf_record::companion::Companion;
 use cgperf_record::{Address, CallChain, CodeAddress, Hint, Privilege, Sample, Timestamp, Words};
+use cgperf_runtimes::AppFrame;
 use cgperf_symbols::{Shortfall, Step};
-use cgperf_unwind::{Architecture, Steps};
+use cgperf_unwind::{Architecture, Steps, UserStack, unwind_stack};
 
-use super::{Image, ImageId, Resolver, skid};
+use super::{Image, ImageId, Resolver, plumbing, skid};
+use crate::EventLayout;
 
 /// For one process between two sweeps.
 const MAX_ABSENT_PAGES: usize = 64;
+/// A companion with less has the whole stack.
+const LEAST_CUT_COPY: usize = 16 << 10;
 
 /// A call chain whose user's part has been found or checked.
 pub struct Unwound {
-    words: Vec<u64>,
+    pub(super) words: Vec<u64>,
     /// Why that part is not the whole stack.
-    ending: Option<Hint>,
+    pub(super) ending: Option<Hint>,
+}
+
+/// A sample with a copy of its stack: the kernel's, or that of its companion.
+pub struct Copied<'a> {
+    pub image: ImageId,
+    pub time: Timestamp,
+    pub sample: Sample<'a>,
+    pub companion: Option<Companion<'a>>,
+}
+
+impl Copied<'_> {
+    fn unwind(
+        &self,
+        architecture: Option<&'static Architecture>,
+        steps: &mut impl Steps,
+    ) -> Unwound {
+        Unwound::of(
+            self.sample.call_chain.unwrap_or_default(),
+            architecture,
+            |cpu, kernels, out| match &self.companion {
+                Some(it) => unwind_stack(UserStack::of_companion(cpu, it)?, kernels, steps, out),
+                None => cgperf_unwind::unwind(cpu, &self.sample, kernels, steps, out),
+            },
+        )
+    }
 }
 
 impl Unwound {
     /// `walk` is given the user's part as the kernel has it, and adds the new one.
-    fn of(
+    pub(super) fn of(
         chain: CallChain<'_>,
         architecture: Option<&'static Architecture>,
         walk: impl FnOnce(&'static Architecture, &[u64], &mut Vec<u64>) -> Option<Hint>,
@@ -46,10 +76,10 @@ impl Unwound {
 }
 
 /// The code of one process at one time, looked up as it is needed.
-struct ImageSteps<'a> {
-    resolver: &'a mut Resolver,
-    image: ImageId,
-    time: Timestamp,
+pub(super) struct ImageSteps<'a> {
+    pub resolver: &'a mut Resolver,
+    pub image: ImageId,
+    pub time: Timestamp,
 }
 
 impl ImageSteps<'_> {
@@ -176,11 +206,14 @@ impl Resolver {
         &mut self,
         image: ImageId,
         leaf: Option<(Privilege, Address)>,
-        chain: &[u8],
+        bytes: &[u8],
         time: Timestamp,
     ) -> Stack {
         let mut frames = std::mem::take(&mut self.frames);
-        let chain = CallChain(Words::new(chain)).frames();
+        let chain = CallChain(Words::new(bytes)).frames();
+        // Compiled code of an application has its frames from the chain.
+        let starts_in_app = Words::new(bytes).get(1).is_some_and(AppFrame::is_address);
+        let leaf = leaf.filter(|&(privilege, _)| privilege == Privilege::Kernel || !starts_in_app);
         let leaf = leaf.map(|(privilege, address)| (privilege, CodeAddress::Instruction(address)));
         self.name_frames(image, leaf.into_iter(), time, &mut frames);
         if let Some(leaf) = frames.last().cloned() {
@@ -194,6 +227,7 @@ impl Resolver {
         } else {
             self.name_frames(image, chain, time, &mut frames);
         }
+        plumbing::tidy(&mut frames, self.keeps_runtime_frames);
         let stack = Stack::new(if frames.is_empty() {
             std::slice::from_ref(&self.unknown)
         } else {
@@ -209,40 +243,19 @@ impl Resolver {
         Stack::new(&[stack.frames(), &[self.truncated_frame(Hint::NotUnwound)]].concat())
     }
 
-    pub(crate) fn unwind(
-        &mut self,
-        image: ImageId,
-        sample: &Sample<'_>,
-        time: Timestamp,
-    ) -> Unwound {
-        Unwound::of(
-            sample.call_chain.unwrap_or_default(),
-            self.architecture,
-            |cpu, kernels, out| {
-                cgperf_unwind::unwind(
-                    cpu,
-                    sample,
-                    kernels,
-                    &mut ImageSteps { resolver: self, image, time },
-                    out,
-                )
-            },
-        )
+    pub(crate) fn unwind(&mut self, copied: &Copied<'_>) -> Unwound {
+        let Copied { image, time, .. } = *copied;
+        copied.unwind(self.architecture, &mut ImageSteps { resolver: self, image, time })
     }
 
-    /// `None` if some address on the way has yet to be looked up.
-    pub(crate) fn unwind_if_known(
-        &self,
-        image: ImageId,
-        sample: &Sample<'_>,
-        time: Timestamp,
-    ) -> Option<Unwound> {
-        let mut steps = KnownSteps { image: self.image(image), time, has_missed: false };
-        let unwound = Unwound::of(
-            sample.call_chain.unwrap_or_default(),
-            self.architecture,
-            |cpu, kernels, out| cgperf_unwind::unwind(cpu, sample, kernels, &mut steps, out),
-        );
+    /// `None` if some address on the way has yet to be looked up, or a walker is needed.
+    pub(crate) fn unwind_if_known(&self, copied: &Copied<'_>) -> Option<Unwound> {
+        if self.has_walker(copied.image) {
+            return None;
+        }
+        let mut steps =
+            KnownSteps { image: self.image(copied.image), time: copied.time, has_missed: false };
+        let unwound = copied.unwind(self.architecture, &mut steps);
         (!steps.has_missed).then_some(unwound)
     }
 
@@ -250,10 +263,13 @@ impl Resolver {
     pub(crate) fn chain_of(
         &mut self,
         mut unwound: Unwound,
-        image: ImageId,
-        sample: &Sample<'_>,
+        Copied { image, sample, companion, .. }: &Copied<'_>,
         copy_bytes: u32,
     ) -> Vec<u8> {
+        if let (Some(Hint::ShortCopy), Some(it)) = (unwound.ending, companion) {
+            let may_be_cut = it.stack.len() + it.outer_stack.len() >= LEAST_CUT_COPY;
+            unwound.ending = Some(if may_be_cut { Hint::DeepStack } else { Hint::NoReturnAddress });
+        }
         if unwound.ending == Some(Hint::ShortCopy)
             && let Some(cpu) = self.architecture
             && let Some(rest) = cgperf_unwind::uncopied_stack(cpu, sample, copy_bytes)
@@ -269,38 +285,49 @@ impl Resolver {
         unwound.into_bytes()
     }
 
-    /// A chain of the calls in branch records, marked if it ends early.
-    pub(crate) fn check_calls(&mut self, image: ImageId, chain: &[u8], time: Timestamp) -> Vec<u8> {
-        let checked =
-            Unwound::of(CallChain(Words::new(chain)), self.architecture, |_, calls, out| {
-                cgperf_unwind::check_calls(
-                    calls,
-                    &mut ImageSteps { resolver: self, image, time },
-                    out,
-                )
-            });
-        checked.into_bytes()
+    /// A chain as far as it can be trusted, and marked if it ends early. `None` if it needs no check.
+    pub(crate) fn check(
+        &mut self,
+        image: ImageId,
+        chain: &[u8],
+        layout: &EventLayout,
+        time: Timestamp,
+    ) -> Option<Vec<u8>> {
+        let mut checked = match layout.frame_pointer_limit {
+            Some(limit) => self.check_chain(image, chain, limit.into(), time),
+            None if layout.stacks_from_branches() => self.check_calls(image, chain, time),
+            None => return None,
+        };
+        let wants_copy = matches!(
+            checked.ending,
+            Some(Hint::NoFramePointer | Hint::KernelDepth | Hint::JvmFramePointer)
+        );
+        if layout.has_companions && wants_copy {
+            checked.ending = Some(Hint::NotUnwound);
+        }
+        Some(checked.into_bytes())
     }
 
-    /// A chain of frame pointers, as far as it can be trusted. The kernel stops after `limit` frames.
-    pub(crate) fn check_chain(
+    /// A chain of the calls in branch records.
+    fn check_calls(&mut self, image: ImageId, chain: &[u8], time: Timestamp) -> Unwound {
+        Unwound::of(CallChain(Words::new(chain)), self.architecture, |_, calls, out| {
+            cgperf_unwind::check_calls(calls, &mut ImageSteps { resolver: self, image, time }, out)
+        })
+    }
+
+    /// A chain of frame pointers. The kernel stops after `limit` frames.
+    fn check_chain(
         &mut self,
         image: ImageId,
         chain: &[u8],
         limit: usize,
         time: Timestamp,
-    ) -> Vec<u8> {
+    ) -> Unwound {
         let chain = CallChain(Words::new(chain));
         let is_cut = chain.frames().count() >= limit;
-        let checked = Unwound::of(chain, self.architecture, |cpu, kernels, out| {
-            cgperf_unwind::check_chain(
-                cpu,
-                kernels,
-                is_cut,
-                &mut ImageSteps { resolver: self, image, time },
-                out,
-            )
-        });
-        checked.into_bytes()
+        Unwound::of(chain, self.architecture, |cpu, kernels, out| {
+            let steps = &mut ImageSteps { resolver: self, image, time };
+            cgperf_unwind::check_chain(cpu, kernels, is_cut, steps, out)
+        })
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use cgperf_kernel::cgroup::CgroupPath;
-use cgperf_process::Thread;
+use cgperf_process::{SpaceId, Thread};
 use cgperf_profile::{Key, Labels, Text, Value};
 use cgperf_record::{Pid, Tid};
 
@@ -43,14 +43,23 @@ impl NamedTask {
 pub struct TaskKey {
     /// Its address.
     thread: usize,
+    space: SpaceId,
     pid: Pid,
     cgroup: Option<CgroupPath>,
+}
+
+impl TaskKey {
+    fn of(BatchTask { task, cgroup, .. }: &BatchTask) -> Self {
+        let thread = Arc::as_ptr(&task.thread).addr();
+        Self { thread, space: task.space.id, pid: task.pid, cgroup: cgroup.clone() }
+    }
 }
 
 pub struct KnownTask {
     /// Keeps the address in its key from being reused.
     _thread: Arc<Thread>,
     named: Arc<NamedTask>,
+    has_program: bool,
     pub in_use: bool,
 }
 
@@ -70,19 +79,39 @@ impl Resolver {
     }
 
     pub(crate) fn task(&mut self, raw: &BatchTask) -> Arc<NamedTask> {
-        let thread = &raw.task.thread;
-        let key = TaskKey {
-            thread: Arc::as_ptr(thread).addr(),
-            pid: raw.task.pid,
-            cgroup: raw.cgroup.clone(),
-        };
+        let key = TaskKey::of(raw);
         if let Some(known) = self.tasks.get_mut(&key) {
             known.in_use = true;
             return known.named.clone();
         }
         let named = Arc::new(self.name_task(raw));
-        self.tasks
-            .insert(key, KnownTask { _thread: thread.clone(), named: named.clone(), in_use: true });
+        let _thread = raw.task.thread.clone();
+        self.tasks.insert(
+            key,
+            KnownTask { _thread, named: named.clone(), has_program: false, in_use: true },
+        );
         named
+    }
+
+    /// A task that has been named, with its program's labels if it has a program. That can take as long
+    /// as reading the program's symbols.
+    pub(crate) fn add_program(&mut self, raw: &BatchTask) -> Option<Arc<NamedTask>> {
+        let known = self.tasks.get_mut(&TaskKey::of(raw))?;
+        if !known.has_program {
+            let region = raw.task.space.executable()?;
+            let build_id = self.lookup.build_id_of(&raw.task.space, &region);
+            known.has_program = build_id.late_hint().is_none();
+            let name = region.backing.as_path().file_name()?.to_string_lossy();
+            let program = [
+                Some((Key::EXE, (*name).into())),
+                build_id.value.map(|id| (Key::EXE_BUILD_ID, id.as_str().into())),
+            ];
+            let NamedTask { pid, tid, comm, cgroup, .. } = &*known.named;
+            let mut named = NamedTask::new(*pid, *tid, comm.clone(), cgroup.clone());
+            named.labels =
+                named.labels.iter().cloned().chain(program.into_iter().flatten()).collect();
+            known.named = Arc::new(named);
+        }
+        Some(known.named.clone())
     }
 }

@@ -17,7 +17,8 @@ use fixture::{Pipeline, SECOND, address_in, by_function, rows, schema, stacks};
 #[test]
 fn samples_that_are_read_late_go_to_the_windows_in_which_they_were_taken() {
     for is_streamed in [false, true] {
-        let windows = Some(Arc::new(WindowGrid::new(Duration::from_secs(10))));
+        let windows =
+            Some(Arc::new(WindowGrid::new(Duration::from_secs(10), Duration::from_millis(10))));
         let input = SessionInput {
             windows,
             wants_each_sample: is_streamed.into(),
@@ -33,6 +34,39 @@ fn samples_that_are_read_late_go_to_the_windows_in_which_they_were_taken() {
             pipeline.sums.sum(0)
         });
         assert_eq!(so_far, [20, 30, 30, 60], "streamed: {is_streamed}");
+    }
+}
+
+#[test]
+fn a_window_has_each_samples_slot_or_else_none_and_always_its_sums() {
+    const MS: u64 = 1_000_000;
+    let slots = |fields: F, more: &[u64], max_bytes| {
+        let grid = Arc::new(WindowGrid::new(Duration::from_secs(10), Duration::from_millis(10)));
+        grid.align(Timestamp(3 * MS));
+        let input = SessionInput { windows: Some(grid.clone()), ..SessionInput::all(1 << 20) };
+        let mut pipeline = Pipeline::with(schema(fields), input, Box::new(OneThread));
+        pipeline.sums = pipeline.sums.clone().with_history(&grid, max_bytes);
+        pipeline.sample(5 * MS, 1, more);
+        pipeline.round();
+        let opened = pipeline.sums.close_window();
+        for time in [13 * MS, 23 * MS - 1, 23 * MS, 999 * MS] {
+            pipeline.sample(time, 1, more);
+        }
+        pipeline.round();
+        let mut found = Vec::new();
+        pipeline.sums.visit_window(&opened, |_, slot, counts| {
+            found.push((slot.map(|it| it.0 / MS), counts[0], counts[1]))
+        });
+        found.sort();
+        found
+    };
+    // The collector sums the first kind, and the worker sees each of the second.
+    for (fields, more) in [(F::empty(), &[][..]), (F::WEIGHT, &[7])] {
+        assert_eq!(
+            slots(fields, more, 1 << 20),
+            [(Some(13), 2, 20), (Some(23), 1, 10), (Some(993), 1, 10)]
+        );
+        assert_eq!(slots(fields, more, 40), [(None, 4, 40)]);
     }
 }
 

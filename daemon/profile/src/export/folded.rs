@@ -1,11 +1,12 @@
 //! Folded stacks, and the flame graph drawn from them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::io::{self, Write};
+use std::sync::Arc;
 
 use inferno::flamegraph;
 
-use crate::{Table, Value, printable};
+use crate::{Hasher, Table, Value, printable};
 
 const EMPTY_GRAPH: &str = r#"<svg xmlns="http://www.w3.org/2000/svg" width="400" height="60"><text x="20" y="35">No samples</text></svg>"#;
 
@@ -14,14 +15,21 @@ fn lines(table: &Table, weight: Option<usize>) -> BTreeMap<String, u64> {
     // Semicolons part the frames, so those in a name (Rust's `[u8; 4]`) become colons, as in perf.
     let part = |name: &str| printable(name).replace(';', ":");
     let mut weights = BTreeMap::<String, u64>::new();
+    let mut parts = HashMap::<_, _, Hasher>::default();
     for row in table.rows.iter().filter(|row| row.own.weight(weight) > 0) {
-        let parts = row.cells.iter().flat_map(|cell| match cell {
-            Value::Stack(stack) => {
-                stack.frames().iter().rev().map(|frame| part(&frame.name)).collect()
+        let mut line = String::new();
+        for cell in &row.cells {
+            let Value::Stack(stack) = cell else {
+                line.extend([&part(&cell.to_string()), ";"]);
+                continue;
+            };
+            for frame in stack.frames().iter().rev() {
+                let name = parts.entry(Arc::as_ptr(frame)).or_insert_with(|| part(&frame.name));
+                line.extend([name.as_str(), ";"]);
             }
-            other => vec![part(&other.to_string())],
-        });
-        *weights.entry(parts.collect::<Vec<_>>().join(";")).or_default() += row.own.weight(weight);
+        }
+        line.pop();
+        *weights.entry(line).or_default() += row.own.weight(weight);
     }
     weights
 }

@@ -57,9 +57,7 @@ fn all_calls(
         .collect()
 }
 
-/// What the page draws of a table that has stacks. `page.js` describes the fields. A search needs
-/// every stack and function, which can be far more than is drawn.
-pub fn view(table: &Table, weight: Option<usize>, is_searchable: bool) -> Json {
+fn functions_in_stacks(table: &Table, weight: Option<usize>) -> IndexMap<&str, Function, Hasher> {
     let mut functions = IndexMap::<&str, Function, Hasher>::default();
     for (number, row) in (1..).zip(&table.rows) {
         for (depth, frame) in frames_of(row).enumerate() {
@@ -72,6 +70,33 @@ pub fn view(table: &Table, weight: Option<usize>, is_searchable: bool) -> Json {
             }
         }
     }
+    functions
+}
+
+fn functions_in_rows(table: &Table, weight: Option<usize>) -> IndexMap<&str, Function, Hasher> {
+    let mut functions = IndexMap::default();
+    for Row { cells, own, total } in &table.rows {
+        if let Some(Value::Text(name)) = cells.first() {
+            let total = total.as_ref().unwrap_or(own).weight(weight);
+            functions.insert(&**name, Function { own: own.weight(weight), total, last_row: 0 });
+        }
+    }
+    functions
+}
+
+/// What the page draws of a table that has stacks. `page.js` describes the fields. A search needs
+/// every stack and function, which can be far more than is drawn. `by_function` is for the same
+/// samples, where their stacks are not whole.
+pub fn view(
+    table: &Table,
+    by_function: Option<&Table>,
+    weight: Option<usize>,
+    is_searchable: bool,
+) -> Json {
+    let mut functions = match by_function {
+        Some(exact) => functions_in_rows(exact, weight),
+        None => functions_in_stacks(table, weight),
+    };
     functions.sort_by_cached_key(|_, function| Reverse((function.own, function.total)));
     let top = functions
         .iter()

@@ -21,23 +21,16 @@ impl Numbering {
 
 /// Where a key's value comes from.
 enum Origin {
-    Frame(fn(&Frame) -> Value),
+    Frame(Key),
     Access(usize, Option<Derivation>),
     Row(Key, Option<Derivation>),
 }
 
 impl Origin {
     fn of(key: &Key) -> Self {
-        type OfFrame = fn(&Frame) -> Value;
-        let of_frames: [(Key, OfFrame); 4] = [
-            (Key::FUNCTION, |frame| Value::Text(frame.name.clone())),
-            (Key::DSO, |frame| Value::Text(frame.dso.path.clone())),
-            (Key::INSTRUCTION, |frame| Value::Text(frame.place().into())),
-            (Key::LINE, |frame| Value::Text(frame.line().into())),
-        ];
-        match (of_frames.iter().find(|(known, _)| known == key), Accesses::slot_of(key.source())) {
-            (Some((_, of_frame)), _) => Self::Frame(*of_frame),
-            (_, Some(slot)) => Self::Access(slot, Derivation::of(key)),
+        match Accesses::slot_of(key.source()) {
+            _ if key.is_of_code() && *key != Key::STACK => Self::Frame(key.clone()),
+            Some(slot) => Self::Access(slot, Derivation::of(key)),
             _ => Self::Row(key.source().clone(), Derivation::of(key)),
         }
     }
@@ -154,15 +147,14 @@ impl<'a> Grouping<'a> {
         let frames = stack.frames();
         let of_frames = || {
             self.origins.iter().enumerate().filter_map(|(place, origin)| match origin {
-                Origin::Frame(of_frame) => Some((place, of_frame)),
+                Origin::Frame(key) => Some((place, key)),
                 _ => None,
             })
         };
         for depth in 0..if self.callers { frames.len().max(1) } else { 1 } {
             if let Some(frame) = frames.get(depth).filter(|_| of_frames().next().is_some()) {
-                let name = || {
-                    of_frames().map(|(_, of_frame)| self.numbering.of(of_frame(frame))).collect()
-                };
+                let name =
+                    || of_frames().map(|(_, key)| self.numbering.of(frame.value_of(key))).collect();
                 let named = self.of_frames.entry(&raw const **frame).or_insert_with(name);
                 of_frames().zip(named).for_each(|((place, _), number)| self.cells[place] = *number);
             }

@@ -31,13 +31,17 @@ pub enum SymbolsOnly {
 }
 
 impl SymbolsOnly {
-    fn covers(&self, frame: &Frame) -> bool {
+    pub fn covers_path(&self, path: &str) -> bool {
         match self {
-            _ if frame.dso.detail != Detail::Inlined && frame.source.is_none() => false,
             Self::None => false,
-            Self::Files(names) => names.contains(frame.dso.file_name()),
-            Self::All => true,
+            Self::Files(names) => names.contains(crate::frame::file_name(path)),
+            Self::All => !crate::FrameKind::of(path, false).is_application(),
         }
+    }
+
+    fn covers(&self, frame: &Frame) -> bool {
+        (frame.dso.detail == Detail::Inlined || frame.source.is_some())
+            && self.covers_path(&frame.dso.path)
     }
 }
 
@@ -58,7 +62,7 @@ impl Query {
     }
 
     /// Passes the rows on for as long as the query is wanted.
-    fn while_wanted<T>(&self, rows: impl Iterator<Item = T>) -> impl Iterator<Item = T> {
+    pub fn while_wanted<T>(&self, rows: impl Iterator<Item = T>) -> impl Iterator<Item = T> {
         let is_wanted = |index: usize| {
             !index.is_multiple_of(ROWS_BETWEEN_CHECKS)
                 || self.proceeds.as_ref().is_none_or(|it| it())
@@ -126,7 +130,7 @@ impl Shown {
     }
 }
 
-fn rises(now: &[u64], before: &[u64]) -> Vec<u64> {
+pub(crate) fn rises(now: &[u64], before: &[u64]) -> Vec<u64> {
     now.iter()
         .zip(before.iter().chain(std::iter::repeat(&0)))
         .map(|(now, before)| now.wrapping_sub(*before))

@@ -2,9 +2,10 @@
 
 use std::time::{Duration, SystemTime};
 
+use cgperf_history::Request;
 use cgperf_profile::export::pprof_messages::Profile;
 use cgperf_profile::export::{CallTree, PprofOptions, pprof_message};
-use cgperf_profile::{Key, Stack, Table, Value};
+use cgperf_profile::{Key, Table};
 
 use super::querier::v1::*;
 use super::{Querier, span_of};
@@ -13,14 +14,13 @@ use crate::error::{Cause, Error};
 const DEFAULT_NODES: usize = 8192;
 const MAX_NODES: usize = 1 << 20;
 
-impl StackTraceSelector {
-    pub fn passes(&self, stack: &Stack) -> bool {
-        let from_root =
-            stack.frames().iter().rev().map(|frame| cgperf_profile::printable(&frame.name));
-        from_root
-            .take(self.call_site.len())
-            .eq(self.call_site.iter().map(|location| location.name.as_str()))
-    }
+/// The names that stacks must start with.
+pub fn call_site(selector: Option<&StackTraceSelector>) -> Vec<String> {
+    selector.iter().flat_map(|it| &it.call_site).map(|location| location.name.clone()).collect()
+}
+
+fn nodes_wanted(max_nodes: Option<i64>) -> usize {
+    max_nodes.filter(|most| *most != 0).map_or(DEFAULT_NODES, |most| (most as usize).min(MAX_NODES))
 }
 
 #[derive(Default)]
@@ -52,9 +52,7 @@ impl Merged {
 
 /// The names, the levels, each side's total, and the largest weight of a node's own.
 fn flame(sides: &[&Merged], max_nodes: Option<i64>) -> (Vec<String>, Vec<Level>, [i64; 2], i64) {
-    let most = max_nodes
-        .filter(|most| *most != 0)
-        .map_or(DEFAULT_NODES, |most| (most as usize).min(MAX_NODES));
+    let most = nodes_wanted(max_nodes);
     let tree =
         CallTree::of(&sides.iter().map(|side| (&side.table, side.weight)).collect::<Vec<_>>())
             .pruned(most, "other");
@@ -75,19 +73,17 @@ impl Querier<'_> {
         else {
             return Ok(Merged::default());
         };
-        let (mut table, session) = history.summarize(
-            span_of(asked.start, asked.end),
-            &self.context.query_by(&[Key::STACK]),
-            &selector,
-        )?;
-        let (weight, call_site) = (
-            table.events.iter().position(|event| Some(&event.name) == kind.event.as_ref()),
-            asked.stack_trace_selector.clone().unwrap_or_default(),
-        );
-        let has_event = weight.is_some() == kind.event.is_some();
-        table.rows.retain(|row| {
-            has_event && matches!(&row.cells[..], [Value::Stack(stack)] if call_site.passes(stack))
-        });
+        let request = Request {
+            selector,
+            call_site: call_site(asked.stack_trace_selector.as_ref()),
+            // With some to spare, since two graphs may be merged and then pruned.
+            drawn_frames: (asked.format() != ProfileFormat::Pprof)
+                .then(|| 2 * nodes_wanted(asked.max_nodes).max(DEFAULT_NODES)),
+            ..history.request(&[Key::STACK], span_of(asked.start, asked.end))
+        };
+        let (mut table, session) = history.summarize(&request)?;
+        let weight = table.events.iter().position(|event| Some(&event.name) == kind.event.as_ref());
+        table.rows.retain(|_| weight.is_some() == kind.event.is_some());
         Ok(Merged { table, weight, session })
     }
 
@@ -134,7 +130,7 @@ impl Querier<'_> {
             end,
             max_nodes,
             stack_trace_selector,
-            format: 0,
+            format: ProfileFormat::Pprof.into(),
         })
         .map(|merged| merged.pprof())
     }

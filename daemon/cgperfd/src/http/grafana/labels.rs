@@ -3,15 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use cgperf_history::Selector;
-use cgperf_profile::Key;
-use hashbrown::HashSet;
+use cgperf_history::{Request, Selector, WINDOW};
+use cgperf_profile::{Key, Value};
 
 use super::querier::v1::*;
-use super::types::TypeSelector;
+use super::types::{Kind, TypeSelector};
 use super::{Querier, span_of};
 use crate::error::{Cause, Error};
-use crate::query::Timeline;
+use crate::query::Points;
 
 const MAX_SETS: usize = 50_000;
 
@@ -50,25 +49,28 @@ impl Querier<'_> {
             .collect();
         let mut sets = BTreeSet::new();
         for (history, kinds) in self.histories() {
-            history.read(span_of(start, end), |window| {
-                for task in window.entries.iter().map(|entry| &entry.task).collect::<HashSet<_>>() {
-                    for kind in kinds.iter().filter(|kind| {
-                        selectors
-                            .iter()
-                            .any(|(of_type, rest)| of_type.passes(kind) && rest.matches(task))
-                    }) {
-                        let own =
-                            task.iter().map(|(key, value)| (key.to_string(), value.to_string()));
-                        let set = reduce(
-                            own.chain(
-                                kind.labels().map(|(name, value)| (name.into(), value.into())),
-                            )
-                            .collect(),
-                        );
-                        sets.extend(Some(set).filter(|_| sets.len() <= MAX_SETS));
-                    }
+            let request = Request {
+                selector: self.caller.narrow(Selector::default()),
+                is_by_all_labels: true,
+                ..history.request(&[], span_of(start, end))
+            };
+            let (table, _) = history.summarize(&request)?;
+            for row in &table.rows {
+                let pairs = table.keys.iter().cloned().zip(row.cells.iter().cloned());
+                let task: cgperf_profile::Labels =
+                    pairs.filter(|(_, value)| *value != Value::Absent).collect();
+                let is_wanted = |kind: &&Kind| {
+                    selectors
+                        .iter()
+                        .any(|(of_type, rest)| of_type.passes(kind) && rest.matches(&task))
+                };
+                for kind in kinds.iter().filter(is_wanted) {
+                    let own = task.iter().map(|(key, value)| (key.to_string(), value.to_string()));
+                    let of_kind = kind.labels().map(|(name, value)| (name.into(), value.into()));
+                    let set = reduce(own.chain(of_kind).collect());
+                    sets.extend(Some(set).filter(|_| sets.len() <= MAX_SETS));
                 }
-            });
+            }
         }
         let message = || {
             format!("over {MAX_SETS} series match; choose a shorter range, or a narrower selector")
@@ -123,25 +125,17 @@ impl Querier<'_> {
         else {
             return Ok(SelectSeriesResponse::default());
         };
-        let (span, call_site) = (
-            span_of(asked.start, asked.end),
-            asked.stack_trace_selector.clone().unwrap_or_default(),
-        );
-        let mut timeline = Timeline::new(span, step, asked.group_by.iter().map(Key::new).collect());
-        history.read(span, |window| {
-            timeline.add(&window, kind.event.as_deref(), |entry| {
-                selector.matches(&entry.task) && call_site.passes(&entry.stack)
-            });
-            history.reserve(timeline.bytes());
-        });
+        let (span, keys) = (span_of(asked.start, asked.end), asked.group_by.iter().map(Key::new));
+        let request = Request {
+            selector,
+            call_site: super::flames::call_site(asked.stack_trace_selector.as_ref()),
+            ..history.timeline_request(&keys.collect::<Vec<_>>(), span, step)
+        };
+        let timeline = history.timeline(&request, kind.event.as_deref())?;
         let is_average = asked.aggregation() == TimeSeriesAggregationType::Average;
-        let one = |(labels, steps): (cgperf_profile::Labels, BTreeMap<u64, f64>)| {
+        let one = |(labels, steps): (cgperf_profile::Labels, Points)| {
             let value = |sum: f64| {
-                if is_average {
-                    sum / step.div_duration_f64(crate::sinks::history::WINDOW).max(1.0)
-                } else {
-                    sum
-                }
+                if is_average { sum / step.div_duration_f64(WINDOW).max(1.0) } else { sum }
             };
             let point = |(index, sum): (u64, f64)| Point {
                 timestamp: span.start.0.saturating_add((index + 1) * step.as_millis() as u64)
@@ -157,8 +151,6 @@ impl Querier<'_> {
         };
         let limit =
             asked.limit.filter(|limit| *limit > 0).map_or(usize::MAX, |limit| limit as usize);
-        Ok(SelectSeriesResponse {
-            series: timeline.largest_first()?.into_iter().take(limit).map(one).collect(),
-        })
+        Ok(SelectSeriesResponse { series: timeline.into_iter().take(limit).map(one).collect() })
     }
 }

@@ -59,6 +59,29 @@ impl Scrape {
     }
 
     /// These have series only while they last.
+    fn history_reach(&self, store: &cgperf_history::Store) -> prometheus::Result<()> {
+        /// Sessions that are gone keep their histories, so those can be any number.
+        const MAX_HISTORIES: usize = 32;
+        let reach = self.gauge(
+            "history_reach_seconds",
+            "How far back a history goes: with each sample's time, and at all.",
+            &["session", "detail"],
+        )?;
+        let mut largest: Vec<_> = store.contents().into_iter().collect();
+        largest.sort_by_key(|(_, extent)| std::cmp::Reverse(extent.bytes));
+        let now = cgperf_history::UnixMs::now();
+        for (name, extent) in largest.into_iter().take(MAX_HISTORIES) {
+            let of_slots =
+                store.reach(&name).into_iter().find(|it| it.step == cgperf_history::SLOT);
+            for (detail, start) in
+                [("samples", of_slots.map_or(now, |it| it.start)), ("sums", extent.start)]
+            {
+                reach.with_label_values(&[&*name, detail]).set(now.since(start).as_secs_f64());
+            }
+        }
+        Ok(())
+    }
+
     fn stalls(&self, daemon: &Subjects<'_>) -> prometheus::Result<()> {
         let stalled = self.gauge(
             "stalled_operations",
@@ -113,8 +136,9 @@ impl Scrape {
         self.single(
             "history_bytes",
             "The history's size on disk.",
-            sessions.env.history.contents().values().map(|(_, bytes)| bytes).sum::<u64>() as f64,
+            sessions.env.history.contents().values().map(|it| it.bytes).sum::<u64>() as f64,
         )?;
+        self.history_reach(&sessions.env.history)?;
         self.single(
             "config_current",
             "0 if the last reload was refused.",

@@ -6,31 +6,31 @@ use std::time::Duration;
 use axum::Extension;
 use axum::extract::{Query, State};
 use axum::response::Response;
-use cgperf_history::{Selector, Span, UnixMs};
-use cgperf_profile::{Key, SymbolsOnly, export};
+use cgperf_history::{Request, Selector, Span, UnixMs, WINDOW};
+use cgperf_profile::{Key, export};
 use cgperf_proto::text::Named;
 use serde_json::{Value as Json, json};
 
 use super::{Parameters, json_response};
 use crate::auth::Caller;
 use crate::error::{Cause, Error};
-use crate::query::{Context, HistoryReader, Queries, Question, Selection, Timeline};
-use crate::sinks::history::WINDOW;
+use crate::query::{Context, HistoryReader, Queries, Question, Selection};
 
 const BARS: u32 = 120;
+/// More than are drawn, and for a search more than most histories have.
+const FRAMES: usize = 1 << 15;
+const SEARCHED_FRAMES: usize = 1 << 18;
 
 fn range(given: &Parameters) -> Result<Span, Error> {
     let (last, end) =
         (Duration::from_mins(given.number::<u32>("last")?.unwrap_or(15).into()), UnixMs::now());
     let span = Span {
-        start: given.number("since")?.map_or(end.minus(last), UnixMs),
+        // A whole minute is read from its rollup, which is far quicker.
+        start: given.number("since")?.map_or(end.minus(last).floor(Duration::from_mins(1)), UnixMs),
         end: given.number("until")?.map_or(end, UnixMs).min(end),
     };
-    // Windows are read whole.
-    let span = Span {
-        start: span.start.floor(WINDOW),
-        end: span.end.plus(WINDOW - Duration::from_millis(1)).floor(WINDOW),
-    };
+    // The timeline's bars are whole windows.
+    let span = span.widened(WINDOW);
     (span.start < span.end)
         .then_some(span)
         .ok_or_else(|| Cause::Invalid.at("", "the range is empty; choose another"))
@@ -43,13 +43,12 @@ fn timeline(
     event: Option<&str>,
 ) -> Result<Json, Error> {
     let step = WINDOW.mul_f64(span.length().div_duration_f64(WINDOW * BARS).ceil());
-    let (mut timeline, mut values) = (
-        Timeline::new(span, step, Vec::new()),
-        vec![0.0; span.length().div_duration_f64(step).ceil() as usize],
-    );
-    history
-        .read(span, |window| timeline.add(&window, event, |entry| selector.matches(&entry.task)));
-    for (index, sum) in timeline.largest_first()?.into_iter().flat_map(|(_, steps)| steps) {
+    let request =
+        Request { selector: selector.clone(), ..history.timeline_request(&[], span, step) };
+    let mut values = vec![0.0; span.length().div_duration_f64(step).ceil() as usize];
+    for (index, sum) in
+        history.timeline(&request, event)?.into_iter().flat_map(|(_, points)| points)
+    {
         values.get_mut(index as usize).into_iter().for_each(|value| *value = sum);
     }
     Ok(
@@ -72,15 +71,21 @@ fn view(context: &Context<'_>, caller: &Caller, given: &Parameters) -> Result<Js
                 .as_ref()
                 .is_none_or(|it| it.published().session.keys.contains(&key.to_string()))
     };
+    let is_searchable = given.text("searchable") == "true";
     let ask = |keys: &[Key], selector: &Selector| {
         let by = keys.iter().filter(|key| has(key)).map(Key::to_string).collect();
         Question {
             name: name.clone(),
             by,
-            callers: false,
-            symbols_only: SymbolsOnly::None,
+            callers: keys == [Key::FUNCTION],
             selection: Selection::of_cgroups(selector.clone()),
             span,
+            drawn_frames: keys.contains(&Key::STACK).then_some(if is_searchable {
+                SEARCHED_FRAMES
+            } else {
+                FRAMES
+            }),
+            ..Question::default()
         }
         .ask(context, caller)
     };
@@ -113,7 +118,17 @@ fn view(context: &Context<'_>, caller: &Caller, given: &Parameters) -> Result<Js
         .collect();
 
     status.notes.extend(table.too_few_samples(weight));
-    let mut view = export::view(&table, weight, given.text("searchable") == "true");
+    // Stacks that were cut short lack their leaves.
+    let is_cut = span.is_some() && table.remarks.folded > 0;
+    let by_function = || {
+        // Or what the stacks took would add to this query's peak.
+        cgperf_kernel::release_free_memory();
+        ask(&[Key::FUNCTION], &chosen)
+    };
+    let functions = is_cut.then(by_function).transpose()?;
+    let mut view =
+        export::view(&table, functions.as_ref().map(|(it, _)| it), weight, is_searchable);
+    drop(functions);
     view["title"] = format!(
         "{} on {}",
         if service.is_empty() { &name } else { service },

@@ -255,7 +255,7 @@ impl Worker {
         if let Some(windows) = &mut self.windows {
             self.env.catalog.read_logs();
             if !self.is_suspended {
-                windows.close_early(&self.sums, &self.accounts, Now::read());
+                windows.close_early(Arc::make_mut(&mut self.sums), &self.accounts, Now::read());
             }
             windows.writer.wait_until_written(LAST_WRITE);
         }

@@ -90,7 +90,7 @@ impl Worker {
         self.describe();
         if let Some(windows) = &mut self.windows {
             windows.note(format!("Some time is missing, in which {reason}."));
-            windows.close_early(&self.sums, &self.accounts, Now::read());
+            windows.close_early(Arc::make_mut(&mut self.sums), &self.accounts, Now::read());
         }
         self.roll();
         self.note_gap(UnixMs::now(), reason);

@@ -181,7 +181,7 @@ impl Worker {
         match freshness {
             Freshness::Named => {}
             Freshness::Routine if is_review => self.meter.review(),
-            Freshness::Routine => self.meter.read_active(),
+            Freshness::Routine => self.meter.read_limited(),
             Freshness::Now | Freshness::Final => self.meter.read_all(),
         }
         let mut unstamped = Unstamped {

@@ -60,7 +60,7 @@ pub fn sum_limits(schema: &Schema, limits: &Limits) -> SumLimits {
 }
 
 impl Start {
-    fn sums(&self, limits: &Limits) -> Sums {
+    fn sums(&self, limits: &Limits, windows: Option<&Windows>) -> Sums {
         let (schema, home) = (&self.plan.schema, &self.definition.target.home);
         let mut limits = sum_limits(schema, limits);
         // Its series are by service, since a host's cgroups come and go with every deploy.
@@ -70,7 +70,11 @@ impl Start {
         {
             limits.cgroups = limits.cgroups.min(1);
         }
-        Sums::new(&Arc::new(schema.clone()), Some(home), limits)
+        let sums = Sums::new(&Arc::new(schema.clone()), Some(home), limits);
+        match windows {
+            Some(windows) => sums.with_history(&windows.grid, limits.bytes / 4),
+            None => sums,
+        }
     }
 
     fn windows(&self, env: &Environment, limits: &Limits) -> Result<Windows, Error> {
@@ -136,7 +140,8 @@ impl Start {
     ) -> Result<Arc<Session>, Error> {
         let config = env.config();
         let lookup = Lookup::live(&env.loader);
-        let sums = self.sums(&config.limits);
+        let windows = self.spec.history.then(|| self.windows(env, &config.limits)).transpose()?;
+        let sums = self.sums(&config.limits, windows.as_ref());
         let status = self.status(&sums, &config, &env.host);
         let mut sinks = Sinks::with_spool(
             self.spec.keep_samples.then(|| self.spool(env, &config, &lookup)).transpose()?,
@@ -151,14 +156,16 @@ impl Start {
         let file_reader = (!sums.schema.counting)
             .then(|| env.loader.holds.add_reader(move || _ = hurry.send(Command::Hurry)));
         let priority: Priority = self.definition.priority();
-        let resolver = Resolver::new(lookup, Processes::default(), &sums.schema);
+        let mut resolver = Resolver::new(lookup, Processes::default(), &sums.schema);
+        resolver.names_programs = self.spec.history;
+        resolver.keeps_samples = self.spec.keep_samples;
         let mut worker = Worker {
             env: env.clone(),
             config: config.clone(),
             aggregator: Aggregator::new(resolver, Box::new(UnwindingThreads::new(&progress))),
             sinks,
             is_suspended: false,
-            windows: self.spec.history.then(|| self.windows(env, &config.limits)).transpose()?,
+            windows,
             taps: Vec::new(),
             meter: StarvationMeter::new(&self.definition.target),
             starvation: Arc::default(),

@@ -85,7 +85,7 @@ impl Worker {
                 if is_late {
                     windows.note(LATE_NOTE.into());
                 }
-                windows.close_at_end(&self.sums, &self.accounts, Now::read());
+                windows.close_at_end(Arc::make_mut(&mut self.sums), &self.accounts, Now::read());
             }
             self.roll();
         }
@@ -98,7 +98,7 @@ impl Worker {
         }
         self.describe();
         if let Some(windows) = &mut self.windows {
-            let span = windows.close_early(&self.sums, &self.accounts, now);
+            let span = windows.close_early(Arc::make_mut(&mut self.sums), &self.accounts, now);
             tracing::warn!(
                 session = self.status.name,
                 "the clock jumped from {} to {}, which is a gap in the history",

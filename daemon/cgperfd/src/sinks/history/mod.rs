@@ -10,15 +10,15 @@ mod writer;
 
 use std::sync::Arc;
 
-use cgperf_history::{Span, Starvations};
+use cgperf_history::{SLOT, Span, Starvations, WINDOW};
 use cgperf_pipeline::Sums;
 use cgperf_pipeline::gather::WindowGrid;
 use cgperf_profile::{Counters, Snapshot};
 
 pub use losses::accounting_of;
 pub use services::Services;
+pub use timer::Now;
 use timer::WindowTimer;
-pub use timer::{Now, WINDOW};
 pub use window::OpenWindow;
 pub use writer::HistoryWriter;
 
@@ -61,7 +61,7 @@ impl Windows {
         now: Now,
     ) -> Self {
         let timer = WindowTimer::new(now);
-        let grid = Arc::new(WindowGrid::new(WINDOW));
+        let grid = Arc::new(WindowGrid::new(WINDOW, SLOT));
         grid.align(timer.end());
         Self {
             timer,
@@ -98,6 +98,7 @@ impl Windows {
     fn spanning(&self, span: Span, accounts: &Accounts) -> OpenWindow {
         OpenWindow {
             span,
+            timer: self.timer,
             since: self.since.clone(),
             starvation: self.starvation.clone(),
             losses: losses::between(&self.counters_before, &accounts.counters),
@@ -112,28 +113,29 @@ impl Windows {
     }
 
     /// The sums must hold all that was taken before the window's end, and nothing later.
-    pub fn close_at_end(&mut self, sums: &Sums, accounts: &Accounts, now: Now) {
-        let span = self.timer.close_at_end(now);
-        self.close(span, sums, accounts);
+    pub fn close_at_end(&mut self, sums: &mut Sums, accounts: &Accounts, now: Now) {
+        let mut next = self.timer;
+        self.close(next.close_at_end(now), next, sums, accounts);
     }
 
     /// For the last window, and for one in which the clock has jumped.
-    pub fn close_early(&mut self, sums: &Sums, accounts: &Accounts, now: Now) -> Span {
-        let span = self.timer.close_early(now);
-        self.close(span, sums, accounts);
+    pub fn close_early(&mut self, sums: &mut Sums, accounts: &Accounts, now: Now) -> Span {
+        let mut next = self.timer;
+        let span = next.close_early(now);
+        self.close(span, next, sums, accounts);
         span
     }
 
-    fn close(&mut self, span: Span, sums: &Sums, accounts: &Accounts) {
-        let mut window = self.spanning(span, accounts).build(sums, &self.catalog);
-        window.compact();
+    fn close(&mut self, span: Span, next: WindowTimer, sums: &mut Sums, accounts: &Accounts) {
+        let window = self.spanning(span, accounts).build(sums, &self.catalog);
+        self.timer = next;
         Arc::make_mut(&mut self.services).add(&window);
         self.closed_samples += window.samples();
         self.writer.push(window);
         self.grid.align(self.timer.end());
         self.starvation = Starvations::default();
         self.notes.clear();
-        self.since = Arc::new(sums.snapshot());
+        self.since = Arc::new(sums.close_window());
         self.counters_before = accounts.counters;
     }
 }

@@ -136,8 +136,7 @@ impl Services {
         self.by_name.iter_mut().for_each(|(name, service)| {
             service.rank(leaves.remove(&**name).unwrap_or_default(), places)
         });
-        for (task, starvation) in
-            window.starvation.iter().filter(|(_, it)| it.throttled_ns > 0 && !it.is_above)
+        for (task, starvation) in window.starvation.iter().filter(|(_, it)| it.is_own_throttling())
         {
             self.admit(task.text(Key::SERVICE.as_ref())).throttled_ns += starvation.throttled_ns;
         }

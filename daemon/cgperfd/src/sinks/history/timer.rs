@@ -2,10 +2,8 @@
 
 use std::time::Duration;
 
-use cgperf_history::{Moment, Span, UnixMs};
+use cgperf_history::{Moment, Span, UnixMs, WINDOW};
 use cgperf_record::Timestamp;
-
-pub const WINDOW: Duration = Duration::from_secs(10);
 
 /// One moment on the wall clock, and on the clock that stamps samples.
 #[derive(Clone, Copy)]
@@ -20,6 +18,7 @@ impl Now {
     }
 }
 
+#[derive(Clone, Copy)]
 pub struct WindowTimer {
     start: UnixMs,
     /// It ties the two clocks together.
@@ -45,6 +44,12 @@ impl WindowTimer {
         let Now { moment, stamp } = self.reference;
         let ahead = self.round_end().nanoseconds().wrapping_sub(moment.wall.nanoseconds());
         Timestamp(stamp.0.wrapping_add(ahead))
+    }
+
+    /// The wall clock's time at a moment of the open window.
+    pub fn wall_time_of(&self, time: Timestamp) -> UnixMs {
+        let before_end = self.end().0.wrapping_sub(time.0) as i64;
+        UnixMs(self.round_end().0.saturating_add_signed(-(before_end / 1_000_000)))
     }
 
     pub fn time_to_close(&self, now: Now) -> Duration {

@@ -1,18 +1,22 @@
 //! What a session has summed since its last window closed.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use cgperf_history::{Column, Entry, Losses, Span, Starvations, Window};
+use cgperf_history::{Column, Entry, Losses, Place, SLOT, Span, Starvations, UnixMs, Window};
 use cgperf_pipeline::Sums;
-use cgperf_profile::{Counts, Frame, Key, Labels, Query, Snapshot, Stack, Value};
+use cgperf_profile::{Counts, Frame, Key, Labels, Snapshot, Stack, Value};
+use cgperf_record::Timestamp;
 use hashbrown::HashMap;
 
+use super::timer::WindowTimer;
 use crate::discovery::Catalog;
 
 /// With the session's sums of the same moment, it makes a window.
 #[derive(Clone)]
 pub struct OpenWindow {
     pub span: Span,
+    pub(super) timer: WindowTimer,
     /// The sums when it opened.
     pub(super) since: Arc<Snapshot>,
     pub(super) starvation: Starvations,
@@ -22,56 +26,81 @@ pub struct OpenWindow {
     pub(super) not_counted: Vec<String>,
 }
 
+/// Stacks with whole functions for frames, each made once.
+#[derive(Default)]
+struct FunctionStacks {
+    frames: HashMap<*const Frame, Arc<Frame>>,
+    /// Its keys keep those addresses from being reused.
+    stacks: HashMap<Stack, Stack>,
+}
+
+impl FunctionStacks {
+    fn of(&mut self, stack: &Stack) -> Stack {
+        let whole = |frame: &Arc<Frame>| {
+            self.frames
+                .entry(Arc::as_ptr(frame))
+                .or_insert_with(|| frame.whole_function().into())
+                .clone()
+        };
+        let make = || Stack::new(&stack.frames().iter().map(whole).collect::<Vec<_>>());
+        self.stacks.entry(stack.clone()).or_insert_with(make).clone()
+    }
+}
+
+fn labels_of(task: &Labels, is_counting: bool, catalog: &Catalog) -> Labels {
+    let of_cgroup = match task.get(&Key::CGROUP) {
+        Some(Value::Text(path)) => catalog.labels_of(path),
+        _ => Labels::default(),
+    };
+    let keys =
+        [Key::EXE, Key::EXE_BUILD_ID, Key::COMM, Key::PID].into_iter().filter(|_| !is_counting);
+    let of_thread = keys.filter_map(|key| Some((key.clone(), task.get(&key)?.clone())));
+    of_cgroup.iter().cloned().chain(of_thread).collect()
+}
+
 impl OpenWindow {
+    /// The clocks drift by a little, so this is the nearest slot within the window.
+    fn slot_at(&self, start: Timestamp) -> UnixMs {
+        let last = self.span.end.minus(Duration::from_millis(1)).max(self.span.start);
+        self.timer.wall_time_of(start).plus(SLOT / 2).clamp(self.span.start, last).floor(SLOT)
+    }
+
     pub fn build(&self, sums: &Sums, catalog: &Catalog) -> Window {
         let schema = &sums.schema;
-        let query = Query::by(&[Key::CGROUP, Key::COMM, Key::EVENT, Key::STACK]);
-        let table = sums.query(&query, Some(&mut Snapshot::clone(&self.since)));
         let is_counted = |&event: &usize| {
             !self.not_counted.iter().any(|name| **name == *schema.events[event].name)
         };
         let counted: Vec<_> = (0..schema.events.len()).filter(is_counted).collect();
 
-        let mut tasks = HashMap::<(&Value, &Value), Labels>::new();
-        let mut functions = HashMap::<*const Frame, Arc<Frame>>::new();
+        let (mut tasks, mut stacks) = (HashMap::<Labels, Labels>::new(), FunctionStacks::default());
         let mut entries = Vec::new();
-        for row in table.rows.iter().filter(|_| !counted.is_empty()) {
-            let [cgroup, comm, Value::Text(event), Value::Stack(stack)] = &row.cells[..] else {
-                continue;
-            };
-            let task = tasks.entry((cgroup, comm)).or_insert_with(|| {
-                let labels = if let Value::Text(path) = cgroup {
-                    catalog.labels_of(path)
-                } else {
-                    Labels::default()
-                };
-                let comm = (!schema.counting).then(|| (Key::COMM, comm.clone()));
-                labels.iter().cloned().chain(comm).collect()
-            });
-            let mut frames = Vec::with_capacity(stack.frames().len());
-            for frame in stack.frames() {
-                frames.push(
-                    functions
-                        .entry(Arc::as_ptr(frame))
-                        .or_insert_with(|| frame.whole_function().into())
-                        .clone(),
-                );
+        sums.visit_window(&self.since, |row, slot, counts| {
+            if counted.is_empty() || counts.iter().all(|&count| count == 0) {
+                return;
             }
+            let task = tasks.entry(row.task.clone());
+            let leaf = row.stack.frames().first();
             entries.push(Entry {
-                task: task.clone(),
-                event: counted
-                    .iter()
-                    .position(|&known| schema.events[known].name == *event)
-                    .unwrap_or(0),
-                stack: Stack::new(&frames),
+                task: task
+                    .or_insert_with(|| labels_of(&row.task, schema.counting, catalog))
+                    .clone(),
+                event: counted.iter().position(|&known| known == row.event).unwrap_or(0),
+                stack: stacks.of(&row.stack),
+                leaf: leaf.map_or_else(Place::default, |it| Place {
+                    offset: it.offset,
+                    source: it.source.clone(),
+                }),
+                slot: slot.map(|start| self.slot_at(start)),
                 counts: Counts {
-                    samples: row.own.samples,
-                    values: counted.iter().map(|&event| row.own.values[event]).collect(),
+                    samples: counts[0],
+                    values: counted.iter().map(|&event| counts[1 + event]).collect(),
                 },
             });
-        }
+        });
+
+        let events = schema.columns();
         let column = |&event: &usize| Column {
-            event: table.events[event].clone(),
+            event: events[event].clone(),
             generic_name: schema.events[event].generic_name.clone(),
         };
         Window {

@@ -18,6 +18,8 @@ struct State {
     /// The first may be being written.
     waiting: VecDeque<Arc<Window>>,
     memory: Share,
+    /// The part of that which the appender keeps between windows.
+    dictionary_bytes: usize,
     writing_since: Option<Instant>,
     is_closed: bool,
     /// Those of windows that could not be written. The next that can be tells of them.
@@ -51,6 +53,7 @@ impl HistoryWriter {
         let state = State {
             waiting: VecDeque::new(),
             memory,
+            dictionary_bytes: 0,
             writing_since: None,
             is_closed: false,
             untold_losses: Losses::new(),
@@ -88,7 +91,8 @@ impl HistoryWriter {
         let mut state = self.state.lock();
         losses::add(&mut window.losses, &std::mem::take(&mut state.untold_losses));
         if state.waiting.is_empty() {
-            state.memory.set(bytes_of(&window));
+            let bytes = state.dictionary_bytes + bytes_of(&window);
+            state.memory.set(bytes);
         } else if !state.memory.try_grow(bytes_of(&window)) {
             let why = "the state directory does not keep up, and limits.memory has no room to wait";
             return self.note_outcome(&mut state, &window, Some(why.into()));
@@ -101,14 +105,15 @@ impl HistoryWriter {
         let mut state = self.state.lock();
         loop {
             self.has_changed.wait_while(&mut state, |it| it.waiting.is_empty() && !it.is_closed);
-            let Some(window) = state.waiting.front().cloned() else { return };
+            let Some(window) = state.waiting.front().cloned() else { return state.memory.set(0) };
             state.writing_since = Some(Instant::now());
             let outcome =
                 parking_lot::MutexGuard::unlocked(&mut state, || appender.append(&window));
             state.writing_since = None;
             state.waiting.pop_front();
-            let left = state.memory.bytes() - bytes_of(&window);
-            state.memory.set(left);
+            let left = state.memory.bytes() - bytes_of(&window) - state.dictionary_bytes;
+            state.dictionary_bytes = appender.bytes();
+            state.memory.set(left + appender.bytes());
             self.note_outcome(&mut state, &window, outcome.err().map(|error| error.to_string()));
             self.has_changed.notify_all();
         }

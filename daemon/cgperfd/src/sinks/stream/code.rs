@@ -53,6 +53,7 @@ impl CodeEncoder {
             offset: frame.offset,
             kernel: frame.is_kernel(),
             inlined: frame.inlined,
+            kind: frame.kind.name().into(),
             source,
         });
         *self.frames.entry(frame.clone()).or_insert(self.tables.frames.len() as u32 - 1)

@@ -66,7 +66,8 @@ pub fn header_for(schema: &Schema) -> Header {
         attr.fields |= F::IDENTIFIER;
         attr.read_format = READ_FORMAT;
         // It tells a reader that the chains are of frame pointers, and have yet to be checked.
-        attr.max_stack = own.and_then(|layout| layout.frame_pointer_limit).unwrap_or(0);
+        let unchecked = own.filter(|layout| !layout.has_companions);
+        attr.max_stack = unchecked.and_then(|layout| layout.frame_pointer_limit).unwrap_or(0);
         attr.flags = (attr.flags - A::INHERIT) | A::SAMPLE_ID_ALL | A::BUILD_ID;
         if schema.samplers().any(|layout| layout.branch_counters.is_some()) {
             attr.branch_filter.set(

@@ -1,0 +1,9 @@
+mod bounds;
+mod fixture;
+mod naming;
+mod retention;
+mod rollups;
+mod segments;
+mod selectors;
+mod sums;
+mod version_1;
