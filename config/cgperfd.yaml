@@ -6,9 +6,15 @@ sessions:
   always-on:
     cgroup: /
     # A clock means the same on every host. `I` drops the samples of the idle loop, though the timer
-    # still wakes an idle CPU. Neither session samples or counts on isolated or nohz_full CPUs.
+    # still wakes an idle CPU. No session samples or counts on isolated or nohz_full CPUs.
     events: ['cpu-clock:I']
     frequency: 99
+    symbols_only: true
+    history: true
+  waits:
+    cgroup: /
+    # What each thread is waiting for, ten times a second.
+    preset: waits
     symbols_only: true
     history: true
   counters:

@@ -18,6 +18,8 @@ presets:
     events: ['arm_spe/jitter=1,name=arm_spe/']
   off-cpu:
     events: [off-cpu]
+  waits:
+    events: [wait]
   memory:
     events: [memory-accesses]
     data: true

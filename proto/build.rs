@@ -6,12 +6,13 @@ use prost::Message;
 /// Messages whose JSON and YAML forms are just their fields.
 const PLAIN: &str = "SessionSpec Plan PlannedGroup PlannedEvent ImpliedField Cost Session Accounting \
     StreamAccounting Starvation GetHostInfoResponse Capability KnownEvent KnownCgroup Gap StoredHistory \
-    Reach Build";
+    Reach Build MemoryUse MemoryReading";
 
 /// Fields that are left out when unset.
-const OPTIONAL: [(&str, &str); 5] = [
+const OPTIONAL: [(&str, &str); 6] = [
+    ("MemoryUse", "pressure_some_ns pressure_full_ns"),
     ("SessionSpec", ""),
-    ("Session", "reach cpu_model units builds"),
+    ("Session", "reach cpu_model units builds memory"),
     ("PlannedEvent", "sample_period sample_freq"),
     ("Cost", "threads fork_ns"),
     (

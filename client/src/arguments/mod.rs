@@ -24,6 +24,8 @@ Examples:
   perfctl record /system.slice --duration 10s      the hottest functions of a cgroup
   perfctl top -p 1234                              those of one process, live
   perfctl stat /system.slice -I 1s                 counts for each cgroup
+  perfctl why unit=db.service --since 03:10        what was different in an incident
+  perfctl threads unit=db.service                  what each of its threads is doing now
   perfctl start /db --name db --preset ipc         a session that runs until it is stopped
   perfctl report db --by comm,function
   perfctl report unit=nginx.service --since 10m    what the always-on session saw
@@ -44,6 +46,7 @@ Examples:
   perfctl report db --by dso,function
   perfctl report / --by service_name --since 03:10 --until 03:15
   perfctl report counters:unit=db.service --by time --since 'yesterday 09:00'
+  perfctl report waits:unit=db.service --since 03:10 --until 03:15
   perfctl report unit=db.service --by time --step 100ms --since 03:12 --until 03:13
   perfctl report unit=db.service --by line --since 03:12:07.2 --until 03:12:07.6
   perfctl report namespace=prod --since 1h -o prod.html
@@ -168,6 +171,20 @@ pub enum Command {
         after_help = "Examples:\n  perfctl top db --by comm,function\n  perfctl top /system.slice"
     )]
     Top(Top),
+    /// What each thread is doing now, who holds the locks that they wait for, and any deadlock
+    #[command(
+        after_help = "Examples:\n  perfctl threads unit=db.service\n  perfctl threads -p 1234 --json"
+    )]
+    Threads {
+        #[command(flatten)]
+        target: Target,
+        /// Keep the frames of a runtime's own machinery
+        #[arg(long)]
+        runtime_frames: bool,
+    },
+    /// Set a range of the history beside the time before it, and say what changed most
+    #[command(after_help = "Example:\n  perfctl why unit=db.service --since 03:10 --until 03:15")]
+    Why(Why),
     /// Check this host's counters, precise events, branch records and filters against known answers
     #[command(
         after_help = "Needs root, and starts a private daemon if none is running. Exits with 1 if a check failed.\n\n\
@@ -240,6 +257,19 @@ pub enum Command {
     Exec(Launch),
     #[command(name = "internal-workload", hide = true)]
     Workload { work: Work },
+}
+
+#[derive(Args)]
+pub struct Why {
+    /// A cgroup's path, or labels such as unit=nginx.service
+    #[arg(value_name = "TARGET")]
+    pub target: String,
+    /// When the trouble began: 10m, 03:12 or '2026-01-31 03:12' [default: five minutes before --until]
+    #[arg(long, value_parser = subject::moment, allow_hyphen_values = true, value_name = "TIME")]
+    pub since: Option<u64>,
+    /// When it ended [default: now]
+    #[arg(long, value_parser = subject::moment, allow_hyphen_values = true, value_name = "TIME")]
+    pub until: Option<u64>,
 }
 
 #[derive(Args)]

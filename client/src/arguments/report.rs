@@ -38,6 +38,9 @@ pub struct Grouping {
     /// The most rows in a table [default: all, or on a terminal a screenful]
     #[arg(long, value_name = "N")]
     pub limit: Option<usize>,
+    /// Also show the waits of threads that have no work
+    #[arg(long)]
+    pub idle: bool,
 }
 
 impl Grouping {

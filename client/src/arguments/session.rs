@@ -42,7 +42,7 @@ pub struct SessionOptions {
     /// The session's name [default: made up]
     #[arg(long, default_value = "", hide_default_value = true)]
     pub name: String,
-    /// Start from a preset: ipc, cache, branch-misses, faults, topdown, pgo, spe, memory, off-cpu, or one in the daemon's config
+    /// Start from a preset: ipc, cache, branch-misses, faults, topdown, pgo, spe, memory, off-cpu, waits, growth, or one in the daemon's config
     #[arg(long)]
     preset: Option<String>,
     /// Events in perf's syntax [default: cycles, or without a PMU cpu-clock]

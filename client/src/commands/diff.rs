@@ -49,6 +49,7 @@ pub async fn diff(fleet: &Fleet, options: &Diff, json: bool) -> Result<(), Failu
         let [before, after] = [&before, &after].map(|side| QueryRequest {
             symbols_only_files: files.to_vec(),
             drawn_frames: (format == Format::Svg).then_some(DRAWN_FRAMES),
+            idle: options.grouping.idle,
             ..side.clone()
         });
         tokio::try_join!(fleet.query(&before, &by, false), fleet.query(&after, &by, false))

@@ -36,7 +36,7 @@ pub fn print_each<T: Serialize>(
     Ok(())
 }
 
-fn joined<'a, T, Item: Serialize + 'a>(
+pub fn joined<'a, T, Item: Serialize + 'a>(
     fleet: &Fleet,
     all: &'a [(String, T)],
     items: impl Fn(&'a T) -> &'a [Item],

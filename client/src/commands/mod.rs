@@ -16,7 +16,9 @@ mod run;
 pub mod selftest;
 mod stat;
 mod stream;
+mod threads;
 mod top;
+mod why;
 
 use std::io::Write;
 use std::path::PathBuf;
@@ -142,6 +144,11 @@ async fn with_fleet(fleet: &Fleet, command: Command, json: bool) -> Result<(), F
             report::Report::prepare(&report, json)?.write(fleet, &subject).await.map(drop)?
         }
         Command::Diff(options) => diff::diff(fleet, &options, json).await?,
+        Command::Threads { target, runtime_frames } => {
+            threads::threads(fleet, &api::SessionSpec { runtime_frames, ..target.spec() }, json)
+                .await?
+        }
+        Command::Why(options) => why::why(fleet, &options, json).await?,
         Command::Stat(options) => stat::stat(fleet, &options, json).await?,
         Command::Top(options) => top::top(fleet, &options, json).await?,
         Command::Stream(options) => stream::stream(fleet, &options, json).await?,

@@ -80,6 +80,7 @@ impl<'a> Report<'a> {
         }
         let subject = api::QueryRequest {
             lines: subject.lines || self.format == Format::Pprof,
+            idle: self.options.grouping.idle,
             drawn_frames: (self.format == Format::Svg).then_some(DRAWN_FRAMES),
             ..subject.clone()
         };
@@ -113,7 +114,7 @@ impl<'a> Report<'a> {
                 if self.format == Format::Table
                     && !self.json
                     && self.options.grouping.by.is_empty()
-                    && tables[0].keys.len() > 1
+                    && tables[0].keys.contains(&Key::SPE_EVENT)
                 {
                     for key in tables.remove(0).keys {
                         tables.push(fleet.query(subject, &[key.to_string()], false).await?.0);

@@ -214,6 +214,7 @@ pub async fn top(fleet: &Fleet, options: &Top, json: bool) -> Result<(), Failure
         process,
         thread,
         symbols_only: false,
+        idle: options.grouping.idle,
     };
     match fleet.intervals(request.clone()).await {
         // Without an always-on session, it has one of its own.

@@ -123,6 +123,21 @@ pub fn merge_tables(mut tables: Vec<Table>) -> Result<Table, Failure> {
     Ok(tables.into_iter().reduce(merge).unwrap_or_default())
 }
 
+fn add_memory(a: api::MemoryUse, b: api::MemoryUse) -> api::MemoryUse {
+    let add = |(a, b): (api::MemoryReading, api::MemoryReading)| api::MemoryReading {
+        unix_ns: a.unix_ns.max(b.unix_ns),
+        anon_bytes: a.anon_bytes.saturating_add(b.anon_bytes),
+        file_bytes: a.file_bytes.saturating_add(b.file_bytes),
+    };
+    let sum = |a: Option<u64>, b| a.into_iter().chain(b).reduce(u64::saturating_add);
+    api::MemoryUse {
+        first: a.first.zip(b.first).map(add),
+        last: a.last.zip(b.last).map(add),
+        pressure_some_ns: sum(a.pressure_some_ns, b.pressure_some_ns),
+        pressure_full_ns: sum(a.pressure_full_ns, b.pressure_full_ns),
+    }
+}
+
 pub fn merge_sessions(all: &[(String, api::Session)]) -> api::Session {
     let [(_, first), _, ..] = all else {
         return all.first().map(|(_, only)| only.clone()).unwrap_or_default();
@@ -174,6 +189,7 @@ pub fn merge_sessions(all: &[(String, api::Session)]) -> api::Session {
         elapsed_ns: sessions().map(|it| it.elapsed_ns).max().unwrap_or(0),
         accounting: Some(accounting),
         cpu: None,
+        memory: sessions().filter_map(|it| it.memory).reduce(add_memory),
         builds: sessions().flat_map(|it| it.builds.clone()).collect(),
         notes,
         gaps,

@@ -7,6 +7,7 @@ pub mod rows;
 pub mod sample_json;
 pub mod sample_text;
 pub mod session;
+pub mod threads;
 pub mod topdown;
 
 use std::fmt::Display;
@@ -40,6 +41,11 @@ pub fn count(number: u64) -> String {
 
 pub fn seconds(ns: u64) -> String {
     format!("{:.3?}", Duration::from_nanos(ns)).replace("0.000ns", "0s")
+}
+
+/// `1.50 MiB`.
+pub fn bytes(number: u64) -> String {
+    indicatif::HumanBytes(number).to_string()
 }
 
 pub fn ratio(ratio: &Ratio, counts: &Counts) -> String {

@@ -1,6 +1,6 @@
 //! A table's rows, as text and as JSON.
 
-use cgperf_profile::{Counts, Frame, Key, Row, Table, Value};
+use cgperf_profile::{Counts, Event, Frame, Key, Row, Table, Value};
 use cgperf_proto as api;
 use serde_json::{Map, Value as Json, json};
 
@@ -49,7 +49,11 @@ pub fn grid(table: &Table, weight: Option<usize>, limit: usize) -> Grid {
             has_totals.then(|| total.map_or(String::new(), share)),
             has_samples.then(|| count(own.samples)),
         ];
-        let value = |&event: &usize| if table.events[event].is_time { seconds } else { count }(own.weight(Some(event)));
+        let value = |&event: &usize| match (&table.events[event], own.weight(Some(event))) {
+            (Event { is_time: true, .. }, ns) => seconds(ns),
+            (Event { name, .. }, size) if **name == *Event::RETAINED => super::bytes(size),
+            (_, number) => count(number),
+        };
         let ratios = table.ratios.iter().map(|ratio| super::ratio(ratio, own));
         shares
             .into_iter()
@@ -163,6 +167,7 @@ pub fn report_json(table: &Table, session: &api::Session) -> Json {
         json["units"] = json!(session.units);
     }
     session.cpu.iter().for_each(|cpu| json["cpu"] = json!(cpu));
+    session.memory.iter().for_each(|memory| json["memory"] = json!(memory));
     (json["start_unix_ns"], json["gaps"]) = (session.start_unix_ns.into(), json!(session.gaps));
     json
 }

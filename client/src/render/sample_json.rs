@@ -54,6 +54,7 @@ impl<'a> SampleJson<'a> {
             members.number("pid", task.pid)?;
             members.number("tid", task.tid)?;
             members.value("comm", Some(&task.comm))?;
+            members.value("wait_kind", task.wait_kind.as_ref())?;
             members.value("cgroup", task.cgroup.as_ref()).map(|()| text)
         };
         let frames: std::collections::HashMap<_, _> =

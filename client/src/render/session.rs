@@ -7,7 +7,7 @@ use cgperf_profile::{Counter, printable};
 use cgperf_proto::text::Named;
 use cgperf_proto::{self as api, Attach};
 
-use super::{Grid, count, seconds};
+use super::{Grid, bytes, count, seconds};
 
 const GAPS_SHOWN: usize = 5;
 
@@ -65,6 +65,21 @@ fn starvation(cpu: &api::Starvation, cgroup: &str) -> String {
     parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
 }
 
+fn memory(memory: &api::MemoryUse) -> String {
+    let [first, last] = [memory.first, memory.last].map(Option::unwrap_or_default);
+    let course = |first, last| match [first, last].map(bytes) {
+        [first, last] if first == last => last,
+        [first, last] => format!("{first} to {last}"),
+    };
+    let stalled = memory.pressure_some_ns.filter(|&ns| ns > 0);
+    format!(
+        "memory {} anonymous, {} in files{}",
+        course(first.anon_bytes, last.anon_bytes),
+        course(first.file_bytes, last.file_bytes),
+        stalled.map_or(String::new(), |ns| format!(", pressure some {}", seconds(ns)))
+    )
+}
+
 /// A line for each share of the time, which a group's members have in common.
 fn partly_running(session: &api::Session, accounting: &api::Accounting) -> Vec<String> {
     let mut by_percent = BTreeMap::<u64, Vec<String>>::new();
@@ -107,6 +122,7 @@ pub fn footnotes(session: &api::Session) -> Vec<String> {
     lines.extend(partly_running(session, &it));
     lines.extend(session.units.iter().map(|(event, unit)| format!("`{event}` is in {unit}.")));
     lines.extend(session.cpu.as_ref().map(|cpu| starvation(cpu, &session.cgroup)));
+    lines.extend(session.memory.as_ref().map(memory));
     lines.extend(
         (session.state() == api::State::Failed)
             .then(|| format!("The session failed: {}.", session.reason)),

@@ -55,6 +55,7 @@ pub enum Width {
 #[derive(Clone, Copy)]
 pub enum Helper {
     MapLookup = 1,
+    Random = 7,
     CurrentCpu = 8,
     CurrentPidTid = 14,
     CurrentUidGid = 15,
@@ -64,8 +65,11 @@ pub enum Helper {
     ReadUser = 112,
     ReadKernel = 113,
     CurrentAncestorCgroup = 123,
+    IteratorWrite = 127,
+    TaskKernelStack = 141,
     CurrentTypedTask = 158,
     TaskRegisters = 175,
+    ReadUserOfTask = 191,
 }
 
 #[derive(Clone, Copy)]

@@ -5,6 +5,7 @@ const MAGIC_AND_VERSION: [u8; 3] = [0x9f, 0xeb, 1];
 const INTEGER: u32 = 1;
 const STRUCT: u32 = 4;
 const UNION: u32 = 5;
+const ENUM: u32 = 6;
 const FUNCTION: u32 = 12;
 const PROTOTYPE: u32 = 13;
 const HEADER_BYTES: usize = 12;
@@ -55,6 +56,11 @@ impl<'a> Btf<'a> {
         Some(self.find(FUNCTION, name)?.id)
     }
 
+    pub fn enum_value(self, name_of_enum: &str, name: &str) -> Option<u32> {
+        let mut entries = self.find(ENUM, name_of_enum)?.body.chunks(8);
+        word(entries.find(|entry| word(entry, 0).is_some_and(|it| self.is_named(it, name)))?, 1)
+    }
+
     fn as_struct(self, found: Type<'a>) -> Option<Struct<'a>> {
         let members = Struct { btf: self, members: found.body, size: found.size };
         matches!(found.kind, STRUCT | UNION).then_some(members)
@@ -97,13 +103,14 @@ impl<'a> Btf<'a> {
 struct Member {
     name: u32,
     type_id: u32,
+    /// In bits.
     offset: u32,
 }
 
 impl Struct<'_> {
     fn members(&self) -> impl Iterator<Item = Member> {
         self.members.chunks(MEMBER_BYTES).filter_map(|entry| {
-            let offset = (word(entry, 2)? & 0xff_ffff) / 8;
+            let offset = word(entry, 2)? & 0xff_ffff;
             Some(Member { name: word(entry, 0)?, type_id: word(entry, 1)?, offset })
         })
     }
@@ -129,7 +136,12 @@ impl Struct<'_> {
             _ => self.btf.struct_by_id(member.type_id)?.offset_of(rest)?,
         };
         // Below the maximum, so that the second word of a pair has an offset too.
-        i16::try_from(member.offset + inside as u32).ok().filter(|&offset| offset < i16::MAX - 8)
+        i16::try_from(member.offset / 8 + inside as u32).ok().filter(|&it| it < i16::MAX - 8)
+    }
+
+    /// The byte that a field of one bit is in, and its mask there.
+    pub fn bit_of(&self, name: &str) -> Option<(i16, u8)> {
+        Some((self.offset_of(name)?, 1 << (self.member(name, 0)?.offset % 8)))
     }
 }
 

@@ -8,6 +8,7 @@ use std::os::unix::fs::FileExt;
 use std::sync::{Arc, LazyLock, OnceLock};
 use std::time::{Duration, SystemTime};
 
+use cgperf_kernel::cgroup::ResidentMemory;
 use cgperf_process::Maps;
 use cgperf_programs::Lineage;
 use cgperf_record::{Address, Pid, Tid};
@@ -77,19 +78,49 @@ pub fn has_exited(pid: Pid) -> bool {
         || status(leader).is_some_and(|it| it.is_zombie()) && threads(pid).len() <= 1
 }
 
-/// What the daemon has in memory, apart from its rings.
-pub struct Resident {
-    pub anonymous: usize,
-    pub in_files: usize,
-}
-
-pub fn own_resident_memory() -> Option<Resident> {
-    let pages = std::fs::read_to_string("/proc/self/statm").ok()?;
+fn read_statm(path: &str) -> Option<ResidentMemory> {
+    let pages = std::fs::read_to_string(path).ok()?;
     let bytes = |field: usize| {
-        Some(pages.split(' ').nth(field)?.parse::<usize>().ok()? * rustix::param::page_size())
+        Some(pages.split(' ').nth(field)?.parse::<u64>().ok()? * rustix::param::page_size() as u64)
     };
     let (resident, in_files) = (bytes(1)?, bytes(2)?);
-    Some(Resident { anonymous: resident.saturating_sub(in_files), in_files })
+    Some(ResidentMemory { anonymous: resident.saturating_sub(in_files), in_files })
+}
+
+/// Apart from the daemon's rings.
+pub fn own_resident_memory() -> Option<ResidentMemory> {
+    read_statm("/proc/self/statm")
+}
+
+pub fn resident_memory(pid: Pid) -> Option<ResidentMemory> {
+    read_statm(&path(Tid::leader_of(pid), "statm")?)
+}
+
+/// A thread's `schedstat`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SchedulerStats {
+    pub running_ns: u64,
+    pub queued_ns: u64,
+    /// How often it has been given a CPU.
+    pub runs: u64,
+}
+
+impl SchedulerStats {
+    pub fn open(tid: Tid) -> Option<File> {
+        File::open(path(tid, "schedstat")?).ok()
+    }
+
+    pub fn read(file: &File) -> Option<Self> {
+        let mut text = [0; 64];
+        let length = file.read_at(&mut text, 0).ok()?;
+        let mut numbers = std::str::from_utf8(&text[..length]).ok()?.split_whitespace();
+        let mut next = || numbers.next()?.parse().ok();
+        Some(Self { running_ns: next()?, queued_ns: next()?, runs: next()? })
+    }
+
+    pub fn runs_of(tid: Tid) -> Option<u64> {
+        Some(Self::read(&Self::open(tid)?)?.runs)
+    }
 }
 
 pub fn comm(pid: Pid, tid: Tid) -> Option<Arc<str>> {
@@ -109,6 +140,7 @@ pub struct Status {
     pub pid: Pid,
     /// In its own pid namespace.
     pub own_pid: Pid,
+    pub own_tid: Tid,
     caught_signals: u64,
     /// The letter that `ps` shows.
     pub state: char,
@@ -181,16 +213,14 @@ pub fn status(tid: Tid) -> Option<Status> {
     let text = String::from_utf8_lossy(&bytes);
     let field =
         |key| text.lines().find_map(|line| line.strip_prefix(key)?.split_whitespace().next());
+    let innermost = |key, fallback| {
+        let numbers = text.lines().find_map(|line| line.strip_prefix(key)).or(field(fallback))?;
+        numbers.split_whitespace().next_back()?.parse().ok()
+    };
     Some(Status {
         pid: Pid(field("Tgid:")?.parse().ok()?),
-        own_pid: Pid(text
-            .lines()
-            .find_map(|line| line.strip_prefix("NStgid:"))
-            .or(field("Tgid:"))?
-            .split_whitespace()
-            .next_back()?
-            .parse()
-            .ok()?),
+        own_pid: Pid(innermost("NStgid:", "Tgid:")?),
+        own_tid: Tid(innermost("NSpid:", "Pid:")?),
         caught_signals: u64::from_str_radix(field("SigCgt:")?, 16).ok()?,
         state: field("State:")?.chars().next()?,
         uid: field("Uid:")?.parse().ok()?,

@@ -7,8 +7,9 @@ use cgperf_profile::Event;
 use prost::Message;
 
 use crate::ids::{Id, SeriesId};
+use crate::memory::StoredMemory;
 use crate::sums::ColumnMap;
-use crate::{Column, Losses, Pressure, Quota, Span, Starvation, UnixMs};
+use crate::{Column, Losses, MemoryUse, Pressure, Quota, Span, Starvation, UnixMs};
 
 pub const MAX_COLUMNS: usize = 1024;
 const MAX_NOTES: usize = 16;
@@ -81,6 +82,7 @@ impl Heading {
             series: series.number(),
             throttled_ns: starvation.throttled_ns,
             starvation: StoredStarvation::of(starvation),
+            memory: StoredMemory::of(&starvation.memory),
         };
         let span = |span: &Span| [span.start.0, span.length().as_millis() as u64];
         StoredHeading {
@@ -115,7 +117,9 @@ impl StoredHeading {
             Some(Span { start: UnixMs(start), end: UnixMs(start.checked_add(length)?) })
         };
         let cgroup = |it: &StoredCgroup| {
-            Some((Id::checked(it.series, series)?, it.starvation.with_time(it.throttled_ns)))
+            let memory = it.memory.as_ref().map(StoredMemory::to_use).unwrap_or_default();
+            let starvation = Starvation { memory, ..it.starvation.with_time(it.throttled_ns) };
+            Some((Id::checked(it.series, series)?, starvation))
         };
         (self.columns.len() <= MAX_COLUMNS).then_some(())?;
         let column = |it: StoredColumn| column_of(&it.name, it.generic_name, it.is_time);
@@ -152,6 +156,8 @@ struct StoredCgroup {
     throttled_ns: u64,
     #[prost(message, required, tag = "3")]
     starvation: StoredStarvation,
+    #[prost(message, optional, tag = "4")]
+    memory: Option<StoredMemory>,
 }
 
 #[derive(Clone, Copy, Message)]
@@ -208,6 +214,7 @@ impl StoredStarvation {
             throttled_ns,
             throttled_periods: self.throttled_periods,
             pressure,
+            memory: MemoryUse::default(),
             is_above: self.is_above,
         }
     }

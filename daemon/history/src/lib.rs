@@ -9,6 +9,7 @@ mod code;
 mod disk;
 mod heading;
 mod ids;
+mod memory;
 mod packed;
 mod rollup;
 mod rows;
@@ -23,6 +24,7 @@ mod window;
 
 pub use clock::Moment;
 pub use disk::{Disk, PlainDisk};
+pub use memory::{MemoryReading, MemoryUse};
 pub use rollup::{Roller, Work};
 pub use selector::Selector;
 pub use starvation::{Pressure, Quota, Starvation, StarvationTotal, Starvations};

@@ -2,11 +2,11 @@
 
 use prost::Message;
 
-use crate::UnixMs;
 use crate::ids::{Id, SourceId, TaskId};
 use crate::packed::{
     Packed, difference, differences, padded, plus, running_sums, unless_zero, unpack,
 };
+use crate::{SLOT, Span, UnixMs};
 
 /// Far more than fit in a session's memory.
 pub const MAX_ROWS: usize = 1 << 21;
@@ -17,16 +17,23 @@ pub const MAX_COUNTS: usize = 1 << 23;
 pub struct Row<C> {
     pub task: TaskId,
     /// The column of the event that took the samples.
-    pub event: u32,
+    pub event: u16,
     /// A stack, a frame or a mark.
     pub code: C,
     /// The leaf's, in its file. 0 where it is not known.
     pub offset: u64,
     pub source: SourceId,
+    /// As in [`crate::Entry`].
+    pub further_slots: u16,
     pub time: UnixMs,
 }
 
 impl<C> Row<C> {
+    /// For one of a window with slots.
+    pub fn span(&self) -> Span {
+        Span { start: self.time, end: self.time.plus(SLOT * (1 + u32::from(self.further_slots))) }
+    }
+
     /// The same task and event, and nothing else.
     pub fn with_only<D: Default>(&self, code: D) -> Row<D> {
         Row { task: self.task, event: self.event, code, ..Row::default() }
@@ -63,6 +70,30 @@ impl<C: Copy> Rows<C> {
     pub fn iter(&self) -> impl Iterator<Item = (Row<C>, &[u64])> + Clone {
         self.rows.iter().copied().zip(self.counts.chunks(self.width.max(1)))
     }
+
+    /// The parts within `read` of rows that last, whose samples go with their first slots. `None` if
+    /// no row would change.
+    pub fn cut_to(&self, read: Span) -> Option<Self>
+    where
+        C: Default,
+    {
+        let is_cut = |row: &Row<C>| row.further_slots > 0 && !row.span().is_within(read);
+        self.rows.iter().any(is_cut).then_some(())?;
+        let (mut cut, mut parts) = (Self::default(), Vec::new());
+        for (row, counts) in self.iter().filter(|(row, _)| row.span().overlaps(read)) {
+            let (whole, part) = (row.span(), row.span().overlap(read));
+            let until = |value: u64, time: UnixMs| {
+                let elapsed = time.since(whole.start).as_millis();
+                (u128::from(value) * elapsed / whole.length().as_millis()) as u64
+            };
+            parts.clear();
+            parts.push(if part.start == whole.start { counts[0] } else { 0 });
+            parts.extend(counts[1..].iter().map(|&it| until(it, part.end) - until(it, part.start)));
+            let slots = part.length().as_millis().div_ceil(SLOT.as_millis());
+            cut.push(Row { time: part.start, further_slots: (slots - 1) as u16, ..row }, &parts);
+        }
+        Some(cut)
+    }
 }
 
 /// Sorted rows. Each list has a number for each row, or none if all would be 0.
@@ -92,6 +123,8 @@ pub struct StoredRows {
     samples: Packed,
     #[prost(message, repeated, tag = "11")]
     values: Vec<StoredValues>,
+    #[prost(bytes = "vec", tag = "12")]
+    further_slots: Packed,
 }
 
 #[derive(Clone, Message)]
@@ -152,6 +185,7 @@ impl StoredRows {
             codes: differences(keys().map(|row| row.code.number())),
             offsets: differences(keys().map(|row| row.offset)),
             sources: unless_zero(keys().map(|row| row.source.number())),
+            further_slots: unless_zero(keys().map(|row| row.further_slots.into())),
             first_ms,
             time_unit_ms,
             times: unless_zero(times),
@@ -176,7 +210,7 @@ impl StoredRows {
         }
         if !self.events.is_empty() {
             for (row, event) in rows.iter_mut().zip(running_sums(&self.events)) {
-                row.event = (event < bounds.columns as u64).then_some(event as u32)?;
+                row.event = (event < bounds.columns as u64).then_some(event as u16)?;
             }
         }
         if !self.offsets.is_empty() {
@@ -186,6 +220,9 @@ impl StoredRows {
         }
         for (row, source) in rows.iter_mut().zip(unpack(&self.sources)) {
             row.source = Id::checked(source, bounds.sources)?;
+        }
+        for (row, slots) in rows.iter_mut().zip(unpack(&self.further_slots)) {
+            row.further_slots = slots.try_into().ok()?;
         }
         if self.first_ms > 0 || !self.times.is_empty() {
             for (index, units) in (0..count).zip(padded(&self.times)) {

@@ -176,6 +176,12 @@ impl Selector {
         self.and(label, Test::Equals(value.into()))
     }
 
+    pub fn and_differs(mut self, label: &str, value: &str) -> Self {
+        let test = Test::Equals(value.into());
+        self.0.push(Matcher { label: label.into(), test, is_negated: true });
+        self
+    }
+
     pub fn matches(&self, labels: &Labels) -> bool {
         self.0.iter().all(|matcher| matcher.passes(labels))
     }

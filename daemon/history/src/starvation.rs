@@ -1,9 +1,11 @@
-//! How long cgroups were kept from a CPU.
+//! What cgroups' own files say: how long they were kept from a CPU, and what memory they had.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use cgperf_profile::{Text, Value};
+
+use crate::{MemoryUse, Span};
 
 /// Beyond this many cgroups, the throttling of further ones counts only for the whole.
 const MAX_CGROUPS: usize = 1 << 14;
@@ -27,11 +29,21 @@ impl Quota {
     }
 }
 
-/// Time in which some, and all, of a cgroup's runnable tasks waited for a CPU.
+/// Time in which some, and all, of a cgroup's tasks that were not asleep waited for a resource.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Pressure {
     pub some_ns: u64,
     pub full_ns: u64,
+}
+
+impl Pressure {
+    pub(crate) fn add(sum: &mut Option<Self>, more: Option<Self>) {
+        if let Some(more) = more {
+            let sum = sum.get_or_insert_default();
+            sum.some_ns = sum.some_ns.saturating_add(more.some_ns);
+            sum.full_ns = sum.full_ns.saturating_add(more.full_ns);
+        }
+    }
 }
 
 /// One cgroup's, in some span of time.
@@ -42,7 +54,8 @@ pub struct Starvation {
     pub throttled_ns: u64,
     pub throttled_periods: u64,
     pub pressure: Option<Pressure>,
-    /// It was not profiled, and holds some cgroup that was.
+    pub memory: MemoryUse,
+    /// It was not profiled, and holds some cgroup that was. Or only its memory was read.
     pub is_above: bool,
 }
 
@@ -59,11 +72,8 @@ impl Starvation {
         }
         self.throttled_ns = self.throttled_ns.saturating_add(later.throttled_ns);
         self.throttled_periods = self.throttled_periods.saturating_add(later.throttled_periods);
-        if let Some(more) = later.pressure {
-            let sum = self.pressure.get_or_insert_default();
-            sum.some_ns = sum.some_ns.saturating_add(more.some_ns);
-            sum.full_ns = sum.full_ns.saturating_add(more.full_ns);
-        }
+        Pressure::add(&mut self.pressure, later.pressure);
+        self.memory.add(&later.memory);
         self.is_above &= later.is_above;
     }
 }
@@ -116,15 +126,20 @@ impl Starvations {
             *whole -= part;
             part
         };
+        let split_pressure = |whole: &mut Pressure| Pressure {
+            some_ns: split(&mut whole.some_ns),
+            full_ns: split(&mut whole.full_ns),
+        };
         let mut parts = BTreeMap::new();
         for (cgroup, it) in &mut self.0 {
             let part = Starvation {
                 throttled_ns: split(&mut it.throttled_ns),
                 throttled_periods: split(&mut it.throttled_periods),
-                pressure: it.pressure.as_mut().map(|it| Pressure {
-                    some_ns: split(&mut it.some_ns),
-                    full_ns: split(&mut it.full_ns),
-                }),
+                pressure: it.pressure.as_mut().map(split_pressure),
+                memory: MemoryUse {
+                    pressure: it.memory.pressure.as_mut().map(split_pressure),
+                    ..it.memory
+                },
                 ..*it
             };
             parts.insert(cgroup.clone(), part);
@@ -146,10 +161,25 @@ impl Starvations {
             selected.map(|(cgroup, it)| (cgroup.clone(), *it)).collect();
         for cgroup in narrowed.keys().cloned().collect::<Vec<_>>() {
             for (above, it) in ancestors(&cgroup).filter_map(|above| self.0.get_key_value(above)) {
-                narrowed.entry(above.clone()).or_insert(Starvation { is_above: true, ..*it });
+                narrowed.entry(above.clone()).or_insert(Starvation {
+                    is_above: true,
+                    memory: MemoryUse::default(),
+                    ..*it
+                });
             }
         }
         Self(narrowed)
+    }
+
+    pub(crate) fn keep_readings_within(&mut self, span: Span) {
+        self.0.values_mut().for_each(|it| it.memory.keep_readings_within(span));
+    }
+
+    /// The readings of cgroups that were folded into one are of any of them, and are left out.
+    pub fn memory(&self) -> MemoryUse {
+        MemoryUse::of_cgroups(
+            self.0.iter().filter(|(cgroup, _)| ***cgroup != *Value::OTHER).map(|(_, it)| it.memory),
+        )
     }
 
     pub fn total(&self) -> Option<StarvationTotal> {

@@ -35,8 +35,8 @@ impl ColumnMap {
         self.places.iter().copied().zip(counts.iter().copied())
     }
 
-    pub fn event(&self, event: u32) -> u32 {
-        self.places.get(event as usize + 1).map_or(0, |place| *place as u32 - 1)
+    pub fn event(&self, event: u16) -> u16 {
+        self.places.get(event as usize + 1).map_or(0, |place| *place as u16 - 1)
     }
 
     /// `moved` must be as wide as the new counts.

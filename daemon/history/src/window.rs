@@ -141,6 +141,8 @@ pub struct Entry {
     pub leaf: Place,
     /// The start of the slot in which its samples were taken.
     pub slot: Option<UnixMs>,
+    /// A wait lasts, and its values are spread evenly over so many slots after the first.
+    pub further_slots: u16,
     pub counts: Counts,
 }
 

@@ -215,6 +215,12 @@ impl Host {
         }
     }
 
+    /// Whether reading `/proc/TID/syscall` can loop for ever, if the thread's cgroup is throttled.
+    /// Some stable releases of these have the fix, which cannot be told from outside.
+    pub fn may_hang_on_throttled_threads(&self) -> bool {
+        self.kernel_is_at_least(6, 12) && !self.kernel_is_at_least(6, 18)
+    }
+
     /// For behaviour that no trial can show. A vendor's kernel may have it sooner.
     pub fn kernel_is_at_least(&self, major: u32, minor: u32) -> bool {
         let mut numbers = self.kernel.split(['.', '-']).map(|part| part.parse().unwrap_or(0));

@@ -16,6 +16,7 @@ mod pmu;
 mod process;
 mod processor;
 mod ring;
+mod system_call;
 mod topology;
 mod tracefs;
 
@@ -28,10 +29,12 @@ pub use perf_event::{CLOCK, PerfEvent, Scope, now};
 pub use pmu::Pmu;
 pub use process::{
     heap_in_use, may_enter_io_uring, raise_descriptor_limit, raise_locked_memory_limit,
-    release_free_memory, run_only_on, thread_cpu_time, thread_exists, tune_allocator,
+    read_memory, release_free_memory, run_only_on, set_real_time, thread_cpu_time, thread_exists,
+    tune_allocator,
 };
 pub use processor::{BranchUnit, Processor};
 pub use ring::{Head, Ring};
+pub use system_call::{Awaited, SystemCall};
 pub use topology::cpu_model;
 pub use tracefs::Tracefs;
 

@@ -57,6 +57,12 @@ impl PerfEvent {
         check(unsafe { ioctls::ENABLE(self.fd.as_raw_fd(), 0) }).map(drop)
     }
 
+    /// The kernel disables it after so many samples.
+    pub fn enable_for(&self, samples: u16) -> io::Result<()> {
+        // SAFETY: a live perf descriptor, and an argument that is no pointer.
+        check(unsafe { ioctls::REFRESH(self.fd.as_raw_fd(), samples.into()) }).map(drop)
+    }
+
     pub fn disable(&self) -> io::Result<()> {
         // SAFETY: a live perf descriptor, and an argument that is no pointer.
         check(unsafe { ioctls::DISABLE(self.fd.as_raw_fd(), 0) }).map(drop)
@@ -121,6 +127,9 @@ fn to_kernel(attr: &Attr) -> bindings::perf_event_attr {
         clockid: attr.clock,
         ..Default::default()
     };
+    if attr.pmu == cgperf_record::PmuType::BREAKPOINT {
+        raw.bp_type = bindings::HW_BREAKPOINT_W;
+    }
     raw.__bindgen_anon_1.sample_period = attr.rate_word();
     raw.__bindgen_anon_2.wakeup_watermark = attr.wakeup_watermark;
     raw.__bindgen_anon_3.config1 = attr.config[1];

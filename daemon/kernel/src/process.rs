@@ -78,3 +78,24 @@ pub fn may_enter_io_uring() -> bool {
     unsafe { libc::syscall(libc::SYS_io_uring_enter, -1, 0, 0, 0, 0, 0) };
     std::io::Error::last_os_error().raw_os_error() == Some(libc::EBADF)
 }
+
+/// Gives the calling thread the lowest real-time priority, or takes that away. Threads that it starts
+/// do not inherit it.
+pub fn set_real_time(is_on: bool) -> std::io::Result<()> {
+    let (policy, priority) = if is_on { (libc::SCHED_FIFO, 1) } else { (libc::SCHED_OTHER, 0_i32) };
+    let policy = policy | libc::SCHED_RESET_ON_FORK;
+    // SAFETY: the kernel's `sched_param` is one int, which it only reads.
+    match unsafe { libc::syscall(libc::SYS_sched_setscheduler, 0, policy, &priority) } {
+        0 => Ok(()),
+        _ => Err(std::io::Error::last_os_error()),
+    }
+}
+
+/// Returns how many bytes there were before one that the thread could not read itself. It can block.
+pub fn read_memory(tid: Tid, address: u64, into: &mut [u8]) -> usize {
+    let own = libc::iovec { iov_base: into.as_mut_ptr().cast(), iov_len: into.len() };
+    let other = libc::iovec { iov_base: address as *mut _, iov_len: into.len() };
+    // SAFETY: the kernel writes only to `into`. The other address is not used in this process.
+    let read = unsafe { libc::process_vm_readv(tid.0 as i32, &own, 1, &other, 1, 0) };
+    read.try_into().unwrap_or(0)
+}

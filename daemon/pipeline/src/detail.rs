@@ -71,6 +71,7 @@ pub fn flag_for(key: &str) -> Option<&'static str> {
         "data_page_size" => "--data-page-size",
         "code_page_size" => "--code-page-size",
         "weight" | "weight2" | "weight3" => "-W",
+        "wait_kind" | "holder" => "--preset waits",
         "txn" => "--transaction",
         "branch" => "-b",
         "block" => "-b, which records every taken branch",

@@ -29,6 +29,7 @@ pub use resolver::{
 };
 pub use sample::{Count, NamedSample, Sink};
 pub use schema::{EventLayout, NamedEvent, OffCpuRole, Schema};
+pub use slots::Slots;
 pub use sums::{SumLimits, Sums};
 pub use totals::{CgroupSums, CgroupTotals, LATENCY_BUCKETS};
 pub use unwinding::{Job, OneThread, Threads, can_unwind};

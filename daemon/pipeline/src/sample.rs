@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use cgperf_profile::Stack;
-use cgperf_record::{RawRecord, Sample, Timestamp};
+use cgperf_record::{RawRecord, Sample, Tid, Timestamp};
 
 use crate::gather::BatchTask;
 use crate::{DataPlace, EventLayout, ImageId, NamedTask, Resolver};
@@ -30,6 +30,8 @@ pub struct NamedSample<'a> {
     /// What each member of its group counted since the thread's previous sample, if that is known.
     pub counters: &'a [Count],
     pub data: DataPlace,
+    /// For a wait: the thread that has the lock.
+    pub holder: Option<Tid>,
 }
 
 impl NamedSample<'_> {

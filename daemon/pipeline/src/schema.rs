@@ -76,6 +76,8 @@ pub struct EventLayout {
 /// An event's part in timing how long threads are off the CPU.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum OffCpuRole {
+    /// Its samples are those that a census makes, of threads that it finds off the CPU.
+    Census,
     /// It samples each switch, and tells of each return.
     Leaves,
     /// This field of its payload is the thread that was woken.
@@ -83,6 +85,20 @@ pub enum OffCpuRole {
 }
 
 impl EventLayout {
+    pub fn of_census() -> Self {
+        Self {
+            attr: cgperf_record::census::attr(),
+            event: Some(0),
+            has_companions: true,
+            off_cpu: Some(OffCpuRole::Census),
+            ..Self::default()
+        }
+    }
+
+    pub fn is_census(&self) -> bool {
+        self.off_cpu == Some(OffCpuRole::Census)
+    }
+
     pub fn has_detail(&self) -> bool {
         self.kept_fields().intersects(DETAIL_FIELDS) || self.is_tracepoint
     }
@@ -106,7 +122,12 @@ impl EventLayout {
 
     /// Its samples' periods are not what their event sums.
     pub fn has_other_values(&self) -> bool {
-        self.reads_group() || self.off_cpu.is_some()
+        self.reads_group() || self.is_summed_by_analysis()
+    }
+
+    /// An analysis chooses the rows of its samples.
+    pub fn is_summed_by_analysis(&self) -> bool {
+        self.off_cpu.is_some()
     }
 
     pub fn is_spe(&self) -> bool {
@@ -138,6 +159,7 @@ impl EventLayout {
     pub fn walks_frame_pointers(&self) -> bool {
         self.attr.fields.contains(F::CALLCHAIN)
             && self.unwinding.is_none()
+            && !self.is_census()
             && !self.stacks_from_branches()
     }
 
@@ -242,8 +264,29 @@ impl Schema {
         members
     }
 
-    pub fn is_off_cpu(&self) -> bool {
+    /// It sums the time of threads that are off the CPU, in either way.
+    pub fn is_of_waits(&self) -> bool {
         self.samplers().any(|layout| layout.off_cpu.is_some())
+    }
+
+    /// It times each switch.
+    pub fn is_off_cpu(&self) -> bool {
+        self.samplers().any(|layout| layout.off_cpu == Some(OffCpuRole::Leaves))
+    }
+
+    /// It has no events in the kernel, and only a census.
+    pub fn is_census(&self) -> bool {
+        self.is_of_waits() && !self.is_off_cpu()
+    }
+
+    /// Those of the records that the kernel writes, which come before a census's.
+    pub fn kernel_layouts(&self) -> impl Iterator<Item = &EventLayout> {
+        self.layouts.iter().filter(|layout| !layout.is_census())
+    }
+
+    /// Whether its samples come with the frames of interpreters.
+    pub fn has_companions(&self) -> bool {
+        self.is_census() || self.kernel_layouts().any(|layout| layout.has_companions)
     }
 
     /// Whether the event's values come from group reads, and not from periods.
@@ -253,8 +296,10 @@ impl Schema {
 
     /// Whether its sums have no sampling error. A group's are exact by thread, but not by code.
     pub fn is_exact(&self, by_code: bool) -> bool {
-        self.samplers()
-            .all(|layout| layout.attr.rate == Rate::Period(1) || layout.reads_group() && !by_code)
+        let is_exact = |layout: &EventLayout| {
+            layout.attr.rate == Rate::Period(1) || layout.reads_group() && !by_code
+        };
+        self.is_off_cpu() || self.samplers().all(is_exact)
     }
 
     /// The index of a new event, whose name is made unique: with `modifiers`, or else a number.

@@ -7,13 +7,12 @@ use cgperf_profile::{
     Counter, Counters, Frame, Key, Profile, Query, Remarked, Remarks, RowKey, Snapshot, Stack,
     Table,
 };
-use cgperf_record::Timestamp;
 use indexmap::IndexSet;
 
 use crate::analysis::{self, Analysis, Setup, query_since};
 use crate::detail::DetailKeys;
 use crate::gather::WindowGrid;
-use crate::slots::SlotLog;
+use crate::slots::{SlotLog, Slots};
 use crate::totals::Totals;
 use crate::{CgroupTotals, EventLayout, NamedTask, Schema};
 
@@ -96,7 +95,7 @@ impl Sums {
     /// They then keep the slots of the open window, in up to `max_bytes`, and its resolver must name programs.
     pub fn with_history(mut self, grid: &Arc<WindowGrid>, max_bytes: usize) -> Self {
         self.has_history = true;
-        // The others' counts are of stretches of time, and not of moments.
+        // A count is not of a moment, and a session that times each switch would have too many.
         if !self.schema.counting && !self.schema.is_off_cpu() {
             self.totals.slots = Some(SlotLog::new(grid, self.schema.events.len(), max_bytes));
         }
@@ -108,7 +107,7 @@ impl Sums {
     pub fn visit_window(
         &self,
         since: &Snapshot,
-        mut visit: impl FnMut(&RowKey, Option<Timestamp>, &[u64]),
+        mut visit: impl FnMut(&RowKey, Option<Slots>, &[u64]),
     ) {
         let profile = &self.totals.profile;
         let Some(entries) = self.totals.slots.as_ref().and_then(SlotLog::entries) else {
@@ -118,6 +117,11 @@ impl Sums {
             let key = profile.key_of(of_row[0].0);
             of_row.iter().for_each(|&(_, slot, counts)| visit(&key, Some(slot), counts));
         }
+    }
+
+    /// As [`Profile::ranked_frames`].
+    pub fn ranked_frames<'a>(&self, stack: &'a Stack) -> &'a [Arc<Frame>] {
+        self.totals.profile.ranked_frames(stack)
     }
 
     /// Returns the sums as they are when the next window opens.
@@ -232,6 +236,9 @@ impl Sums {
         let mut keys = IndexSet::<Key>::new();
         if self.schema.samplers().any(EventLayout::is_spe) {
             keys.extend([Key::SPE_OPERATION, Key::SPE_EVENT]);
+        }
+        if self.schema.is_of_waits() {
+            keys.extend([Key::FUNCTION, Key::WAIT_KIND]);
         }
         keys.extend(COMMON_KEYS);
         keys.extend([Key::EXE, Key::EXE_BUILD_ID].into_iter().filter(|_| self.has_history));

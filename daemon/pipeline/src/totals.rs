@@ -90,6 +90,11 @@ impl Totals {
         self.slots.iter_mut().for_each(|log| log.set_time(time));
     }
 
+    /// What is added next is spread evenly over that time.
+    pub fn set_span(&mut self, from: Timestamp, until: Timestamp) {
+        self.slots.iter_mut().for_each(|log| log.set_span(from, until));
+    }
+
     pub fn row(&mut self, place: Place<'_>) -> Row {
         let Place { event, task, stack, cpu, detail } = place;
         let key = RowKey { event, cpu, stack: stack.clone(), task: task.labels.clone(), detail };

@@ -71,7 +71,11 @@ pub fn unwind_ahead(
         let held = &mut held[turn.batch as usize];
         let timed = &held.batch.timed[turn.index as usize];
         if matches!(timed.kind, TimedKind::Sample { .. }) {
-            held.name_task(timed.task, timed.time, resolver);
+            let timed = timed.clone();
+            let image = held.name_task(timed.task, timed.time, resolver);
+            if schema.layouts[timed.layout as usize].is_census() {
+                resolver.complete_registers(&mut held.batch, &timed, image);
+            }
         }
     }
     let held = &*held;

@@ -27,6 +27,25 @@ impl Dso {
     pub fn file_name(&self) -> &str {
         file_name(&self.path)
     }
+
+    /// The C and C++ libraries, which every language calls.
+    pub fn is_system_library(&self) -> bool {
+        const STARTS: [&str; 12] = [
+            "libc.so",
+            "libc-",
+            "libm.so",
+            "libm-",
+            "libpthread",
+            "libstdc++",
+            "libc++",
+            "libgcc_s",
+            "libgomp",
+            "ld-musl",
+            "ld-linux",
+            "[vdso]",
+        ];
+        STARTS.iter().any(|start| self.file_name().starts_with(start))
+    }
 }
 
 pub(crate) fn file_name(path: &str) -> &str {
@@ -158,6 +177,15 @@ impl Frame {
     fn offset_in_name(&self) -> Option<u64> {
         let digits = self.name.strip_prefix(self.dso.file_name())?.strip_prefix("+0x")?;
         u64::from_str_radix(digits, 16).ok()
+    }
+
+    pub fn is_unnamed(&self) -> bool {
+        self.offset_in_name().is_some()
+    }
+
+    /// It stands for no code, as `[truncated]` and `[unknown]` do.
+    pub fn is_placeholder(&self) -> bool {
+        self.name == self.dso.path
     }
 
     /// The same for every address in its function, where that is known. A line of an application

@@ -33,6 +33,10 @@ impl Key {
     /// The start of a step of history, in milliseconds since 1970.
     pub const TIME: Key = Key::fixed("time");
     pub const SERVICE: Key = Key::fixed("service_name");
+    /// It is among a task's labels, so that rows can be chosen by it.
+    pub const WAIT_KIND: Key = Key::fixed("wait_kind");
+    /// The name of the thread that has the lock.
+    pub const HOLDER: Key = Key::fixed("holder");
     pub const HOST: Key = Key::fixed("host");
     pub const ADDRESS: Key = Key::fixed("addr");
     pub const PHYSICAL_ADDRESS: Key = Key::fixed("phys_addr");
@@ -140,6 +144,14 @@ impl Labels {
             Some((_, Value::Text(text))) => text,
             _ => "",
         }
+    }
+
+    pub fn wait_kind(&self) -> Option<crate::WaitKind> {
+        crate::WaitKind::from_name(self.text(Key::WAIT_KIND.as_ref()))
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.wait_kind() == Some(crate::WaitKind::Idle)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &(Key, Value)> {

@@ -19,9 +19,10 @@ mod table;
 #[cfg(test)]
 mod tests;
 mod text;
+pub mod waits;
 
 pub use access::Access;
-pub use cgperf_record::{Detail, Hint, LinkLayout, SourceLine};
+pub use cgperf_record::{Detail, Hint, LinkLayout, SourceLine, WaitKind};
 pub use comparison::{Change, Comparison};
 pub use counter::{Counter, CounterFacts, Counters};
 pub use frame::{Dso, Frame, FrameKind, Stack};

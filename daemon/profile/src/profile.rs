@@ -183,6 +183,12 @@ impl Profile {
         of_rows || self.has_accesses && of_accesses
     }
 
+    /// Those that a key of the code is taken from, leaf first. For a wait they start at its site.
+    pub fn ranked_frames<'a>(&self, stack: &'a Stack) -> &'a [Arc<Frame>] {
+        let is_of_waits = self.events.first().is_some_and(Event::is_waiting);
+        &stack.frames()[if is_of_waits { crate::waits::site_of(stack.frames()) } else { 0 }..]
+    }
+
     pub(crate) fn stride(&self) -> usize {
         1 + self.events.len()
     }
@@ -202,15 +208,15 @@ impl Profile {
                 return RowId { index, folded: true };
             }
         }
-        let of_thread = &[Key::CGROUP, Key::COMM, Key::EXE, Key::EXE_BUILD_ID][..];
+        let of_thread = &[Key::CGROUP, Key::COMM, Key::EXE, Key::EXE_BUILD_ID, Key::WAIT_KIND][..];
         let stages = [
             (of_thread, KeptCode::Stack, self.budget / 100 * 85),
             (of_thread, KeptCode::Leaf, self.budget / 100 * 95),
-            (&[Key::CGROUP], KeptCode::Nothing, self.budget),
-            (&[], KeptCode::Nothing, usize::MAX),
+            (&[Key::CGROUP, Key::WAIT_KIND], KeptCode::Nothing, self.budget),
+            (&[Key::WAIT_KIND], KeptCode::Nothing, usize::MAX),
         ];
         let index = stages.into_iter().find_map(|(kept, code, room)| {
-            let stack = match (code, key.stack.frames()) {
+            let stack = match (code, self.ranked_frames(&key.stack)) {
                 (KeptCode::Stack, _) => key.stack.clone(),
                 (KeptCode::Leaf, [leaf, _, _, ..]) => {
                     // A name that is late is found by its frame, so that stays as it is.

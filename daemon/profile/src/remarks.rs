@@ -9,6 +9,7 @@ use crate::{Event, Frame, Key, Labels, Stack, Table, Text};
 const MAX_HINTS: usize = 16;
 /// With this many samples, a share is right to within ten points nineteen times in twenty.
 const ENOUGH_SAMPLES: f64 = 100.0;
+const USUAL_CENSUS_PERIOD_NS: f64 = 1e8;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Remarks {
@@ -108,7 +109,11 @@ impl Table {
             sum_of_squares += value * value / row.own.samples as f64;
         }
         // A few heavy samples among many light ones tell no more than the heavy ones alone.
-        let effective = sum * sum / sum_of_squares;
+        let mut effective = sum * sum / sum_of_squares;
+        // A long wait has one sample, and is seen by every census for as long as it lasts.
+        if self.events.first().is_some_and(Event::is_waiting) {
+            effective = effective.max(sum / USUAL_CENSUS_PERIOD_NS);
+        }
         let is_each_sampled = self.rows.iter().all(|row| row.own.weight(event) == row.own.samples);
         if self.remarks.is_exact || is_each_sampled || samples == 0 || effective >= ENOUGH_SAMPLES {
             return None;

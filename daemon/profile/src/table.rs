@@ -16,6 +16,17 @@ pub struct Event {
 }
 
 impl Event {
+    /// The time that a census finds threads off the CPU.
+    pub const WAIT: &str = "wait";
+    /// The same, timed at each switch.
+    pub const OFF_CPU: &str = "off-cpu";
+    /// The bytes that were touched in a session, and are still resident.
+    pub const RETAINED: &str = "retained";
+
+    pub fn is_waiting(&self) -> bool {
+        self.is_time && [Self::WAIT, Self::OFF_CPU].contains(&&*self.name)
+    }
+
     pub fn counting(name: &str) -> Self {
         Self { name: name.into(), is_time: false, is_secondary: false }
     }

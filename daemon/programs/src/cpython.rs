@@ -162,7 +162,7 @@ impl Emitter<'_> {
         self.code.jump(stop);
     }
 
-    /// As `Layout::verified` works it out. The code object is in the buffer.
+    /// As `Probe::stamp_of` works it out. The code object is in the buffer.
     fn stamp_code(&mut self) {
         self.code.apply(Move, R7, 0);
         for (width, member) in [

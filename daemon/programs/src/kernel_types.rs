@@ -16,6 +16,9 @@ pub(crate) struct Registers {
     /// The bits of the mode that tell a 64-bit task, and what they are then.
     pub mode_mask: i32,
     pub mode_of_64_bits: i32,
+    /// The number of the system call, and its first arguments.
+    pub call: usize,
+    pub arguments: [usize; 3],
 }
 
 const X86_64: Registers = Registers {
@@ -26,6 +29,8 @@ const X86_64: Registers = Registers {
     mode: 17,
     mode_mask: 0xffff,
     mode_of_64_bits: 0x33,
+    call: 15,
+    arguments: [14, 13, 12],
 };
 const ARM64: Registers = Registers {
     words: 34,
@@ -35,6 +40,8 @@ const ARM64: Registers = Registers {
     mode: 33,
     mode_mask: 0x1f,
     mode_of_64_bits: 0,
+    call: 35,
+    arguments: [0, 1, 2],
 };
 
 /// Byte offsets.

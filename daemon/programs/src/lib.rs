@@ -1,9 +1,11 @@
 //! The BPF program of an event: it filters the sample, and then writes its companion, which has the
 //! used part of the stack and the frames of an interpreter.
+//! The one in [`census`] runs on no event, and looks at threads that are off the CPU.
 //!
 //! Programs only copy. Unwinding and naming are the daemon's. They share state with it through
 //! mapped memory, since a sample that interrupts a system call on a map is dropped.
 
+pub mod census;
 mod cpython;
 mod emitter;
 mod frames;

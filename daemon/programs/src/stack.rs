@@ -14,7 +14,7 @@ use crate::scratch::*;
 use crate::tallies::{self, DRAINED, UNWRITTEN, WRITTEN};
 
 const MAX_PARTS: usize = 10;
-const MAX_MAIN_STACK_BYTES: i32 = 1 << 30;
+pub const MAX_MAIN_STACK_BYTES: i32 = 1 << 30;
 /// What `bpf_perf_event_output` returns for a full ring.
 const NO_SPACE: i32 = -28;
 

@@ -33,6 +33,10 @@ pub const HEADER_BYTES: usize = at::REGISTERS as usize;
 pub const HAS_INTERPRETER: u8 = 1;
 /// It had more frames than were taken.
 pub const FRAMES_ARE_CUT: u8 = 2;
+/// Of its registers it has only the stack pointer and the instruction, as /proc does.
+pub const LACKS_REGISTERS: u8 = 4;
+/// And then also a frame pointer that a scan has found.
+pub const HAS_SCANNED_FRAME: u8 = 8;
 
 /// Of the event that a program writes through.
 pub fn output_attr(clock: i32) -> Attr {
@@ -159,6 +163,35 @@ impl<'a> Companion<'a> {
     pub fn frames(&self) -> impl ExactSizeIterator<Item = CapturedFrame> {
         CapturedFrame::all_in(self.frames)
     }
+}
+
+/// For a companion that the daemon makes itself, of a thread that is off the CPU.
+pub fn assemble(
+    tid: Tid,
+    flags: u8,
+    registers: &[u64],
+    frames: &[CapturedFrame],
+    stack: &[u8],
+) -> Vec<u8> {
+    let mut bytes = vec![0; HEADER_BYTES];
+    bytes[at::FLAGS as usize] = flags;
+    bytes[at::FRAME_COUNT as usize..][..2].copy_from_slice(&(frames.len() as u16).to_le_bytes());
+    bytes[at::TID as usize..][..4].copy_from_slice(&tid.0.to_le_bytes());
+    bytes.extend(registers.iter().flat_map(|word| word.to_le_bytes()));
+    bytes.resize(at::FRAMES as usize, 0);
+    for frame in frames {
+        let last = u64::from(frame.extra) << 32 | u64::from(frame.stamp);
+        let words = [frame.function.0, frame.position, frame.anchor.0, last];
+        bytes.extend(words.into_iter().flat_map(u64::to_le_bytes));
+    }
+    bytes.extend_from_slice(stack);
+    bytes
+}
+
+/// `index` is the frame pointer's among the registers of the companion, which must parse.
+pub fn set_scanned_frame(companion: &mut [u8], index: usize, frame_pointer: u64) {
+    companion[at::FLAGS as usize] |= HAS_SCANNED_FRAME;
+    companion[HEADER_BYTES + 8 * index..][..8].copy_from_slice(&frame_pointer.to_le_bytes());
 }
 
 /// Frames whose functions a program has not met before, so that they can be read while they live.

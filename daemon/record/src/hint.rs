@@ -18,6 +18,7 @@ pub enum Hint {
     BranchRecordsEnd = 12,
     JavaFrame = 13,
     DeepStack = 14,
+    UncopiedWait = 15,
     PythonMap = 16,
     JvmMap = 17,
     NodeMap = 18,
@@ -34,10 +35,21 @@ pub enum Hint {
     UnknownRuntime = 29,
     RubyOrPhp = 30,
     Unverified = 31,
+    ScannedStack = 32,
 }
 
 /// `FILE` stands for the frame's file.
-const SENTENCES: [(Hint, &str); 30] = [
+const SENTENCES: [(Hint, &str); 32] = [
+    (
+        Hint::UncopiedWait,
+        "Some waits lack callers, since their thread woke before its stack was copied, or its \
+         memory could not be read. Their time counts all the same.",
+    ),
+    (
+        Hint::ScannedStack,
+        "Some stacks rest on a frame pointer that was found by a scan, since /proc does not give \
+         it. Rarely, such a stack has a wrong caller. With BPF there is no need to scan.",
+    ),
     (
         Hint::JavaFrame,
         "Some stacks end at a Java frame that could not be verified: its code had been replaced, \
@@ -45,7 +57,7 @@ const SENTENCES: [(Hint, &str); 30] = [
     ),
     (
         Hint::DeepStack,
-        "Some stacks are deeper than is kept, which is 256 KiB and 1,024 interpreted frames. It is \
+        "Some stacks are deeper than is kept, which is 280 KiB and 1,024 interpreted frames. It is \
          as little as 28 KiB on a fiber, and for a hardware event above 250 Hz.",
     ),
     (

@@ -5,6 +5,7 @@
 
 mod attr;
 mod branch;
+pub mod census;
 mod code;
 pub mod companion;
 mod cursor;
@@ -22,6 +23,7 @@ pub mod spe;
 pub mod spelling;
 mod stack_copy;
 pub mod tracepoint;
+mod wait_kind;
 
 pub use attr::{Attr, AttrFlags, BranchFilter, PmuType, Rate, ReadFormat, SampleFields};
 pub use branch::{Branch, BranchCounters, BranchStack};
@@ -35,3 +37,4 @@ pub use read::{CounterRead, CounterValue};
 pub use record::{AuxFlags, Mapping, RawRecord, Record, RecordKind, TaskChange, Trailer};
 pub use sample::{CallChain, CodeAddress, Privilege, Registers, Sample, Weight};
 pub use scale::Scale;
+pub use wait_kind::WaitKind;

@@ -38,7 +38,7 @@ pub struct CallChain<'a>(pub Words<'a>);
 
 impl<'a> CallChain<'a> {
     const FIRST_MARKER: u64 = -4095_i64 as u64;
-    const KERNEL_MARKER: u64 = -128_i64 as u64;
+    pub const KERNEL_MARKER: u64 = -128_i64 as u64;
     pub const USER_MARKER: u64 = -512_i64 as u64;
     /// As a return address, it stands for callers that are missing. Nothing is ever mapped there.
     pub const MISSING: u64 = 0xfff;

@@ -6,6 +6,7 @@
 //! The process is untrusted, and has run on since the sample. So every read is bounded, and a frame
 //! that cannot be verified is [`AppFrame::unverified`].
 
+mod blocked;
 mod cache;
 pub mod cpython;
 mod frame;
@@ -19,6 +20,7 @@ mod walker;
 use cgperf_process::AddressSpace;
 use cgperf_record::Hint;
 
+pub use blocked::BlockedThread;
 pub use frame::{AppFrame, Language};
 pub use jit_names::JitFunctions;
 pub use memory::Memory;

@@ -60,6 +60,23 @@ impl Architecture {
         }
     }
 
+    fn index_in_saved(&self, number: usize) -> usize {
+        self.saved.iter().position(|&saved| saved == number).unwrap_or(0)
+    }
+
+    /// These three are indexes among a companion's registers.
+    pub fn saved_stack_pointer(&self) -> usize {
+        self.index_in_saved(self.stack)
+    }
+
+    pub fn saved_frame_pointer(&self) -> usize {
+        self.index_in_saved(self.frame)
+    }
+
+    pub fn saved_instruction(&self) -> usize {
+        self.index_in_saved(self.instruction)
+    }
+
     /// Where the frame pointer points, from the canonical frame address, if the rules keep one.
     pub(super) fn frame_record(&self, rules: &Rules) -> Option<i64> {
         let is_kept = self.link.is_some()

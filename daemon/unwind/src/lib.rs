@@ -2,6 +2,7 @@
 
 mod architecture;
 mod chain;
+mod scan;
 mod user_stack;
 mod walk;
 
@@ -12,6 +13,7 @@ use cgperf_record::{Address, CallChain, CodeAddress, Hint, Sample};
 pub use architecture::Architecture;
 use architecture::REGISTERS;
 pub use chain::{check_calls, check_chain};
+pub use scan::{Calls, scan_for_frame_pointer};
 pub use user_stack::{Position, StackCopy, UserStack};
 use walk::{Changes, Walk};
 

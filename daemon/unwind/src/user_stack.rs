@@ -1,7 +1,7 @@
 //! Where a walk starts.
 
 use cgperf_record::Sample;
-use cgperf_record::companion::Companion;
+use cgperf_record::companion::{Companion, HAS_SCANNED_FRAME, LACKS_REGISTERS};
 
 use crate::Architecture;
 use crate::walk::Registers;
@@ -85,9 +85,14 @@ impl<'a> UserStack<'a> {
     }
 
     pub fn of_companion(cpu: &'static Architecture, companion: &Companion<'a>) -> Option<Self> {
+        let is_known = |&(number, _): &(usize, u64)| {
+            companion.flags & LACKS_REGISTERS == 0
+                || [cpu.stack, cpu.instruction].contains(&number)
+                || number == cpu.frame && companion.flags & HAS_SCANNED_FRAME != 0
+        };
         Self::new(
             cpu,
-            cpu.saved.iter().copied().zip(companion.registers.iter()),
+            cpu.saved.iter().copied().zip(companion.registers.iter()).filter(is_known),
             [companion.stack, companion.outer_stack],
         )
     }

@@ -98,7 +98,10 @@ fn a_daemon_that_was_held_up_files_samples_under_the_time_when_they_were_taken()
     let Some(rig) = Rig::start() else { return };
     let cgroup = Scratch::create();
     rig.run(&format!("start {cgroup} --name s {EVERY_FAULT} --history"));
-    let workload = Workload::start(&cgroup, "pause faults=300 pause faults=700 pause").paused();
+    let steps = "faults=100 pause faults=200 pause faults=700 pause";
+    let workload = Workload::start(&cgroup, steps).paused();
+    // A file that is being read when the daemon stops looks stalled, and its names come late.
+    await_touches(&rig, "s", 100);
     rig.daemon.signal(Signal::STOP);
     let workload = workload.resume().paused();
     let boundary = (unix_ms() + 20).next_multiple_of(10_000);

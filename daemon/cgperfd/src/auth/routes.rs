@@ -26,9 +26,8 @@ pub fn need_of(path: &str) -> Option<Need> {
         ("/cgperf.v1.ProfilerService", method) => Need::Permission(match method {
             "GetHostInfo" | "ListEvents" | "ListCgroups" | "ListSessions" | "GetSession"
             | "WaitSession" | "Query" | "StreamAggregates" => ReadSums,
-            "PlanSession" | "StartSession" | "StopSession" | "DeleteSession" | "StreamSamples" => {
-                RunSessions
-            }
+            "PlanSession" | "StartSession" | "StopSession" | "DeleteSession" | "StreamSamples"
+            | "DumpThreads" => RunSessions,
             "ImportRecording" | "ExportRecording" => TransferRecordings,
             _ => return None,
         }),

@@ -29,7 +29,7 @@ const MAX_REMEMBERED: usize = 4096;
 const RUNTIME_INTERVAL: Duration = Duration::from_secs(5);
 const RUNTIME_TIMEOUT: Duration = Duration::from_secs(3);
 const RESERVED_LABELS: &str = "function line instruction dso stack pid tid comm cpu cgroup event \
-                               build_id exe exe_build_id branch block time samples values total ratios";
+                               build_id exe exe_build_id wait_kind holder branch block time samples values total ratios";
 
 impl Discovery {
     pub fn label_names(&self) -> Vec<String> {

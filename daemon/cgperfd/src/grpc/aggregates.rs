@@ -52,7 +52,13 @@ pub fn follow(
     }
     let keys = parse_keys(&request.by, &session.published().session.keys)?;
     let symbols_only = if request.symbols_only { SymbolsOnly::All } else { SymbolsOnly::None };
-    let query = Query { keys, callers: request.callers, symbols_only, ..Query::default() };
+    let query = Query {
+        keys,
+        callers: request.callers,
+        shows_idle: request.idle,
+        symbols_only,
+        ..Query::default()
+    };
     let selection = Selection {
         cgroups: selector,
         process: request.process.map(Pid),

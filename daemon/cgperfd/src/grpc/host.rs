@@ -137,6 +137,11 @@ fn capabilities(host: &Host, hierarchy: Option<&CgroupError>, bpf: &Bpf) -> Vec<
                 .map(|why| format!("{why}; the kernel copies a fixed part of each stack instead")),
         ),
         (
+            "bpf_census",
+            "--preset waits and `threads` with short waits, and the stacks of runnable threads",
+            bpf.census(host).err().map(|why| format!("{why}; threads are read from /proc instead")),
+        ),
+        (
             "kernel_symbols",
             "names for kernel frames",
             unless(

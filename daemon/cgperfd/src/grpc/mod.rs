@@ -299,6 +299,26 @@ impl ProfilerService for Profiler {
         Ok(Response::new(holding((slot, memory), tokio_stream::iter(parts))))
     }
 
+    type DumpThreadsStream = Parts<api::DumpThreadsResponse>;
+
+    async fn dump_threads(
+        &self,
+        request: Request<api::DumpThreadsRequest>,
+    ) -> Reply<Self::DumpThreadsStream> {
+        let slot = self.queries.admit_stream()?;
+        self.reply(request, |sessions, caller, asked| {
+            let (mut table, session) =
+                sessions.dump_threads(caller, &asked.target.unwrap_or_default())?;
+            caller.mask_table(&mut table);
+            let parts = table_parts(table, session).map(|(table, last)| {
+                let notes = last.map(|session| session.notes).unwrap_or_default();
+                Ok(api::DumpThreadsResponse { table: Some(table), notes })
+            });
+            Ok(holding(slot, tokio_stream::iter(parts)))
+        })
+        .await
+    }
+
     async fn import_recording(
         &self,
         request: Request<Streaming<api::ImportRecordingRequest>>,

@@ -11,7 +11,7 @@ use cgperf_process::{AddressSpace, Backing, Layer};
 use cgperf_programs::{Interpreters, Registration};
 use cgperf_record::companion::NewFrames;
 use cgperf_record::{Pid, Tid, Timestamp};
-use cgperf_runtimes::{Answer, Build, Memory, Question, Runtime, Walker};
+use cgperf_runtimes::{Answer, Build, Memory, Probe, Question, Runtime, Walker};
 use cgperf_symbols::{Exports, FileIdentity, Segment, load_bias};
 use hashbrown::HashMap;
 use parking_lot::Mutex;
@@ -136,7 +136,7 @@ impl ProcessRuntime {
 
     /// It can block.
     fn register(&self, interpreters: &Arc<Interpreters>) -> Option<()> {
-        let probe = self.build().probe(self.loaded.bias)?;
+        let probe = self.probe()?;
         let lineage = (0..EXEC_TRIES).find_map(|attempt| {
             std::thread::sleep(EXEC_PAUSE * attempt.min(1) as u32);
             procfs::lineage(self.pid)
@@ -146,7 +146,7 @@ impl ProcessRuntime {
     }
 
     fn awaits_registration(&self) -> bool {
-        self.loaded.registration.get().is_none() && self.build().probe(0).is_some()
+        self.loaded.registration.get().is_none() && self.probe().is_some()
     }
 }
 
@@ -159,6 +159,10 @@ impl Drop for ProcessRuntime {
 impl RuntimeWalker for ProcessRuntime {
     fn build(&self) -> &Build {
         &self.loaded.file.build
+    }
+
+    fn probe(&self) -> Option<Probe> {
+        self.build().probe(self.loaded.bias)
     }
 
     fn answer(self: Arc<Self>, thread: Tid, questions: Vec<Question>) -> Option<Vec<Answer>> {
@@ -267,7 +271,8 @@ impl Holds {
         Some(())
     }
 
-    pub(super) fn runtime_of(
+    /// Without `may_search`, only as far as that is known already.
+    pub fn runtime_of(
         self: &Arc<Self>,
         space: &Arc<AddressSpace>,
         may_search: bool,

@@ -5,6 +5,7 @@
 
 mod attach;
 mod branches;
+mod census;
 mod companions;
 mod counters;
 mod describe;
@@ -36,6 +37,7 @@ use cgperf_kernel::{CpuList, Host, ThisKernel, Trials};
 use cgperf_proto::{Attach, Cost, FilterPlace, ImpliedField, SessionSpec};
 use cgperf_record::{Attr, BranchCounters, BranchFilter, Rate, SampleFields};
 
+pub use census::{CensusPlan, Pacing, takes_census};
 pub use counters::{Demand, PmuScheduler, PmuUser};
 pub use filter::check_recorded_fields;
 pub use memory::memory_events;
@@ -114,6 +116,8 @@ pub struct PlanContext<'a> {
     pub bpf_obstacle: Option<String>,
     /// Likewise for programs that copy stacks.
     pub capture_obstacle: Option<String>,
+    /// And for the one that takes a census.
+    pub census_obstacle: Option<String>,
     /// As [`Schema::interrupt_code`]. Only the modifier `I` needs it.
     pub interrupt_code: Arc<[Range<u64>]>,
 }
@@ -130,6 +134,7 @@ impl<'a> PlanContext<'a> {
             declared: false,
             bpf_obstacle: None,
             capture_obstacle: None,
+            census_obstacle: None,
             interrupt_code: Arc::default(),
         }
     }
@@ -199,6 +204,7 @@ pub struct Plan {
     pub cgroup: CgroupPath,
     pub attach: Attach,
     pub event_set: EventSet,
+    pub census: Option<CensusPlan>,
     pub schema: Schema,
     pub filter_in: FilterPlace,
     pub duration: Option<Duration>,
@@ -246,8 +252,14 @@ pub fn plan(spec: &SessionSpec, context: &PlanContext<'_>) -> Result<Plan, Error
     let mut planner = Planner { spec, context, schema, groups, implied, not_supported, notes };
 
     let filter = filter::parse(&spec.filter, "spec.filter")?;
-    planner.add_events()?;
-    let (attach, filter_in) = if planner.groups.iter().any(Group::is_spe) {
+    if planner.is_census() {
+        planner.add_wait_event()?;
+    } else {
+        planner.add_events()?;
+    }
+    let (attach, filter_in) = if planner.is_census() {
+        (Attach::Shared, FilterPlace::Unspecified)
+    } else if planner.groups.iter().any(Group::is_spe) {
         (Attach::Shared, planner.add_spe(filter.as_ref())?)
     } else {
         planner.add_samplers(filter.as_ref())?
@@ -255,7 +267,10 @@ pub fn plan(spec: &SessionSpec, context: &PlanContext<'_>) -> Result<Plan, Error
     if attach == Attach::Tasks && !spec.counting {
         planner.note_unread_exits();
     }
-    planner.note_isolated_cpus(&spared, attach);
+    if !planner.is_census() {
+        planner.note_isolated_cpus(&spared, attach);
+    }
+    let census = planner.add_census();
     let cost = planner.cost(attach)?;
     check_privileges(context.host)?;
 
@@ -267,6 +282,7 @@ pub fn plan(spec: &SessionSpec, context: &PlanContext<'_>) -> Result<Plan, Error
         event_set: EventSet { groups, ring_bytes: cost.ring_bytes as usize },
         duration: spec.duration_ns.map(Duration::from_nanos),
         attach,
+        census,
         schema,
         filter_in,
         implied,

@@ -8,7 +8,7 @@ use super::{Group, Member, Planner, Role};
 use crate::error::{Cause, Error};
 use cgperf_pipeline::OffCpuRole;
 
-pub(super) const OFF_CPU: &str = "off-cpu";
+pub(super) const OFF_CPU: &str = cgperf_profile::Event::OFF_CPU;
 pub(super) const SWITCHES: &str = "context-switches/name=off-cpu,period=1/";
 
 impl Member {
@@ -60,10 +60,6 @@ impl Planner<'_> {
             .events
             .iter_mut()
             .for_each(|event| (event.is_time, event.generic_name) = (true, String::new()));
-        self.note(
-            "A thread is timed from its first switch in the session, so one that slept throughout \
-             is missing.",
-        );
 
         if self.context.host.has_own_pid_namespace {
             // The tracepoint tells who was woken by the host's numbers.

@@ -96,6 +96,7 @@ pub fn requests(origin: &Origin<'_>, encode: Encoder) -> Vec<Vec<u8>> {
         .window
         .entries
         .iter()
+        .filter(|entry| !entry.task.is_idle())
         .for_each(|entry| by_task.entry(&entry.task).or_default().push(entry));
     let mut series = BTreeMap::<SeriesLabels, IndexMap<Stack, Counts>>::new();
     for (task, entries) in by_task {

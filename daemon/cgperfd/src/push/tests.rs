@@ -22,6 +22,7 @@ fn window(stacks: impl IntoIterator<Item = (u64, u64)>) -> Window {
         stack: Stack::placeholder(&format!("f{number}")),
         leaf: Default::default(),
         slot: None,
+        further_slots: 0,
         counts: Counts { samples, values: vec![time] },
     };
     Window {

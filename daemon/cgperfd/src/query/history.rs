@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use cgperf_history::{Answer, Column, Coverage, Disk, PlainDisk, Request, Sources, Span, Window};
-use cgperf_profile::{Key, Table};
+use cgperf_profile::{Key, Table, WaitKind};
 use cgperf_proto::{self as api, State};
 
 use super::symbols::PastSymbols;
@@ -15,7 +15,7 @@ use crate::auth::Caller;
 use crate::error::{Cause, Error};
 use crate::io_pool::{self, Resource};
 use crate::plan::TopDown;
-use crate::session::{RatioRules, Session, describe_starvation};
+use crate::session::{RatioRules, Session, describe_memory, describe_starvation};
 use crate::sinks::history::accounting_of;
 
 const MAX_GAPS: usize = 100;
@@ -95,7 +95,11 @@ impl<'a> HistoryReader<'a> {
     pub fn columns(&self) -> (Vec<Column>, bool) {
         let Some(session) = &self.session else {
             let stored = self.context.sessions.env.history.select(&self.name, Span::ALL);
-            return stored.latest_columns(&WatchedDisk(&self.context.turn)).unwrap_or_default();
+            let (columns, lacks_samples) =
+                stored.latest_columns(&WatchedDisk(&self.context.turn)).unwrap_or_default();
+            // A wait has its sample in the window where it begins.
+            let is_counting = lacks_samples && !columns.iter().any(|it| it.event.is_waiting());
+            return (columns, is_counting);
         };
         let columns = session.schema.columns().into_iter().zip(&session.schema.events);
         (
@@ -168,9 +172,25 @@ impl<'a> HistoryReader<'a> {
         Ok(answer)
     }
 
+    fn is_of_waits(&self) -> bool {
+        self.columns().0.first().is_some_and(|column| column.event.is_waiting())
+    }
+
+    /// `None` where there are no such waits, or they have been asked for.
+    fn without_idle(&self, request: &Request) -> Option<Request> {
+        let (key, selector) = (Key::WAIT_KIND, &request.selector);
+        let is_asked = request.query.shows_idle || selector.labels().any(|it| it == key.as_ref());
+        (!is_asked && self.is_of_waits()).then(|| Request {
+            selector: selector.clone().and_differs(key.as_ref(), WaitKind::Idle.name()),
+            ..request.clone()
+        })
+    }
+
     pub fn summarize(&self, request: &Request) -> Result<(Table, api::Session), Error> {
         let (sessions, symbols) = (self.context.sessions, PastSymbols::new(self.context));
-        let Answer { mut table, coverage, damage, .. } = self.read(request, &symbols)?;
+        let without_idle = self.without_idle(request);
+        let Answer { mut table, coverage, damage, .. } =
+            self.read(without_idle.as_ref().unwrap_or(request), &symbols)?;
         let (config, query) = (sessions.config(), &request.query);
         table.remarks.is_exact =
             self.session.as_ref().is_some_and(|it| it.schema.is_exact(query.has_code()));
@@ -225,6 +245,7 @@ impl<'a> HistoryReader<'a> {
             gaps: coverage.gaps.iter().rev().take(MAX_GAPS).rev().map(gap).collect(),
             notes: notes.into_iter().collect(),
             cpu: describe_starvation(&coverage.starvation),
+            memory: describe_memory(&coverage.starvation),
             ..session
         }
     }
@@ -245,8 +266,10 @@ impl<'a> HistoryReader<'a> {
          or `perfctl record -t`",
     ));
         }
+        let of_waits = self.is_of_waits().then_some([Key::FUNCTION, Key::WAIT_KIND]);
         let keys = of_counts
             .into_iter()
+            .chain(of_waits.into_iter().flatten())
             .chain(cgperf_history::KEYS)
             .map(|key| key.to_string())
             .chain(self.context.sessions.env.catalog.label_names());

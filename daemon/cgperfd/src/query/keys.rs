@@ -8,7 +8,7 @@ use cgperf_pipeline::flag_for;
 
 const MAX_KEYS: usize = 16;
 
-/// Reads what a client asked to group by. The first of `known` is the default, or for SPE the first two.
+/// Reads what a client asked to group by. The first of `known` is the default, or for SPE and waits the first two.
 pub fn parse_keys(typed: &[String], known: &[String]) -> Result<Vec<Key>, Error> {
     let refuse = |message: String| Cause::Invalid.at("by", message);
     let mut keys = Vec::new();
@@ -50,15 +50,16 @@ pub fn parse_keys(typed: &[String], known: &[String]) -> Result<Vec<Key>, Error>
         (Some(first), Some(second)) => {
             Err(refuse(format!("a {first} has no `{second}`; ask for the two apart")))
         }
-        _ if keys.is_empty() => Ok(known
-            .iter()
-            .take(if known.first().is_some_and(|key| key == Key::SPE_OPERATION.as_ref()) {
-                2
-            } else {
-                1
-            })
-            .map(Key::new)
-            .collect()),
+        _ if keys.is_empty() => {
+            let is_second =
+                |key: &String| [Key::SPE_EVENT, Key::WAIT_KIND].contains(&Key::new(key));
+            Ok(known
+                .iter()
+                .take(1)
+                .chain(known.get(1).filter(|key| is_second(key)))
+                .map(Key::new)
+                .collect())
+        }
         _ => Ok(keys),
     }
 }

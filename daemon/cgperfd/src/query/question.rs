@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use cgperf_history::{Request, SLOT, Span, Steps, UnixMs};
-use cgperf_profile::{Key, Query, SymbolsOnly, Table};
+use cgperf_profile::{Event, Key, Query, SymbolsOnly, Table};
 use cgperf_proto as api;
 use cgperf_record::{Pid, Tid};
 
@@ -21,6 +21,7 @@ pub struct Question {
     pub name: String,
     pub by: Vec<String>,
     pub callers: bool,
+    pub shows_idle: bool,
     pub symbols_only: SymbolsOnly,
     pub selection: Selection,
     pub span: Option<Span>,
@@ -33,7 +34,8 @@ pub struct Question {
 impl Question {
     /// `plain` has just the keys.
     fn query(&self, plain: Query) -> Query {
-        Query { callers: self.callers, symbols_only: self.symbols_only.clone(), ..plain }
+        let Self { callers, shows_idle, .. } = *self;
+        Query { callers, shows_idle, symbols_only: self.symbols_only.clone(), ..plain }
     }
 
     /// `plain` has just the keys and the range.
@@ -158,6 +160,7 @@ pub fn answer(
         name: request.name,
         by: request.by,
         callers: request.callers,
+        shows_idle: request.idle,
         symbols_only,
         selection,
         span,
@@ -181,10 +184,10 @@ pub fn answer(
         // A mistyped target must not look like an idle one.
         if table.rows.is_empty() {
             targets.check_exists(caller, &request.target)?;
-            if session.elapsed_ns > 0 {
+            if session.elapsed_ns > 0 && !table.events.iter().any(Event::is_waiting) {
                 session.notes.push(
-                    "It has no samples in that time. `perfctl record --preset off-cpu` shows what \
-                     a service waits for."
+                    "It has no samples in that time. `perfctl report waits:TARGET` and `perfctl \
+                     threads TARGET` show what a service waits for."
                         .into(),
                 );
             }

@@ -9,9 +9,10 @@ use cgperf_kernel::{CpuList, online_cpus};
 use cgperf_pipeline::{EventLayout, Sums};
 use cgperf_profile::{Counter, Counters};
 use cgperf_proto::{self as api, Attach, State};
+use indexmap::IndexSet;
 
 use crate::plan::Plan;
-use crate::source::{Attachment, Definition, Target, Totals};
+use crate::source::{Attachment, Census, Definition, Target, Totals};
 
 /// What a source takes from the host, however many sessions share it.
 #[derive(Clone, Copy, Debug, Default)]
@@ -61,6 +62,7 @@ pub struct Live {
     /// Of the openings before this one.
     earlier: Tally,
     earlier_time: Duration,
+    earlier_census_notes: Vec<String>,
     now: Tally,
     has_exact_loss: bool,
     close_calls: u64,
@@ -91,6 +93,7 @@ impl Live {
             opened: Instant::now(),
             earlier: zero.clone(),
             earlier_time: Duration::ZERO,
+            earlier_census_notes: Vec::new(),
             now: zero,
             has_exact_loss: false,
             close_calls: 0,
@@ -112,6 +115,7 @@ impl Live {
     /// Stops the session's own events. A last round must follow.
     pub fn stop_events(&mut self) {
         self.read_followers();
+        self.census().inspect(|census| census.stop());
         if let Some(attachment) =
             self.attachment.as_mut().filter(|_| self.plan.attach != Attach::Shared)
         {
@@ -120,7 +124,20 @@ impl Live {
         }
     }
 
+    fn census(&self) -> Option<&Census> {
+        self.attachment.as_ref()?.census.as_ref()
+    }
+
+    /// With `is_now`, only those that hold at present.
+    pub fn census_notes(&self, is_now: bool) -> Vec<String> {
+        let earlier = self.earlier_census_notes.iter().filter(|_| !is_now).cloned();
+        let notes: IndexSet<_> =
+            earlier.chain(self.census().into_iter().flat_map(|it| it.notes(is_now))).collect();
+        notes.into_iter().collect()
+    }
+
     pub fn detach(&mut self) {
+        self.earlier_census_notes = self.census_notes(false);
         self.earlier_time = self.elapsed();
         self.earlier = self.now.clone();
         self.attachment = None;
@@ -276,6 +293,7 @@ impl Live {
             );
         }
         notes.extend(self.eviction_note(false));
+        notes.extend(self.census_notes(false));
         accounting.not_counted.clear();
         accounting.not_supported.clear();
         let counted = self.counted(sums);

@@ -4,9 +4,11 @@
 //! [`Session`], which sends it commands and gets immutable snapshots back. Once it has ended, its last
 //! snapshot is all that is left.
 
+mod dump;
 mod environment;
 mod import;
 mod live;
+mod memory_use;
 mod ratios;
 mod snapshot;
 mod starvation;
@@ -26,9 +28,11 @@ use cgperf_proto::{self as api, State};
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, watch};
 
+pub use dump::dump_threads;
 pub use environment::Environment;
 pub use import::{Upload, import};
 pub use live::Footprint;
+pub use memory_use::describe_memory;
 pub use ratios::RatioRules;
 pub use snapshot::Snapshot;
 pub use starvation::describe_starvation;

@@ -8,7 +8,7 @@ use cgperf_profile::{Key, Labels, Query, Table};
 use cgperf_proto as api;
 use hashbrown::HashSet;
 
-use super::{RatioRules, describe_starvation};
+use super::{RatioRules, describe_memory, describe_starvation};
 use crate::config::Config;
 use crate::plan::TopDown;
 use crate::sinks::history::OpenWindow;
@@ -36,12 +36,8 @@ pub struct Snapshot {
 
 impl Snapshot {
     /// That of the cgroups which the query selects.
-    pub(super) fn starvation_for(
-        &self,
-        query: &Query,
-        all: &Starvations,
-    ) -> Option<api::Starvation> {
-        let Some(selects) = &query.selects else { return describe_starvation(all) };
+    pub(super) fn starvation_for(&self, query: &Query, all: &Starvations) -> Starvations {
+        let Some(selects) = &query.selects else { return all.clone() };
         // A process or a thread is held back where it ran.
         let ran = self.sums.query(&Query { keys: vec![Key::CGROUP], ..query.clone() }, None);
         let ran: HashSet<_> = ran.rows.iter().map(|row| row.cells[0].to_string()).collect();
@@ -49,7 +45,7 @@ impl Snapshot {
             let task: Labels = [(Key::CGROUP, cgroup.into())].into_iter().collect();
             ran.contains(cgroup) || selects(&task) == Some(true)
         };
-        describe_starvation(&all.narrowed(is_selected))
+        all.narrowed(is_selected)
     }
 
     /// Adds the ratios, and takes out the events that were never counted.
@@ -87,7 +83,8 @@ impl Snapshot {
         let mut since = will_merge.then(cgperf_profile::Snapshot::default);
         let mut table = self.sums.query(query, since.as_mut());
         self.finish_table(&mut table);
-        let cpu = self.starvation_for(query, &self.starvation);
-        (table, api::Session { cpu, ..self.status_for_table() })
+        let starvation = self.starvation_for(query, &self.starvation);
+        let (cpu, memory) = (describe_starvation(&starvation), describe_memory(&starvation));
+        (table, api::Session { cpu, memory, ..self.status_for_table() })
     }
 }

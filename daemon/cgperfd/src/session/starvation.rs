@@ -6,7 +6,7 @@
 use std::time::{Duration, Instant};
 
 use cgperf_history::{Pressure, Quota, Starvation, Starvations};
-use cgperf_kernel::cgroup::{CgroupPath, CpuPressure, Hierarchy, Throttling};
+use cgperf_kernel::cgroup::{self, CgroupPath, Hierarchy, Throttling};
 use cgperf_pipeline::gather::CgroupSelection;
 use cgperf_proto as api;
 use cgperf_record::CgroupId;
@@ -28,7 +28,7 @@ struct Totals {
     id: Option<CgroupId>,
     throttled: Duration,
     periods: u64,
-    pressure: Option<CpuPressure>,
+    pressure: Option<cgroup::Pressure>,
     has_quota: bool,
     /// Its descendants' throttling since then, and from before as far as its own did not match it.
     below: Duration,

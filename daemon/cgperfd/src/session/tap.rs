@@ -10,8 +10,8 @@ use cgperf_proto as api;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 
-use super::Session;
 use super::worker::Command;
+use super::{Session, describe_memory, describe_starvation};
 use crate::budget::Share;
 use crate::error::Error;
 
@@ -145,7 +145,9 @@ impl Session {
         within.elapsed_ns = within.elapsed_ns.saturating_sub(before.elapsed_ns);
         within.gaps.retain(|gap| !before.gaps.contains(gap));
         within.accounting.get_or_insert_default().subtract(&before.accounting.unwrap_or_default());
-        within.cpu = snapshot.starvation_for(&tap.query, &starvation);
+        let starvation = snapshot.starvation_for(&tap.query, &starvation);
+        (within.cpu, within.memory) =
+            (describe_starvation(&starvation), describe_memory(&starvation));
         Ok(Interval { table, within, so_far: snapshot.status })
     }
 }

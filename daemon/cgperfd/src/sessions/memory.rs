@@ -25,7 +25,7 @@ impl MemoryWatch {
         let mut watch = Self {
             env: env.clone(),
             program: env.budget.share(Use::Program, Priority::Declared),
-            at_start: procfs::own_resident_memory().map_or(0, |it| it.anonymous),
+            at_start: procfs::own_resident_memory().map_or(0, |it| it.anonymous as usize),
             least_unexplained: 0,
             turns: 0,
         };
@@ -36,9 +36,10 @@ impl MemoryWatch {
     /// Returns what no share explains.
     fn reconcile(&mut self) -> usize {
         let Some(resident) = procfs::own_resident_memory() else { return 0 };
-        self.program.set(resident.in_files + self.at_start);
+        self.program.set(resident.in_files as usize + self.at_start);
         let budget = &self.env.budget;
-        budget.reconcile(resident.in_files + resident.anonymous + budget.used(Use::Rings))
+        budget
+            .reconcile((resident.in_files + resident.anonymous) as usize + budget.used(Use::Rings))
     }
 
     pub fn turn(&mut self) {

@@ -40,6 +40,7 @@ pub struct Sessions {
     table: SessionTable,
     /// Also makes starts take turns, so that a name and the limits are checked once. No reader takes it.
     capture: Mutex<Capture>,
+    dumping: Mutex<()>,
     /// Sessions in the config that this host goes without, and why.
     forgone: Mutex<BTreeMap<String, String>>,
 }
@@ -49,6 +50,7 @@ impl Sessions {
         let bpf = Arc::<Bpf>::default();
         Arc::new(Self {
             capture: Mutex::new(Capture::new(&bpf, &env.catalog, &env.loader.holds, &env.budget)),
+            dumping: Mutex::default(),
             saved: SavedSessions::new(env.config().state_dir.join("sessions.json")),
             table: SessionTable::default(),
             forgone: Mutex::default(),

@@ -5,13 +5,14 @@ use std::time::Duration;
 
 use cgperf_kernel::Host;
 use cgperf_kernel::cgroup::Hierarchy;
+use cgperf_profile::{Event, Table};
 use cgperf_proto::{self as api, Attach, CallGraph, FilterPlace, SessionSpec};
 
 use super::{Sessions, admission, giving_way};
 use crate::auth::Caller;
 use crate::budget::Priority;
 use crate::error::{Cause, Error};
-use crate::plan::{self, Load, Plan, PlanContext, PmuUser};
+use crate::plan::{self, CensusPlan, Load, Plan, PlanContext, PmuUser};
 use crate::procfs;
 use crate::session::{self, Footprint, Restored, Session, Start, Upload, live_reader};
 use crate::sinks::stream::SampleStream;
@@ -93,6 +94,9 @@ impl Sessions {
             declared: definition.is_declared,
             bpf_obstacle: may_use_bpf.then(|| self.bpf.filters().err().cloned()).flatten(),
             capture_obstacle: may_capture.then(|| self.bpf.capture(host).err().cloned()).flatten(),
+            census_obstacle: (plan::takes_census(spec)
+                .then(|| self.bpf.census(host).err().cloned()))
+            .flatten(),
             ..PlanContext::new(host, &config.limits, definition.target.for_planning())
         };
         let mut plan = plan::plan(spec, &context)?;
@@ -209,6 +213,25 @@ impl Sessions {
         drop(capture);
         self.save();
         Ok(Started { session, stream, is_new: true })
+    }
+
+    /// `target` is a spec with nothing but a target and the options for names.
+    pub fn dump_threads(
+        &self,
+        caller: &Caller,
+        target: &SessionSpec,
+    ) -> Result<(Table, api::Session), Error> {
+        let spec = SessionSpec { events: vec![Event::WAIT.into()], ..target.clone() };
+        let definition = self.define(caller, &self.complete(caller, &spec)?)?;
+        let host = self.env.host.refreshed();
+        let mut plan = self.plan_on(&host, &definition)?;
+        plan.census = plan.census.map(|it| CensusPlan { pacing: None, is_dump: true, ..it });
+        // One at a time, since each can take as much memory as a session.
+        let _turn = self.dumping.lock();
+        admission::check_room_for_sums(&self.env.budget, Priority::Ordinary)?;
+        session::dump_threads(&self.env, &plan, |hooks| {
+            self.capture.lock().open(&host, &self.config().limits, &plan, &definition, hooks)
+        })
     }
 
     /// `is_abandoned` is asked now and then.

@@ -5,6 +5,7 @@ use std::sync::OnceLock;
 use cgperf_filter::{Filter, KernelLayout, Target};
 use cgperf_kernel::Host;
 use cgperf_kernel::bpf::ProgramKind;
+use cgperf_programs::census::CensusTypes;
 use cgperf_programs::{Capturer, Job, KernelTypes, Tallies, explain_failed_trial};
 use cgperf_record::Attr;
 
@@ -12,6 +13,7 @@ use cgperf_record::Attr;
 pub struct Bpf {
     filters: OnceLock<Result<KernelLayout, String>>,
     capture: OnceLock<Result<KernelTypes, String>>,
+    census: OnceLock<Result<CensusTypes, String>>,
 }
 
 fn read_btf() -> Result<Vec<u8>, String> {
@@ -46,7 +48,22 @@ fn probe_capture(host: &Host) -> Result<KernelTypes, String> {
     Capturer::probe(&read_btf()?, &host.architecture)
 }
 
+fn probe_census(host: &Host) -> Result<CensusTypes, String> {
+    if !host.kernel_is_at_least(5, 18) {
+        return Err("a BPF program can read another thread's stack only from Linux 5.18".into());
+    }
+    if host.has_own_pid_namespace {
+        return Err("the daemon has its own pid namespace".into());
+    }
+    CensusTypes::probe(&read_btf()?, &host.architecture)
+}
+
 impl Bpf {
+    /// The error says why a census must read /proc.
+    pub fn census(&self, host: &Host) -> Result<&CensusTypes, &String> {
+        self.census.get_or_init(|| probe_census(host)).as_ref()
+    }
+
     /// The error says why filters cannot run in the kernel.
     pub fn filters(&self) -> Result<&KernelLayout, &String> {
         self.filters.get_or_init(probe_filters).as_ref()

@@ -8,14 +8,16 @@ use cgperf_filter::Ancestor;
 use cgperf_kernel::cgroup::{CgroupPath, Hierarchy};
 use cgperf_kernel::{Host, Scope, cpu_incarnations};
 use cgperf_pipeline::gather::{
-    BoundFilter, Claim, InputOwner, SessionInput, TaskClaim, WindowGrid,
+    BoundFilter, Claim, InputOwner, Router, SessionInput, TaskClaim, WindowGrid,
 };
 use cgperf_programs::Capturer;
 use cgperf_proto::{Attach, FilterPlace};
 use cgperf_record::{CpuId, SampleFields};
+use cgperf_unwind::Architecture;
 use hashbrown::HashMap;
 use rustix::io::Errno;
 
+use super::census::{self, Census};
 use super::cgroups::CgroupCoverage;
 use super::follower::Follower;
 use super::programs::{Inputs, KernelFilter, Programs};
@@ -33,7 +35,7 @@ use crate::tracker::{DataLease, Interest, InterestLease, Tracker};
 /// The session's side of its input, which outlasts any one opening of its events.
 #[derive(Clone)]
 pub struct InputHooks {
-    pub owner: Arc<dyn InputOwner>,
+    pub owner: Option<Arc<dyn InputOwner>>,
     pub windows: Option<Arc<WindowGrid>>,
     pub wants_each_sample: bool,
     pub wants_credentials: bool,
@@ -45,6 +47,7 @@ pub struct Attachment {
     pub input: Arc<SessionInput>,
     /// Where the target can come to need more events.
     pub follower: Option<Follower>,
+    pub census: Option<Census>,
     /// A shared source, and the tracker, have counted for others before.
     pub baseline: Totals,
     pub sideband_lost_before: u64,
@@ -261,7 +264,7 @@ impl Capture {
         plan: &Plan,
         tracker: &Tracker,
     ) -> Result<Option<Arc<Capturer>>, Error> {
-        let is_needed = plan.schema.samplers().any(|layout| layout.has_companions);
+        let is_needed = plan.schema.kernel_layouts().any(|layout| layout.has_companions);
         let types = is_needed.then(|| self.bpf.capture(host).ok()).flatten();
         types
             .map(|&types| tracker.capturer(types, host))
@@ -306,6 +309,30 @@ impl Capture {
             None => target.cgroups().iter().for_each(|cgroup| tracker.expect(cgroup)),
         }
         Ok(lease)
+    }
+
+    fn start_census(
+        &self,
+        host: &Host,
+        plan: &Plan,
+        target: &Target,
+        Attachment { source, input, .. }: &Attachment,
+    ) -> Result<Option<Census>, Error> {
+        let Some(census) = plan.census else { return Ok(None) };
+        let paths = || target.cgroups().iter().map(|cgroup| cgroup.path.clone()).collect();
+        let setup = census::Setup {
+            plan: census,
+            types: census.uses_bpf.then(|| self.bpf.census(host).ok().copied()).flatten(),
+            architecture: Architecture::of(&host.architecture),
+            cpus: host.cpus.without(&host.isolated),
+            target: target.clone(),
+            tops: matches!(input.claim, Claim::All).then(paths),
+            input: input.clone(),
+            tracker: source.tracker.clone(),
+            holds: self.holds.clone(),
+        };
+        let router = Router::new(Arc::new(plan.schema.clone()), source.tracker.processes.clone());
+        Census::start(setup, router).map(Some).map_err(Error::out_of_resources)
     }
 
     pub fn open(
@@ -361,7 +388,7 @@ impl Capture {
             wants_each_sample: hooks.wants_each_sample.into(),
             wants_credentials: hooks.wants_credentials.into(),
             room: (limits.session_memory.0 as usize).clamp(1 << 20, 1 << 30),
-            owner: Some(hooks.owner),
+            owner: hooks.owner,
         });
         let source = self.source(
             host,
@@ -380,10 +407,12 @@ impl Capture {
             source,
             input,
             follower: None,
+            census: None,
             _data: data,
             _interest: interest,
         };
         attachment.follower = attach(&attachment.source, plan.attach, target, limits)?;
+        attachment.census = self.start_census(host, plan, target, &attachment)?;
         Ok(attachment)
     }
 }

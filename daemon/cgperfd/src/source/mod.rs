@@ -2,6 +2,7 @@
 
 mod bpf;
 mod capture;
+mod census;
 mod cgroups;
 mod definition;
 mod errors;
@@ -30,6 +31,7 @@ use crate::plan::{EventSet, Member, Role};
 use crate::tracker::Tracker;
 pub use bpf::Bpf;
 pub use capture::{Attachment, Capture, InputHooks};
+pub use census::{Census, Findings};
 use cgperf_pipeline::Schema;
 use cgperf_pipeline::gather::{Batch, SessionInput};
 pub use definition::{Definition, bind_filter};

@@ -14,7 +14,7 @@ use crate::segment::{Dictionary, StoredWindow};
 use crate::store::Tier;
 use crate::sums::{ColumnMap, Scale};
 use crate::tasks::{Task, owner_of};
-use crate::{Hasher, SLOT, Span, WINDOW};
+use crate::{Hasher, Span, WINDOW};
 
 /// One of a segment's tasks, as the rollup knows it.
 #[derive(Clone, Copy)]
@@ -30,7 +30,7 @@ struct KnownTask {
 struct RowPlace {
     owner: u32,
     task: TaskId,
-    event: u32,
+    event: u16,
     stack: StackId,
     window: u32,
     index: u32,
@@ -115,7 +115,7 @@ impl Summing<'_> {
             self.sums.lines.add(Row { offset: row.offset, source, ..leaf }, counts);
             let time = window.span.start.floor(self.writer.resolution);
             self.sums.timeline.add(Row { task: known.whole, time, ..key.with_only(mark) }, counts);
-            let span = if window.has_slots { Span::around(row.time, SLOT) } else { window.span };
+            let span = if window.has_slots { row.span() } else { window.span };
             active = Some(active.map_or(span, |known| known.hull(span)));
         }
         let series = self.writer.tasks.task(known.task).series;
@@ -126,7 +126,7 @@ impl Summing<'_> {
         self.measurer.add_totals(self.sums.code.code(), translated, sum);
     }
 
-    fn end_task(&mut self, task: TaskId, event: u32) {
+    fn end_task(&mut self, task: TaskId, event: u16) {
         self.measurer.drain(|measure, code: FrameId, counts| {
             self.sums.measures[measure as usize]
                 .add(Row { task, event, code, ..Row::default() }, counts);

@@ -62,6 +62,7 @@ impl Dictionary {
                 stack: stack.clone(),
                 leaf: Place { offset: row.offset, source: self.code.to_source(row.source) },
                 slot: has_slots.then_some(row.time),
+                further_slots: row.further_slots,
                 counts: Counts { samples: counts[0], values },
             });
         }

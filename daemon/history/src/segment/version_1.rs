@@ -153,7 +153,7 @@ impl Decoder {
             let event = record.events.get(index).filter(|&&it| it < record.columns.len() as u64)?;
             let row = Row {
                 task: self.task(*record.tasks.get(index)?)?,
-                event: *event as u32,
+                event: *event as u16,
                 code: Id::checked(stack, code.stacks())?,
                 ..Row::default()
             };

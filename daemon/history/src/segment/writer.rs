@@ -69,10 +69,11 @@ impl Writer {
             let stack = if has_stacks { stack } else { &stack[stack.len().saturating_sub(1)..] };
             let row = Row {
                 task,
-                event: entry.event as u32,
+                event: entry.event as u16,
                 code: self.stack(stack, &mut frames),
                 offset: entry.leaf.offset,
                 source: self.code.source_line(entry.leaf.source.as_ref()),
+                further_slots: entry.further_slots,
                 time: entry.slot.unwrap_or_default(),
             };
             counts.clear();

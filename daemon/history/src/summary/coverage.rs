@@ -91,6 +91,7 @@ impl Coverage {
         if taken < whole {
             narrowed = narrowed.split_off(taken / whole);
         }
+        narrowed.keep_readings_within(read);
         self.starvation.merge(&narrowed);
         self.heading.add_columns(&heading.columns)
     }

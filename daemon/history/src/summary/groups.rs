@@ -36,7 +36,7 @@ pub struct Group {
     pub cells: CellsId,
     /// Set where debug information may yet be needed.
     pub owner: OwnerId,
-    pub event: u32,
+    pub event: u16,
     pub time: UnixMs,
     pub stack: StackId,
     /// Where it has no stack.
@@ -66,6 +66,8 @@ pub struct Groups<'a> {
     pub(super) owners: IndexSet<Labels, Hasher>,
     /// The frames of all groups' stacks.
     pub(super) stack_frames: usize,
+    /// The rows that are being added have slots, so one that has several is spread evenly over them.
+    pub(super) has_slots: bool,
     is_by_event: bool,
     translation: Translation,
     of_leaves: Translation,
@@ -86,6 +88,7 @@ impl<'a> Groups<'a> {
             cells: IndexSet::from_iter([Labels::default()]),
             owners: IndexSet::from_iter([Labels::default()]),
             stack_frames: 0,
+            has_slots: false,
             is_by_event: request.has(&Key::EVENT),
             translation: Translation::new(request.shape()),
             of_leaves: Translation::new(request.shape_of_leaves()),
@@ -193,7 +196,8 @@ impl<'a> Groups<'a> {
             let (steps, span) = (self.request.steps, origin.span);
             let step = steps.around(span.start);
             let is_split = !span.is_within(step.overlap(self.request.span));
-            if steps.is_spread && is_split && span.length() / MAX_SPREAD < steps.length {
+            let lasts = self.has_slots && span.length() > crate::SLOT;
+            if (steps.is_spread || lasts) && is_split && span.length() / MAX_SPREAD < steps.length {
                 return self.spread(group, origin, effect, counts);
             }
             group.time = step.start;

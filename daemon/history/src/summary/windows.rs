@@ -14,7 +14,7 @@ use crate::segment::{Dictionary, Reader, StoredWindow, Writer};
 use crate::store::{RunFiles, RunId, Tier};
 use crate::sums::Scale;
 use crate::tasks::Task;
-use crate::{SLOT, Span, Window};
+use crate::{Span, Window};
 
 /// Some selected samples.
 struct Taken<'a> {
@@ -82,17 +82,15 @@ impl Summary<'_> {
         let columns = self.coverage.add_heading(heading, tasks, read, &mut self.chooser);
 
         let mut taken = Vec::new();
-        for (row, counts) in window.rows.iter() {
+        let cut = window.has_slots.then(|| window.rows.cut_to(read)).flatten();
+        for (row, counts) in cut.as_ref().unwrap_or(&window.rows).iter() {
             let verdict = self.chooser.task(tasks, row.task);
             if verdict == Verdict::Rejected || window.has_slots && !read.contains(row.time) {
                 continue;
             }
             let mark = code.mark(row.code).in_thread(&tasks.task(row.task).comm);
             if self.coverage.count(verdict, mark, &columns, counts) {
-                let span = match window.has_slots {
-                    true => Span { start: row.time, end: row.time.plus(SLOT) },
-                    false => window.span,
-                };
+                let span = if window.has_slots { row.span() } else { window.span };
                 taken.push(Taken { row, counts, span });
             }
         }
@@ -114,10 +112,12 @@ impl Summary<'_> {
         let held = code.bytes() + window.rows.bytes() + size_of_val(&taken[..]);
         let weights = self.weights_for_drawing(code, &taken);
         for some in taken.chunks(1 << 14) {
+            self.groups.has_slots = window.has_slots;
             match self.needs.depth {
                 Depth::Functions => self.add_by_function(origin, some, measurer),
                 _ => some.iter().for_each(|it| self.add_row(origin, it, weights.as_deref())),
             }
+            self.groups.has_slots = false;
             self.keep_to_budget(held);
         }
         if self.shows_throttling() {

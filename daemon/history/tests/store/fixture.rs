@@ -42,6 +42,7 @@ pub fn entry(cgroup: &str, stack: &[impl AsRef<str>], samples: u64, value: u64) 
         stack: Stack::new(&frames),
         leaf: Place::default(),
         slot: None,
+        further_slots: 0,
         counts: Counts { samples, values: vec![value] },
     }
 }

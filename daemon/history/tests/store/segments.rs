@@ -19,6 +19,7 @@ fn inlining_hints_and_quotas_are_stored() {
     let mut written = window(0);
     written.entries[0].stack = Stack::new(&[frame.into()]);
     written.starvation[0].1 = Starvation {
+        memory: Default::default(),
         quota: Quota::Limited {
             runtime: Duration::from_millis(10),
             period: Duration::from_millis(100),

@@ -46,6 +46,7 @@ fn sample(random: &mut Rng, start: UnixMs) -> Entry {
         .collect();
     let line = random.u32(1..4);
     Entry {
+        further_slots: 0,
         task: task.iter().cloned().chain([(Key::PID, Value::Number(pid))]).collect(),
         event: 0,
         stack: Stack::new(&frames),

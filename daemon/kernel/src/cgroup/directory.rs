@@ -42,9 +42,8 @@ impl Cgroup {
 
     /// Those of its descendants too.
     pub fn threads(&self) -> Vec<Tid> {
-        let file = if self.hierarchy.mount().is_v2() { "cgroup.threads" } else { "tasks" };
         let subtree = self.hierarchy.subtree(&self.path);
-        subtree.iter().flat_map(|path| self.hierarchy.members(path, file)).map(Tid).collect()
+        subtree.iter().flat_map(|path| self.hierarchy.threads_in(path)).collect()
     }
 }
 
@@ -69,6 +68,11 @@ impl Hierarchy {
 
     pub fn processes_in(&self, path: &CgroupPath) -> Vec<Pid> {
         self.members(path, "cgroup.procs").into_iter().map(Pid).collect()
+    }
+
+    pub fn threads_in(&self, path: &CgroupPath) -> Vec<Tid> {
+        let file = if self.mount().is_v2() { "cgroup.threads" } else { "tasks" };
+        self.members(path, file).into_iter().map(Tid).collect()
     }
 
     fn members(&self, path: &CgroupPath, file: &str) -> Vec<u32> {

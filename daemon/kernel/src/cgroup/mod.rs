@@ -9,7 +9,7 @@ mod watch;
 pub use directory::Cgroup;
 pub use hierarchy::{Hierarchy, Layout, Mount};
 pub use path::CgroupPath;
-pub use resources::{CpuPressure, CpuQuota, Throttling};
+pub use resources::{CpuQuota, Pressure, ResidentMemory, Throttling};
 pub use watch::MembershipWatch;
 
 #[derive(Debug, thiserror::Error)]

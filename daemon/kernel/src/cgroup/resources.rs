@@ -1,5 +1,6 @@
-//! What other controllers say of a cgroup's CPUs: which it may use, and how long it waited.
+//! What other controllers say of a cgroup: which CPUs it may use, how long it waited, and its memory.
 
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::Duration;
 
@@ -23,11 +24,18 @@ pub struct Throttling {
 
 /// Since the cgroup was made.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct CpuPressure {
-    /// Time in which some task waited for a CPU.
+pub struct Pressure {
+    /// Time in which some task waited for the resource.
     pub some: Duration,
-    /// Time in which every runnable task did.
+    /// Time in which every task that was not asleep did.
     pub full: Duration,
+}
+
+/// In bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct ResidentMemory {
+    pub anonymous: u64,
+    pub in_files: u64,
 }
 
 impl Cgroup {
@@ -95,12 +103,44 @@ impl super::Hierarchy {
         own.ancestry().filter_map(|path| read_value(mount.directory_of(&path).join(file))).min()
     }
 
-    pub fn cpu_pressure(&self, path: &CgroupPath) -> Option<CpuPressure> {
+    /// Whether a quota applies to the thread. That is assumed where its cgroup cannot be seen.
+    pub fn is_under_quota(&self, tid: cgperf_record::Tid) -> bool {
+        let Some(mount) = self.mount_for("cpu") else { return false };
+        let Ok(own) = mount.path_of(cgperf_record::Pid(tid.0)) else { return true };
+        !self.is_whole()
+            || own.ancestry().any(|path| read_quota(&mount.directory_of(&path)).is_some())
+    }
+
+    /// `None` unless the memory controller counts just what is in that cgroup itself.
+    pub fn memory_of(&self, path: &CgroupPath) -> Option<ResidentMemory> {
+        let mount = self.mount_for("memory").filter(|_| path.parent().is_some())?;
+        let directory = mount.directory_of(path);
+        // A directory has a link for each that is in it.
+        let has_children = std::fs::metadata(&directory).ok()?.nlink() > 2;
+        let (anonymous, in_files) = match mount.is_v2() {
+            true if has_children => return None,
+            true => ("anon ", "file "),
+            false => ("rss ", "cache "),
+        };
+        let stat = std::fs::read_to_string(directory.join("memory.stat")).ok()?;
+        let anonymous = field(&stat, anonymous, "").filter(|&bytes| bytes > 0)?;
+        Some(ResidentMemory { anonymous, in_files: field(&stat, in_files, "")? })
+    }
+
+    pub fn cpu_pressure(&self, path: &CgroupPath) -> Option<Pressure> {
+        self.pressure(path, "cpu.pressure")
+    }
+
+    pub fn memory_pressure(&self, path: &CgroupPath) -> Option<Pressure> {
+        self.pressure(path, "memory.pressure")
+    }
+
+    fn pressure(&self, path: &CgroupPath, file: &str) -> Option<Pressure> {
         // Pressure is no controller, so this finds the v2 mount.
-        let file = self.mount_for("pressure")?.directory_of(path).join("cpu.pressure");
+        let file = self.mount_for("pressure")?.directory_of(path).join(file);
         let text = std::fs::read_to_string(file).ok()?;
         let total = |line| field(&text, line, "total=").map(Duration::from_micros);
-        Some(CpuPressure { some: total("some ")?, full: total("full ").unwrap_or_default() })
+        Some(Pressure { some: total("some ")?, full: total("full ").unwrap_or_default() })
     }
 }
 

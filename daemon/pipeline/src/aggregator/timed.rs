@@ -138,7 +138,8 @@ impl<'a> Pass<'a> {
             own_chain = (self.sink.is_open() || layout.off_cpu.is_some()).then(|| chain.clone());
             let key = ChainKey { image, since: origin.task.span.from, leaf, chain };
             let name = |key: &ChainKey| self.resolver.stack(image, leaf, &key.chain, time);
-            own_stack = Some(self.stacks.entry(key).or_insert_with_key(name).clone());
+            let stack = self.stacks.entry(key).or_insert_with_key(name).clone();
+            own_stack = Some(Resolver::mark_if_scanned(stack, copied.companion.as_ref()));
         } else if layout.has_companions && self.sink.is_open() {
             // A recording takes all of an event's chains to be checked, or none.
             let chain = sample.call_chain.unwrap_or_default().0.as_bytes();
@@ -168,6 +169,7 @@ impl<'a> Pass<'a> {
             stack: own_stack.as_ref().or(held.stack(batch_row))?,
             counters: &self.counters,
             data,
+            holder: None,
         };
 
         // Finding a row is slow, so it is remembered where the batch's row and a few words decide it.
@@ -178,10 +180,13 @@ impl<'a> Pass<'a> {
         let words = is_told_by_words.then(|| (batch_row, words_of(&sample)));
         let plain = held.rows[batch_row as usize].filter(|_| is_plain);
         let known = plain.or_else(|| held.detailed_rows.get(&words?).copied());
-        let row = (has_copy || layout.is_summed_singly())
+        let is_summed_here = has_copy || layout.is_summed_singly();
+        let row = (is_summed_here && !layout.is_summed_by_analysis())
             .then(|| known.unwrap_or_else(|| find_row(&named, timed.layout, self.sums)));
         if let Some(row) = row {
             self.sums.totals.add(row, 1, named.values());
+        }
+        if is_summed_here {
             self.sums.remark(named.task, named.stack, 1);
         }
 

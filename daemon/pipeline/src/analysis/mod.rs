@@ -6,7 +6,7 @@
 mod branches;
 mod group_deltas;
 mod memory;
-mod off_cpu;
+mod waits;
 
 use std::sync::Arc;
 
@@ -34,7 +34,7 @@ pub fn for_schema(setup: &Setup<'_>) -> Vec<Box<dyn Analysis>> {
         group_deltas::GroupDeltas::new(setup).map(boxed),
         branches::Branches::new(setup).map(boxed),
         memory::Memory::new(setup).map(boxed),
-        off_cpu::OffCpu::new(setup).map(boxed),
+        waits::Waits::new(setup).map(boxed),
     ];
     all.into_iter().flatten().collect()
 }

@@ -75,6 +75,14 @@ pub enum SchedulerEvent {
     Preempted,
     Woken,
     Returned,
+    /// A census has found it in the same wait again, so it no longer stands for others.
+    Stayed,
+    /// Of no one thread: a census begins, and what it finds holds for at most so long.
+    Census {
+        holds_ms: u32,
+    },
+    /// Likewise: what earlier ones have found no longer holds.
+    CensusForgets,
 }
 
 /// One record that the worker must see by itself.
@@ -159,6 +167,11 @@ impl Batch {
     pub fn cgroups(&self) -> impl Iterator<Item = &CgroupPath> {
         let sampled = self.tasks.iter().filter_map(|task| task.cgroup.as_ref());
         sampled.chain(self.counts.values().map(|it| &it.path))
+    }
+
+    /// Whether it had no room for some of what the worker must see in order.
+    pub fn is_incomplete(&self) -> bool {
+        self.untimed > 0 || self.scheduler_events_dropped > 0
     }
 
     /// What it takes in memory, used or not.

@@ -24,6 +24,12 @@ pub struct Companions {
 }
 
 impl Companions {
+    pub fn of_one(layout: usize, bytes: Vec<u8>) -> Self {
+        let mut by_layout = vec![Latest::default(); layout];
+        by_layout.push(Latest { bytes, is_waiting: true });
+        Self { by_layout, position: 0 }
+    }
+
     pub fn add(&mut self, part: &Part<'_>) {
         if part.position != self.position.wrapping_add(part.bytes.len() as u64) {
             self.by_layout.clear();

@@ -62,7 +62,7 @@ pub trait InputOwner: Send + Sync {
 /// windows.
 pub struct WindowGrid {
     length_ns: u64,
-    slot_ns: u64,
+    pub(crate) slot_ns: u64,
     phase_ns: AtomicU64,
 }
 
@@ -123,6 +123,22 @@ impl SessionInput {
             wants_credentials: AtomicBool::new(false),
             room,
             owner: None,
+        }
+    }
+
+    /// `None` if that cannot be told yet.
+    pub fn wants_cgroup(&self, id: CgroupId, path: Option<&CgroupPath>) -> Option<bool> {
+        let is_inside = match (&self.claim, path) {
+            (Claim::All, _) => Some(true),
+            // Another cgroup may have taken the path of one that was removed.
+            (Claim::Share(top, top_id) | Claim::UnlessForeign(top, top_id), Some(path)) => {
+                Some(id == *top_id || top != path && top.contains(path))
+            }
+            (_, None) => None,
+        };
+        match (is_inside, &self.selection, path) {
+            (Some(true), Some(selection), Some(path)) => selection.includes(path),
+            _ => is_inside,
         }
     }
 

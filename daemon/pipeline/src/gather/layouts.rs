@@ -18,12 +18,12 @@ pub struct LayoutsById {
 impl LayoutsById {
     pub fn new(schema: &Schema) -> Self {
         let occurrences =
-            || (0..).zip(&schema.layouts).filter(|(_, it)| it.is_software_occurrence());
+            || (0..).zip(schema.kernel_layouts()).filter(|(_, it)| it.is_software_occurrence());
         let has_twin = |layout: &EventLayout| {
             occurrences().filter(|(_, it)| it.attr.config == layout.attr.config).count() > 1
         };
         Self {
-            by_id: (schema.layouts.len() > 1).then(HashMap::new),
+            by_id: (schema.kernel_layouts().count() > 1).then(HashMap::new),
             of_occurrences: occurrences()
                 .map(|(index, layout)| (index, has_twin(layout)))
                 .collect(),

@@ -272,7 +272,9 @@ impl Route {
         }
         let chain = arrival.sample.call_chain.unwrap_or_default();
         let has_user_stack = chain.0.get(chain.user_start()).is_some_and(|first| first != 0);
-        self.batch.counters.add(Counter::Uncopied, has_user_stack.into());
+        // A census's chain is marked as truncated.
+        let is_walked = has_user_stack && !arrival.layout.is_census();
+        self.batch.counters.add(Counter::Uncopied, is_walked.into());
         false
     }
 

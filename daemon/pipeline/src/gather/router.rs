@@ -22,7 +22,7 @@ use super::deltas::Deltas;
 use super::route::{Arrival, Route, chain_from_branches};
 use super::throttles::{Stop, Throttles};
 use super::{Claim, SessionInput};
-use crate::{OffCpuRole, Schema};
+use crate::{EventLayout, OffCpuRole, Schema};
 
 const MAX_CACHED_CGROUPS: usize = 4096;
 pub(super) const UNKNOWN_TASK: (Pid, Tid) = (Pid(u32::MAX), Tid::RELEASED);
@@ -173,7 +173,24 @@ impl Router {
         self.count(Counter::Lost, count);
     }
 
-    fn scheduler_event(&mut self, tid: Tid, scheduler_event: SchedulerEvent, time: Timestamp) {
+    /// For a record that a census has made.
+    pub fn census_sample(&mut self, record: &[u8], companion: Option<Vec<u8>>) {
+        let layout = self.schema.layouts.iter().position(EventLayout::is_census);
+        let mut ring = RingHistory::default();
+        if let (Some(layout), Some(companion)) = (layout, companion) {
+            ring.companions = Companions::of_one(layout, companion);
+        }
+        if let Ok((raw, _)) = RawRecord::split(record) {
+            self.record(raw, layout.map(|layout| layout as u32), &mut ring);
+        }
+    }
+
+    /// What the fullest batch holds.
+    pub fn largest_batch(&self) -> usize {
+        self.routes.iter().map(|route| route.batch.size()).max().unwrap_or(0)
+    }
+
+    pub fn scheduler_event(&mut self, tid: Tid, scheduler_event: SchedulerEvent, time: Timestamp) {
         self.routes
             .iter_mut()
             .for_each(|route| route.add_scheduler_event(tid, scheduler_event, time));
@@ -326,20 +343,9 @@ impl Router {
 
 impl Destination {
     fn of(id: CgroupId, path: Option<CgroupPath>, routes: &[Route]) -> Self {
-        let verdict = |SessionInput { claim, selection, filter, .. }: &SessionInput| {
-            let is_inside = match (claim, &path) {
-                (Claim::All, _) => Some(true),
-                // Another cgroup may have taken the path of one that was removed.
-                (Claim::Share(top, top_id) | Claim::UnlessForeign(top, top_id), Some(path)) => {
-                    Some(id == *top_id || top != path && top.contains(path))
-                }
-                (_, None) => None,
-            };
-            let is_wanted = match (is_inside, selection, &path) {
-                (Some(true), Some(selection), Some(path)) => selection.includes(path),
-                _ => is_inside,
-            };
-            match is_wanted {
+        let verdict = |input: &SessionInput| {
+            let SessionInput { claim, filter, .. } = input;
+            match input.wants_cgroup(id, path.as_ref()) {
                 Some(true) => {
                     Some(Verdict::Claimed(filter.as_ref().map_or(0, |it| it.within(path.as_ref()))))
                 }

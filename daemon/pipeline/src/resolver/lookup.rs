@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use cgperf_process::{AddressSpace, Region};
 use cgperf_record::{Address, BuildId, CodeAddress, Hint, Pid, Tid};
-use cgperf_runtimes::{Answer as WalkerAnswer, Build, Question, Runtime};
+use cgperf_runtimes::{Answer as WalkerAnswer, Build, Probe, Question, Runtime};
 use cgperf_symbols::{Answer, CodeName, FileKey, Step, Variable};
 
 /// No call waits for long. An answer that would have had to says so.
@@ -88,6 +88,9 @@ pub trait CodeLookup: Send + Sync {
 pub trait RuntimeWalker: Send + Sync {
     fn build(&self) -> &Build;
 
+    /// `None` for one that is walked from the stack alone.
+    fn probe(&self) -> Option<Probe>;
+
     /// One for each, or `None` if the process has stalled. `thread` is one of its threads.
     fn answer(self: Arc<Self>, thread: Tid, questions: Vec<Question>) -> Option<Vec<WalkerAnswer>>;
 }
@@ -101,7 +104,7 @@ pub enum RuntimeSupport {
 }
 
 impl RuntimeSupport {
-    pub(super) fn walker(&self) -> Option<&Arc<dyn RuntimeWalker>> {
+    pub fn walker(&self) -> Option<&Arc<dyn RuntimeWalker>> {
         if let Self::Known(walker) = self { Some(walker) } else { None }
     }
 

@@ -8,6 +8,7 @@ mod kernel;
 mod late;
 mod lookup;
 mod plumbing;
+mod scan;
 mod skid;
 mod stacks;
 mod tasks;
@@ -31,6 +32,7 @@ use data::KnownVariable;
 use jit::{ImageJit, UnnamedJit};
 use late::LateFiles;
 pub use lookup::{CodeLookup, JitNames, RuntimeSupport, RuntimeWalker};
+pub(crate) use plumbing::without_machinery;
 pub use stacks::{Copied, Unwound};
 pub use tasks::NamedTask;
 use tasks::{KnownTask, TaskKey};
@@ -136,9 +138,10 @@ impl Resolver {
             kernel_version: lookup.kernel_version(),
             lookup,
             reads_lines: !schema.symbols_only,
-            keeps_runtime_frames: schema.runtime_frames,
+            // The kind of a wait is told from those, and they are left out after that.
+            keeps_runtime_frames: schema.runtime_frames || schema.is_of_waits(),
             copies_stacks: schema.samplers().any(EventLayout::copies_stacks),
-            has_companions: schema.samplers().any(|layout| layout.has_companions),
+            has_companions: schema.has_companions(),
             keeps_samples: false,
             names_programs: false,
             architecture: Architecture::of(&schema.architecture),

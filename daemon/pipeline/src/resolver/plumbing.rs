@@ -3,24 +3,11 @@
 
 use std::sync::Arc;
 
-use cgperf_profile::Frame;
+use cgperf_profile::{Frame, Stack};
 use cgperf_record::Hint;
 use cgperf_runtimes::{Language, Runtime};
 
 use super::UNKNOWN;
-
-const SYSTEM_LIBRARIES: [&str; 10] = [
-    "libc.so",
-    "libc-",
-    "libm.so",
-    "libm-",
-    "libpthread",
-    "libstdc++",
-    "libgcc_s",
-    "ld-musl",
-    "ld-linux",
-    "[vdso]",
-];
 
 const JDK_LIBRARIES: [&str; 6] =
     ["libjava.so", "libjli.so", "libnio.so", "libnet.so", "libzip.so", "libjimage.so"];
@@ -39,7 +26,7 @@ fn part_of(frame: &Frame) -> Part {
     let is_standard = frame.dso.path.contains("/lib-dynload/") || JDK_LIBRARIES.contains(&name);
     if is_standard || Runtime::of_file(name).is_some() || name == Language::Stub.dso() {
         Part::Runtime
-    } else if name == UNKNOWN || SYSTEM_LIBRARIES.iter().any(|start| name.starts_with(start)) {
+    } else if name == UNKNOWN || frame.dso.is_system_library() {
         Part::System
     } else {
         Part::Other
@@ -83,4 +70,10 @@ pub fn tidy(frames: &mut Vec<Arc<Frame>>, keeps_runtime_frames: bool) {
     for frame in frames.iter_mut().filter(|frame| frame.hint == Some(Hint::PythonMap)) {
         *frame = Arc::new(Frame::clone(frame).with_hint(None));
     }
+}
+
+pub fn without_machinery(stack: &Stack) -> Stack {
+    let mut frames = stack.frames().to_vec();
+    tidy(&mut frames, false);
+    Stack::new(&frames)
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use cgperf_kernel::cgroup::CgroupPath;
 use cgperf_process::{SpaceId, Thread};
 use cgperf_profile::{Key, Labels, Text, Value};
-use cgperf_record::{Pid, Tid};
+use cgperf_record::{Pid, Tid, WaitKind};
 
 use super::{Resolver, UNKNOWN};
 use crate::gather::BatchTask;
@@ -31,6 +31,18 @@ impl NamedTask {
             cgroup.as_ref().map(|path| (Key::CGROUP, Value::Text(path.to_string().into()))),
         ];
         Self { pid, tid, comm, cgroup, labels: labels.into_iter().flatten().collect() }
+    }
+
+    pub(crate) fn waiting(&self, kind: WaitKind) -> Self {
+        let labels = self.labels.iter().cloned().chain([(Key::WAIT_KIND, kind.name().into())]);
+        let Self { pid, tid, comm, cgroup, .. } = self;
+        Self {
+            pid: *pid,
+            tid: *tid,
+            comm: comm.clone(),
+            cgroup: cgroup.clone(),
+            labels: labels.collect(),
+        }
     }
 
     /// For what belongs to no one thread.

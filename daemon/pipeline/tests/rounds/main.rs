@@ -55,7 +55,7 @@ fn a_window_has_each_samples_slot_or_else_none_and_always_its_sums() {
         pipeline.round();
         let mut found = Vec::new();
         pipeline.sums.visit_window(&opened, |_, slot, counts| {
-            found.push((slot.map(|it| it.0 / MS), counts[0], counts[1]))
+            found.push((slot.map(|it| it.first.0 / MS), counts[0], counts[1]))
         });
         found.sort();
         found

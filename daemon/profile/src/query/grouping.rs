@@ -144,7 +144,7 @@ impl<'a> Grouping<'a> {
     }
 
     fn add_along_stack(&mut self, stack: &Stack, samples: u64) {
-        let frames = stack.frames();
+        let frames = self.profile.ranked_frames(stack);
         let of_frames = || {
             self.origins.iter().enumerate().filter_map(|(place, origin)| match origin {
                 Origin::Frame(key) => Some((place, key)),

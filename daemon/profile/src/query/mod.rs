@@ -53,6 +53,8 @@ pub struct Query {
     pub callers: bool,
     pub selects: Option<TaskTest>,
     pub symbols_only: SymbolsOnly,
+    /// Waits of the kind `idle` are left out unless this says otherwise.
+    pub shows_idle: bool,
     pub proceeds: Option<Proceeds>,
 }
 
@@ -85,8 +87,11 @@ struct Shown {
 
 impl Shown {
     fn selects(&mut self, profile: &Profile, query: &Query, row: &StoredRow) -> Option<bool> {
-        let test = || {
-            query.selects.as_ref().map_or(Some(true), |it| it(&profile.labels[row.task as usize]))
+        let task = &profile.labels[row.task as usize];
+        let test = || match &query.selects {
+            _ if !query.shows_idle && task.is_idle() => Some(false),
+            Some(selects) => selects(task),
+            None => Some(true),
         };
         *self.tasks[row.task as usize].get_or_insert_with(test)
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use cgperf_record::companion::{CapturedFrame, stamp};
+use cgperf_record::companion::CapturedFrame;
 
 use super::{Layout, lines};
 use crate::cache::Positions;
@@ -49,14 +49,7 @@ impl Layout {
     fn verified(&self, frame: &CapturedFrame, reader: &Reader<'_>) -> Option<Bytes> {
         let probe = &self.probe;
         let code = reader.bytes(frame.function.0, usize::from(probe.code_lines) + 8)?;
-        let file = usize::from(probe.code_file);
-        let found = stamp([
-            code.u32(probe.code_first_line.into())?.into(),
-            code.word(file)?,
-            code.word(probe.code_lines.into())?,
-            reader.word(code.word(file + 8)?, probe.string_hash.into())?,
-        ]);
-        (found == frame.stamp && !self.is_freed(&code)?).then_some(code)
+        (probe.stamp_of(&code, reader)? == frame.stamp && !self.is_freed(&code)?).then_some(code)
     }
 
     /// `code_type` is the address of the type of code objects, once one has been seen.

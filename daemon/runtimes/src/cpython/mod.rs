@@ -4,6 +4,7 @@
 //! the thread's copy of the bytecode. Each call of the interpreter from C leaves a structure on the
 //! native stack. The outermost frame of that call has it as its `anchor`, and may have no function.
 
+mod blocked;
 mod code;
 mod layout;
 mod lines;

@@ -5,6 +5,7 @@
 //! the frame's compiled code resumes, and `extra` the interpreter's offset in the bytecode. One of
 //! those two is 0.
 
+mod blocked;
 mod code;
 mod functions;
 mod heap;

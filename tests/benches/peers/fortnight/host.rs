@@ -218,6 +218,7 @@ impl Host {
                 source: None,
             },
             slot: None,
+            further_slots: 0,
             counts: Counts { samples, values: vec![samples * PERIOD] },
         }
     }

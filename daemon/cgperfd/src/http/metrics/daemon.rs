@@ -51,7 +51,7 @@ impl Scrape {
             (procfs::own_resident_memory(), cgperf_kernel::heap_in_use())
             && u32::try_from(resident.anonymous).is_ok()
         {
-            let slack = (resident.anonymous + resident.in_files)
+            let slack = ((resident.anonymous + resident.in_files) as usize)
                 .saturating_sub(budget.used(Use::Program) + in_use as usize);
             self.single("heap_slack_bytes", "Memory in threads' stacks, and freed memory that shares its pages with what is in use.", slack as f64)?;
         }

@@ -20,6 +20,11 @@ impl Scrape {
             "Time in which a quota kept the service off a CPU.",
             &["session", "service_name"],
         )?;
+        let waits = self.seconds(
+            "service_wait",
+            "Time that the service's threads were off the CPU, summed over threads.",
+            &["session", "service_name", "wait_kind"],
+        )?;
         let functions = self.counter(
             "function_samples",
             "Samples in a function while it is among its service's top. The rest are in [other].",
@@ -34,6 +39,9 @@ impl Scrape {
                         true => cpu.with_label_values(&[session, name]).inc_by(sum as f64 / 1e9),
                         false => events.with_label_values(&[session, name, event]).inc_by(sum),
                     }
+                }
+                for (kind, &ns) in &service.waits_ns {
+                    waits.with_label_values(&[session, name, kind.name()]).inc_by(ns as f64 / 1e9);
                 }
                 if service.throttled_ns > 0 {
                     throttled

@@ -27,6 +27,7 @@ use round::{Freshness, Schedule};
 pub use start::{Restored, Start, sum_limits};
 
 use super::live::Live;
+use super::memory_use::MemoryMeter;
 use super::starvation::StarvationMeter;
 use super::{Environment, Progress, Published, Snapshot, Tap};
 use crate::config::Config;
@@ -89,6 +90,8 @@ pub struct Worker {
     windows: Option<Windows>,
     taps: Vec<Weak<Tap>>,
     meter: StarvationMeter,
+    /// For a session whose history keeps the memory of its cgroups.
+    memory_meter: Option<MemoryMeter>,
     starvation: Arc<Starvations>,
     memory: Memory,
     schedule: Schedule,
@@ -217,7 +220,7 @@ impl Worker {
 
     pub fn hooks(&self) -> InputHooks {
         InputHooks {
-            owner: self.memory.batch_owner(),
+            owner: Some(self.memory.batch_owner()),
             windows: self.windows.as_ref().map(|windows| windows.grid.clone()),
             wants_each_sample: self.sinks.is_open(),
             wants_credentials: self.sinks.needs_credentials(),

@@ -57,6 +57,7 @@ impl Worker {
             .into_iter()
             .chain(self.memory.shortage_note())
             .chain(self.live.eviction_note(true))
+            .chain(self.live.census_notes(true))
             .collect()
     }
 
@@ -129,6 +130,7 @@ impl Worker {
             passing_notes: [
                 self.hints(),
                 self.present_notes(),
+                self.live.census_notes(false),
                 self.live.eviction_note(false).into_iter().collect(),
             ]
             .concat(),

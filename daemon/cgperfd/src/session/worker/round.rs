@@ -14,7 +14,7 @@ use cgperf_record::Timestamp;
 use super::windows::Unstamped;
 use super::{Ending, Worker};
 use crate::plan::TURN_TIMER;
-use crate::session::describe_starvation;
+use crate::session::{describe_memory, describe_starvation};
 use crate::sinks::history::Now;
 
 /// A record is in its ring this long after it was stamped, unless its CPU was taken away.
@@ -145,8 +145,10 @@ impl Worker {
     }
 
     fn take_batches(&mut self) -> Vec<Batch> {
-        let Some(attachment) = &self.live.attachment else { return Vec::new() };
-        let batches = attachment.source.take(&attachment.input, || self.aggregator.spare_batch());
+        let Some(attachment) = &mut self.live.attachment else { return Vec::new() };
+        let mut spare = || self.aggregator.spare_batch();
+        let mut batches = attachment.source.take(&attachment.input, &mut spare);
+        batches.extend(attachment.census.as_mut().map(|census| census.take(spare())));
         self.memory.take_batches(&batches);
         batches
     }
@@ -184,12 +186,11 @@ impl Worker {
             Freshness::Routine => self.meter.read_limited(),
             Freshness::Now | Freshness::Final => self.meter.read_all(),
         }
-        let mut unstamped = Unstamped {
-            from: self.read_until,
-            until: began,
-            counts,
-            starvation: self.meter.take(),
-        };
+        let mut starvation = self.meter.take();
+        if let Some(meter) = self.memory_meter.as_mut().filter(|_| is_review) {
+            starvation.merge(&meter.read(ends_window));
+        }
+        let mut unstamped = Unstamped { from: self.read_until, until: began, counts, starvation };
         self.read_until = began;
 
         self.sampling(|worker| {
@@ -262,5 +263,6 @@ impl Worker {
             tap.add_starvation(rises);
         }
         self.status.cpu = describe_starvation(&self.starvation);
+        self.status.memory = describe_memory(&self.starvation);
     }
 }

@@ -25,6 +25,7 @@ use crate::error::Error;
 use crate::loader::{Lookup, RecordedFiles};
 use crate::plan::{Group, Plan};
 use crate::session::live::Live;
+use crate::session::memory_use::MemoryMeter;
 use crate::session::starvation::StarvationMeter;
 use crate::session::{Environment, Progress, Published, Session};
 use crate::sinks::Sinks;
@@ -159,6 +160,11 @@ impl Start {
         let mut resolver = Resolver::new(lookup, Processes::default(), &sums.schema);
         resolver.names_programs = self.spec.history;
         resolver.keeps_samples = self.spec.keep_samples;
+        // Of the shipped sessions, only one does.
+        let keeps_memory = self.spec.history
+            && !sums.schema.counting
+            && !sums.schema.is_census()
+            && self.definition.target.task().is_none();
         let mut worker = Worker {
             env: env.clone(),
             config: config.clone(),
@@ -168,6 +174,7 @@ impl Start {
             windows,
             taps: Vec::new(),
             meter: StarvationMeter::new(&self.definition.target),
+            memory_meter: keeps_memory.then(|| MemoryMeter::new(&self.definition.target)),
             starvation: Arc::default(),
             memory: Memory::new(&env.budget, priority, commands.clone()),
             schedule: Schedule::new(),

@@ -3,8 +3,8 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use cgperf_history::Window;
-use cgperf_profile::{Key, Text, Value};
+use cgperf_history::{Entry, Window};
+use cgperf_profile::{Event, Key, Text, Value, WaitKind};
 
 /// A service that has been idle for this many windows gives way to a new one.
 const IDLE_WINDOWS: u32 = 30;
@@ -26,6 +26,8 @@ struct Function {
 pub struct Service {
     pub events: BTreeMap<Text, u64>,
     pub throttled_ns: u64,
+    /// Of a census, which has no other series.
+    pub waits_ns: BTreeMap<WaitKind, u64>,
     functions: BTreeMap<Text, Function>,
     other_samples: u64,
     idle_windows: u32,
@@ -94,6 +96,22 @@ impl Services {
         self.by_name.entry(if is_admitted { name } else { Value::OTHER }.to_owned()).or_default()
     }
 
+    /// Services that only wait for work are the last to get series.
+    fn add_waits(&mut self, mut by_service: Vec<(&str, Vec<&Entry>)>) {
+        by_service.sort_by_key(|(_, entries)| entries.iter().all(|entry| entry.task.is_idle()));
+        for (name, entries) in by_service {
+            let service = self.admit(name);
+            service.idle_windows = 0;
+            for entry in entries {
+                let sum = service
+                    .waits_ns
+                    .entry(entry.task.wait_kind().unwrap_or(WaitKind::Other))
+                    .or_default();
+                *sum = sum.saturating_add(entry.counts.weight(Some(0)));
+            }
+        }
+    }
+
     pub fn add(&mut self, window: &Window) {
         self.cpu_clock = window
             .columns
@@ -111,6 +129,9 @@ impl Services {
                 entries.iter().map(|entry| u128::from(entry.counts.weight(Some(0)))).sum::<u128>(),
             )
         });
+        if window.columns.first().is_some_and(|column| *column.event.name == *Event::WAIT) {
+            return self.add_waits(busiest);
+        }
         let mut leaves = BTreeMap::<_, BTreeMap<_, _>>::new();
         for (name, entries) in busiest {
             let service = self.admit(name);

@@ -31,18 +31,24 @@ pub struct OpenWindow {
 struct FunctionStacks {
     frames: HashMap<*const Frame, Arc<Frame>>,
     /// Its keys keep those addresses from being reused.
-    stacks: HashMap<Stack, Stack>,
+    stacks: HashMap<Stack, (Stack, Place)>,
 }
 
 impl FunctionStacks {
-    fn of(&mut self, stack: &Stack) -> Stack {
+    /// With the place of its leaf. A wait's starts at its site, by which the history's sums then go.
+    fn of(&mut self, stack: &Stack, sums: &Sums) -> (Stack, Place) {
         let whole = |frame: &Arc<Frame>| {
             self.frames
                 .entry(Arc::as_ptr(frame))
                 .or_insert_with(|| frame.whole_function().into())
                 .clone()
         };
-        let make = || Stack::new(&stack.frames().iter().map(whole).collect::<Vec<_>>());
+        let make = || {
+            let frames = sums.ranked_frames(stack);
+            let leaf =
+                frames.first().map(|it| Place { offset: it.offset, source: it.source.clone() });
+            (Stack::new(&frames.iter().map(whole).collect::<Vec<_>>()), leaf.unwrap_or_default())
+        };
         self.stacks.entry(stack.clone()).or_insert_with(make).clone()
     }
 }
@@ -52,8 +58,9 @@ fn labels_of(task: &Labels, is_counting: bool, catalog: &Catalog) -> Labels {
         Some(Value::Text(path)) => catalog.labels_of(path),
         _ => Labels::default(),
     };
-    let keys =
-        [Key::EXE, Key::EXE_BUILD_ID, Key::COMM, Key::PID].into_iter().filter(|_| !is_counting);
+    let keys = [Key::EXE, Key::EXE_BUILD_ID, Key::COMM, Key::PID, Key::WAIT_KIND]
+        .into_iter()
+        .filter(|_| !is_counting);
     let of_thread = keys.filter_map(|key| Some((key.clone(), task.get(&key)?.clone())));
     of_cgroup.iter().cloned().chain(of_thread).collect()
 }
@@ -74,23 +81,24 @@ impl OpenWindow {
 
         let (mut tasks, mut stacks) = (HashMap::<Labels, Labels>::new(), FunctionStacks::default());
         let mut entries = Vec::new();
-        sums.visit_window(&self.since, |row, slot, counts| {
+        sums.visit_window(&self.since, |row, slots, counts| {
             if counted.is_empty() || counts.iter().all(|&count| count == 0) {
                 return;
             }
             let task = tasks.entry(row.task.clone());
-            let leaf = row.stack.frames().first();
+            let (stack, leaf) = stacks.of(&row.stack, sums);
+            let slots = slots.map(|it| [it.first, it.last].map(|start| self.slot_at(start)));
+            let further_slots =
+                slots.map_or(0, |[first, last]| last.since(first).as_millis() / SLOT.as_millis());
             entries.push(Entry {
                 task: task
                     .or_insert_with(|| labels_of(&row.task, schema.counting, catalog))
                     .clone(),
                 event: counted.iter().position(|&known| known == row.event).unwrap_or(0),
-                stack: stacks.of(&row.stack),
-                leaf: leaf.map_or_else(Place::default, |it| Place {
-                    offset: it.offset,
-                    source: it.source.clone(),
-                }),
-                slot: slot.map(|start| self.slot_at(start)),
+                stack,
+                leaf,
+                slot: slots.map(|[first, _]| first),
+                further_slots: further_slots.try_into().unwrap_or(u16::MAX),
                 counts: Counts {
                     samples: counts[0],
                     values: counted.iter().map(|&event| counts[1 + event]).collect(),

@@ -39,7 +39,9 @@ impl BatchEncoder {
             self.code.bytes +=
                 size_of::<api::Task>() + task.comm.len() + cgroup.as_ref().map_or(0, String::len);
             let (pid, tid) = (task.pid.map(|pid| pid.0), task.tid.map(|tid| tid.0));
-            self.batch.tasks.push(api::Task { pid, tid, comm: task.comm.to_string(), cgroup });
+            let (comm, wait_kind) = (task.comm.to_string(), task.labels.wait_kind());
+            let wait_kind = wait_kind.map(|kind| kind.name().to_owned());
+            self.batch.tasks.push(api::Task { pid, tid, comm, cgroup, wait_kind });
             (self.batch.tasks.len() as u32 - 1, task.clone())
         };
         self.tasks.entry(Arc::as_ptr(task).addr()).or_insert_with(add).0
@@ -48,7 +50,8 @@ impl BatchEncoder {
     pub fn add(&mut self, named: &NamedSample<'_>, schema: &Schema, resolver: &mut Resolver) {
         let (sample, layout) = (named.sample, named.layout);
         let has_detail = layout.has_detail()
-            || layout.kept_fields().intersects(F::BRANCH_STACK | F::STACK_USER | F::RAW | F::ID);
+            || sample.raw.is_some()
+            || layout.kept_fields().intersects(F::BRANCH_STACK | F::STACK_USER | F::ID);
         let count = |&cgperf_pipeline::Count { event, value }| api::Count {
             event: event as u32,
             value,
