@@ -20,6 +20,8 @@ presets:
     events: [off-cpu]
   waits:
     events: [wait]
+  growth:
+    events: [retained]
   memory:
     events: [memory-accesses]
     data: true

@@ -7,7 +7,9 @@ const AS_DISTRIBUTED: &str = "-O2 -fomit-frame-pointer";
 fn main() {
     println!("cargo::rerun-if-changed=workload");
     let directory = std::env::var("OUT_DIR").unwrap();
-    for (name, flags) in [("workload", PLAIN), ("stacks", AS_DISTRIBUTED)] {
+    let distributed =
+        ["stacks", "waiting", "keeping", "service"].map(|name| (name, AS_DISTRIBUTED));
+    for (name, flags) in distributed.into_iter().chain([("workload", PLAIN)]) {
         let mut compile = cc::Build::new().get_compiler().to_command();
         compile.args(flags.split(' ')).args([
             "-g",

@@ -47,6 +47,11 @@ pub fn repository() -> PathBuf {
     PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("..")
 }
 
+/// The shipped config, with its sessions on `cgroup` alone.
+pub fn shipped_config(cgroup: &Scratch) -> String {
+    include_str!("../../config/cgperfd.yaml").replace("cgroup: /\n", &format!("cgroup: {cgroup}\n"))
+}
+
 pub fn words(line: &str) -> Vec<String> {
     shlex::split(line).unwrap()
 }

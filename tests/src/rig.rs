@@ -6,6 +6,7 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use rustix::process::Signal;
+use rustix::thread::CapabilitySet;
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -33,6 +34,22 @@ impl Rig {
 
     pub fn with_config(yaml: &str) -> Option<Self> {
         has_root().then(|| Self::launch(Command::new(binary("cgperfd")), yaml))
+    }
+
+    /// A daemon that lacks these capabilities.
+    pub fn lacking(capabilities: CapabilitySet, yaml: &str) -> Option<Self> {
+        let launch = || {
+            for capability in capabilities.iter() {
+                rustix::thread::remove_capability_from_bounding_set(capability).unwrap();
+            }
+            Self::launch(Command::new(binary("cgperfd")), yaml)
+        };
+        // The set is that of the thread which starts it.
+        has_root().then(|| std::thread::scope(|scope| scope.spawn(launch).join().unwrap()))
+    }
+
+    pub fn without_bpf(yaml: &str) -> Option<Self> {
+        Self::lacking(CapabilitySet::BPF | CapabilitySet::SYS_ADMIN, yaml)
     }
 
     /// `daemon` may wrap the real one, to take privileges from it.

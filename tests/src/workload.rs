@@ -59,6 +59,16 @@ impl Workload {
         self
     }
 
+    pub fn tell(&self, line: &str) {
+        writeln!(self.process.0.stdin.as_ref().unwrap(), "{line}").unwrap();
+    }
+
+    /// One of the other programs in `workload`. Returns at its first pause.
+    pub fn named(cgroup: &Scratch, name: &str, arguments: &str) -> Self {
+        Self::spawn(&mut cgroup.shell(&format!("exec {} {arguments}", binary(name).display())))
+            .paused()
+    }
+
     pub fn finish(mut self) -> String {
         let text = std::io::read_to_string(self.output).unwrap();
         assert!(self.process.0.wait().unwrap().success(), "the workload failed");

@@ -11,6 +11,7 @@ use cgperf_record::{Tid, Timestamp};
 
 use timed::Pass;
 
+use crate::analysis::growth::Inspection;
 use crate::analysis::{Context, Event};
 use crate::gather::{Batch, Tick};
 use crate::held::Held;
@@ -261,6 +262,11 @@ impl Aggregator {
         }
         let members = members.map(hashbrown::HashSet::from_iter);
         self.tell(&Event::Checkpoint { time, members: members.as_ref() }, sums, sink);
+    }
+
+    /// For a session that follows growth.
+    pub fn inspect(&mut self, inspection: Inspection<'_>, sums: &mut Sums, sink: &mut dyn Sink) {
+        self.tell(&Event::Inspection(inspection), sums, sink);
     }
 
     pub fn end_round(&mut self, sums: &mut Sums, sink: &mut dyn Sink) {

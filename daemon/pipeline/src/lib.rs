@@ -22,13 +22,14 @@ mod totals;
 mod unwinding;
 
 pub use aggregator::Aggregator;
+pub use analysis::growth::{AnonymousPage, Inspection, Inspector, MAX_HITS};
 pub use detail::{Exposure, field_value, flag_for};
 pub use resolver::{
     CodeLookup, DataPlace, Image, ImageId, JitNames, NamedTask, Resolver, RuntimeSupport,
     RuntimeWalker, frames_of,
 };
 pub use sample::{Count, NamedSample, Sink};
-pub use schema::{EventLayout, NamedEvent, OffCpuRole, Schema};
+pub use schema::{EventLayout, GrowthRole, NamedEvent, OffCpuRole, Schema};
 pub use slots::Slots;
 pub use sums::{SumLimits, Sums};
 pub use totals::{CgroupSums, CgroupTotals, LATENCY_BUCKETS};

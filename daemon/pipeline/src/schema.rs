@@ -67,6 +67,7 @@ pub struct EventLayout {
     /// Its chains are the kernel's walk along frame pointers, which stops after this many frames.
     pub frame_pointer_limit: Option<u16>,
     pub off_cpu: Option<OffCpuRole>,
+    pub growth: Option<GrowthRole>,
     /// Samples of the idle task are kept only if they are in [`Schema::interrupt_code`].
     pub drops_idle_loop: bool,
     /// The events that stop when the kernel says that it has throttled this one.
@@ -82,6 +83,15 @@ pub enum OffCpuRole {
     Leaves,
     /// This field of its payload is the thread that was woken.
     Wakes(cgperf_record::tracepoint::Field),
+}
+
+/// An event's part in finding who keeps memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum GrowthRole {
+    /// It samples page faults.
+    Touches,
+    /// It is a watchpoint, which is opened when an analysis asks for one.
+    Writes,
 }
 
 impl EventLayout {
@@ -100,7 +110,7 @@ impl EventLayout {
     }
 
     pub fn has_detail(&self) -> bool {
-        self.kept_fields().intersects(DETAIL_FIELDS) || self.is_tracepoint
+        self.kept_fields().intersects(DETAIL_FIELDS) && self.growth.is_none() || self.is_tracepoint
     }
 
     pub fn kept_fields(&self) -> F {
@@ -127,7 +137,7 @@ impl EventLayout {
 
     /// An analysis chooses the rows of its samples.
     pub fn is_summed_by_analysis(&self) -> bool {
-        self.off_cpu.is_some()
+        self.off_cpu.is_some() || self.growth.is_some()
     }
 
     pub fn is_spe(&self) -> bool {
@@ -139,7 +149,8 @@ impl EventLayout {
     }
 
     pub fn has_accesses(&self) -> bool {
-        self.has_weights() || self.attr.fields.intersects(F::ADDR | F::PHYS_ADDR)
+        let has_addresses = self.attr.fields.intersects(F::ADDR | F::PHYS_ADDR);
+        self.has_weights() || has_addresses && self.growth.is_none()
     }
 
     pub fn copies_stacks(&self) -> bool {
@@ -267,6 +278,11 @@ impl Schema {
     /// It sums the time of threads that are off the CPU, in either way.
     pub fn is_of_waits(&self) -> bool {
         self.samplers().any(|layout| layout.off_cpu.is_some())
+    }
+
+    /// Its reports are of the memory that has been kept, and not of its events.
+    pub fn is_of_growth(&self) -> bool {
+        self.samplers().any(|layout| layout.growth.is_some())
     }
 
     /// It times each switch.

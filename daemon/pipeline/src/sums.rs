@@ -187,6 +187,10 @@ impl Sums {
         self.remarks.add(&row, std::iter::empty(), true);
     }
 
+    pub fn notes(&self) -> impl Iterator<Item = String> {
+        self.analyses.iter().flat_map(|analysis| analysis.notes()).cloned()
+    }
+
     pub fn samples(&self) -> u64 {
         self.totals.all.samples
     }
@@ -243,7 +247,9 @@ impl Sums {
         keys.extend(COMMON_KEYS);
         keys.extend([Key::EXE, Key::EXE_BUILD_ID].into_iter().filter(|_| self.has_history));
         keys.extend(self.analyses.iter().flat_map(|analysis| analysis.keys()));
-        keys.extend(self.details.iter().flat_map(DetailKeys::all));
+        if !self.schema.is_of_growth() {
+            keys.extend(self.details.iter().flat_map(DetailKeys::all));
+        }
         keys.into_iter().collect()
     }
 

@@ -21,7 +21,7 @@ pub struct RowKey {
     pub detail: Labels,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct RowId {
     index: usize,
     folded: bool,

@@ -16,6 +16,7 @@ mod filters;
 mod fleet;
 mod grafana;
 mod groups;
+mod growth;
 mod hardware;
 mod history;
 mod imports;
@@ -45,8 +46,10 @@ mod symbols;
 mod targets;
 mod test_pmu;
 mod test_spe;
+mod threads;
 mod throttling;
 mod untrusted;
+mod waits;
 
 use serde_json::Value;
 
@@ -130,6 +133,23 @@ fn touches(rig: &cgperf_tests::Rig, subject: &str) -> u64 {
         "touch",
         "/samples",
     )
+}
+
+/// One daemon that may use BPF, and then one that may not.
+fn with_and_without_bpf() -> impl Iterator<Item = cgperf_tests::Rig> {
+    use cgperf_tests::Rig;
+    [Rig::with_config, Rig::without_bpf].into_iter().filter_map(|start| start(""))
+}
+
+/// Returns once all threads of a cgroup are asleep.
+fn await_sleep(cgroup: &cgperf_tests::Scratch) {
+    cgperf_tests::eventually("all threads to sleep", || {
+        let read = |path| std::fs::read_to_string(path).unwrap_or_default();
+        let pids = read(cgroup.processes());
+        let threads = pids.lines().flat_map(|pid| std::fs::read_dir(format!("/proc/{pid}/task")));
+        let mut threads = threads.flatten().flatten();
+        threads.all(|it| read(it.path().join("stat")).contains(") S ")).then_some(())
+    });
 }
 
 fn unix_ms() -> u64 {

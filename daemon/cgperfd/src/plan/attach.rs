@@ -37,7 +37,9 @@ impl Planner<'_> {
                     None => Attach::Tasks,
                 }
             }
-            Attach::Unspecified if is_task && self.is_off_cpu() => Attach::Cgroup,
+            Attach::Unspecified if is_task && self.is_off_cpu() || self.is_growth() => {
+                Attach::Cgroup
+            }
             Attach::Unspecified if is_task => match self.tasks_obstacle(reads) {
                 Some(why) => {
                     self.note(format!(

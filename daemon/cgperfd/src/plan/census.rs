@@ -7,6 +7,7 @@ use cgperf_pipeline::EventLayout;
 use cgperf_profile::Event;
 use cgperf_proto::SessionSpec;
 
+use super::spec::{names_event, target_and_stacks};
 use super::{Member, Planner};
 use crate::error::{Cause, Error};
 
@@ -42,41 +43,21 @@ pub struct CensusPlan {
     pub is_dump: bool,
 }
 
-fn names(spec: &SessionSpec, event: &str) -> bool {
-    spec.events
-        .iter()
-        .flat_map(|list| list.split(','))
-        .any(|it| it.trim().eq_ignore_ascii_case(event))
-}
-
 pub fn takes_census(spec: &SessionSpec) -> bool {
-    names(spec, Event::WAIT) || names(spec, Event::OFF_CPU)
+    names_event(spec, Event::WAIT) || names_event(spec, Event::OFF_CPU)
 }
 
 impl Planner<'_> {
     pub(super) fn is_census(&self) -> bool {
-        names(self.spec, Event::WAIT)
+        names_event(self.spec, Event::WAIT)
     }
 
     pub(super) fn add_wait_event(&mut self) -> Result<(), Error> {
         let spec = self.spec;
         let suitable = SessionSpec {
-            cgroup: spec.cgroup.clone(),
-            preset: spec.preset.clone(),
-            events: spec.events.clone(),
-            pid: spec.pid,
-            process: spec.process,
-            thread: spec.thread,
             frequency: spec.frequency,
-            attach: spec.attach,
-            call_graph: spec.call_graph,
-            duration_ns: spec.duration_ns,
-            symbols_only: spec.symbols_only,
-            runtime_frames: spec.runtime_frames,
             history: spec.history,
-            optional: spec.optional,
-            include_isolated: spec.include_isolated,
-            ..SessionSpec::default()
+            ..target_and_stacks(spec)
         };
         let mistakes = [
             (

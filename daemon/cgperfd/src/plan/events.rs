@@ -24,6 +24,7 @@ impl Planner<'_> {
                 super::memory::MEMORY_ACCESSES => self.memory_accesses()?.into(),
                 super::topdown::TOP_DOWN => self.top_down_events()?,
                 super::off_cpu::OFF_CPU => super::off_cpu::SWITCHES.into(),
+                _ if self.is_growth() => self.growth_faults()?,
                 _ => list.clone(),
             };
             groups.extend(event::resolve(&list, self.context.host)?);

@@ -12,6 +12,7 @@ mod describe;
 mod events;
 mod fields;
 mod filter;
+mod growth;
 mod ibs;
 mod idle;
 mod leaders;
@@ -50,7 +51,7 @@ pub use topdown::TopDown;
 
 use crate::config::Limits;
 use crate::error::{Cause, Error};
-use cgperf_pipeline::{EventLayout, Schema};
+use cgperf_pipeline::{EventLayout, GrowthRole, Schema};
 
 /// What is to be profiled, as it was when the plan was asked for.
 #[derive(Clone, Debug)]
@@ -350,6 +351,7 @@ impl Group {
                 has_companions: member.companion.is_some(),
                 frame_pointer_limit: None,
                 off_cpu: None,
+                growth: None,
                 drops_idle_loop: member.drops_idle_loop,
                 stops_with: self.stops_with(member, host),
                 attr,
@@ -389,15 +391,16 @@ impl Plan {
     }
 
     pub fn slow_down(&mut self, factor: u64) {
-        let members = self.event_set.groups.iter_mut().flat_map(|group| &mut group.members);
-        let planned = members
+        let groups = self.event_set.groups.iter_mut().filter(|group| !group.is_watchpoint());
+        let planned = groups
+            .flat_map(|group| &mut group.members)
             .filter(|member| matches!(member.role, Role::Samples(_)))
             .map(|member| &mut member.attr);
         let decoded = self
             .schema
             .layouts
             .iter_mut()
-            .filter(|layout| layout.event.is_some())
+            .filter(|layout| layout.event.is_some() && layout.growth != Some(GrowthRole::Writes))
             .map(|layout| &mut layout.attr);
         for attr in planned.chain(decoded).filter(|_| factor > 1) {
             match &mut attr.rate {
@@ -440,6 +443,9 @@ impl Planner<'_> {
         filter: Option<&cgperf_filter::Filter>,
     ) -> Result<(Attach, FilterPlace), Error> {
         self.add_fields(filter)?;
+        if self.is_growth() {
+            self.add_growth_events();
+        }
         self.check_ibs_fields()?;
         self.add_leaders()?;
         self.leave_out_idle_loop();
@@ -460,6 +466,10 @@ impl Planner<'_> {
             .iter_mut()
             .zip(off_cpu)
             .for_each(|(layout, role)| layout.off_cpu = Some(role));
+        if self.is_growth() {
+            let roles: Vec<_> = self.members().map(Member::growth_role).collect();
+            self.schema.layouts.iter_mut().zip(roles).for_each(|(it, role)| it.growth = Some(role));
+        }
         Ok((attach, filter_in))
     }
 

@@ -148,3 +148,28 @@ pub(super) fn check(spec: &SessionSpec) -> Result<(), Error> {
     }
     Ok(())
 }
+
+pub(super) fn names_event(spec: &SessionSpec, event: &str) -> bool {
+    let mut names = spec.events.iter().flat_map(|list| list.split(','));
+    names.any(|it| it.trim().eq_ignore_ascii_case(event))
+}
+
+/// The part of a spec that has a meaning for any event, those that the daemon makes up too.
+pub(super) fn target_and_stacks(spec: &SessionSpec) -> SessionSpec {
+    SessionSpec {
+        cgroup: spec.cgroup.clone(),
+        preset: spec.preset.clone(),
+        events: spec.events.clone(),
+        pid: spec.pid,
+        process: spec.process,
+        thread: spec.thread,
+        attach: spec.attach,
+        call_graph: spec.call_graph,
+        duration_ns: spec.duration_ns,
+        symbols_only: spec.symbols_only,
+        runtime_frames: spec.runtime_frames,
+        optional: spec.optional,
+        include_isolated: spec.include_isolated,
+        ..SessionSpec::default()
+    }
+}

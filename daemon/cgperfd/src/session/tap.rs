@@ -13,7 +13,7 @@ use tokio::runtime::Handle;
 use super::worker::Command;
 use super::{Session, describe_memory, describe_starvation};
 use crate::budget::Share;
-use crate::error::Error;
+use crate::error::{Cause, Error};
 
 /// What is held for a reader that has stalled, before it folds into `[other]`.
 const MAX_PENDING_ROWS: usize = 100_000;
@@ -102,6 +102,10 @@ impl Tap {
 impl Session {
     /// Unless `from_now`, the first interval begins at the session's own start if it can.
     pub fn tap(&self, query: Query, from_now: bool, memory: Share) -> Result<Arc<Tap>, Error> {
+        if self.schema.is_of_growth() {
+            let message = "`retained` is a level, which has no intervals; use `perfctl report` or `perfctl record`";
+            return Err(Cause::Invalid.at("", message));
+        }
         let position = Position {
             since: Default::default(),
             before: Default::default(),

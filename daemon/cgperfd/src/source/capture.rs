@@ -22,7 +22,7 @@ use super::cgroups::CgroupCoverage;
 use super::follower::Follower;
 use super::programs::{Inputs, KernelFilter, Programs};
 use super::threads::ThreadCoverage;
-use super::{Bpf, Definition, Part, Source, Target, Totals, bind_filter, errors};
+use super::{Bpf, Definition, PageInspector, Part, Source, Target, Totals, bind_filter, errors};
 use crate::budget::{Budget, Use};
 use crate::collect::Collectors;
 use crate::config::Limits;
@@ -48,6 +48,8 @@ pub struct Attachment {
     /// Where the target can come to need more events.
     pub follower: Option<Follower>,
     pub census: Option<Census>,
+    /// For a session that follows growth.
+    pub inspector: Option<PageInspector>,
     /// A shared source, and the tracker, have counted for others before.
     pub baseline: Totals,
     pub sideband_lost_before: u64,
@@ -361,8 +363,10 @@ impl Capture {
         let tracker = self.tracker(host, &reach.hierarchy)?;
         // Before the target's processes are read, so that their first samples have their frames.
         let capturer = self.capturer(host, plan, &tracker)?;
-        let has_addresses =
-            plan.schema.samplers().any(|layout| layout.attr.fields.contains(SampleFields::ADDR));
+        let has_addresses = plan
+            .schema
+            .samplers()
+            .any(|it| it.attr.fields.contains(SampleFields::ADDR) && it.has_accesses());
         let data = has_addresses
             .then(|| tracker.follow_data())
             .transpose()
@@ -404,6 +408,7 @@ impl Capture {
             sideband_lost_before: tracker.lost(),
             // Reading an inherited group gives a living clone's count of losses, which is always 0.
             has_exact_loss: host.features.exact_loss && plan.attach != Attach::Tasks,
+            inspector: plan.schema.is_of_growth().then(|| PageInspector::new(&source, target)),
             source,
             input,
             follower: None,

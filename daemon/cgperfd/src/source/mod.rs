@@ -7,6 +7,7 @@ mod cgroups;
 mod definition;
 mod errors;
 mod follower;
+mod inspector;
 mod owner;
 mod programs;
 pub mod recorded;
@@ -20,14 +21,14 @@ use std::sync::Arc;
 use cgperf_kernel::cgroup::{Cgroup, CgroupPath};
 use cgperf_kernel::event::Software;
 use cgperf_kernel::{AuxRing, CLOCK, PerfEvent, Refused, Ring, Scope, ThisKernel, open_group};
-use cgperf_record::{Attr, AttrFlags, CpuId, Rate, Tid};
+use cgperf_record::{Address, Attr, AttrFlags, CpuId, Rate, Tid};
 use hashbrown::HashMap;
 use parking_lot::Mutex;
 
 use crate::budget::Share;
 use crate::collect::{Collectors, CpuRing, RingReader, TracedCpu};
 use crate::error::{Cause, Error};
-use crate::plan::{EventSet, Member, Role};
+use crate::plan::{EventSet, Group, Member, Role};
 use crate::tracker::Tracker;
 pub use bpf::Bpf;
 pub use capture::{Attachment, Capture, InputHooks};
@@ -36,6 +37,7 @@ use cgperf_pipeline::Schema;
 use cgperf_pipeline::gather::{Batch, SessionInput};
 pub use definition::{Definition, bind_filter};
 use errors::OpenError;
+pub use inspector::PageInspector;
 pub use owner::{EventTotal, Totals};
 use owner::{OpenGroup, Owner};
 use programs::Programs;
@@ -196,8 +198,34 @@ impl Source {
         )
     }
 
-    fn attach_owner(&self, scope: Scope<'_>, mut owner: Owner) -> Result<OwnerId, OpenError> {
-        if let Err(error) = self.open_groups(scope, &mut owner) {
+    fn attach_owner(&self, scope: Scope<'_>, owner: Owner) -> Result<OwnerId, OpenError> {
+        self.add_owner(owner, |owner| {
+            let groups = self.event_set.groups.iter().enumerate();
+            for (index, group) in groups.filter(|(_, it)| !it.is_spe() && !it.is_watchpoint()) {
+                self.open_on_each_cpu(index, group, scope, owner)?;
+            }
+            self.start(owner, PerfEvent::enable)
+        })
+    }
+
+    /// Opens the plan's watchpoint, for so many hits on each CPU.
+    pub fn watch(&self, address: Address, cgroup: &Cgroup, hits: u16) -> Option<OwnerId> {
+        let index = self.event_set.groups.iter().position(Group::is_watchpoint)?;
+        let mut group = self.event_set.groups[index].clone();
+        group.members.first_mut()?.attr.config[1] = address.0;
+        let open = |owner: &mut Owner| {
+            self.open_on_each_cpu(index, &group, Scope::Cgroup(cgroup.as_fd()), owner)?;
+            self.start(owner, |event| event.enable_for(hits))
+        };
+        self.add_owner(Owner::new(false, Some(cgroup.path.clone())), open).ok()
+    }
+
+    fn add_owner(
+        &self,
+        mut owner: Owner,
+        open: impl FnOnce(&mut Owner) -> Result<(), OpenError>,
+    ) -> Result<OwnerId, OpenError> {
+        if let Err(error) = open(&mut owner) {
             self.close(owner);
             return Err(error);
         }
@@ -208,41 +236,48 @@ impl Source {
         Ok(id)
     }
 
-    fn open_groups(&self, scope: Scope<'_>, owner: &mut Owner) -> Result<(), OpenError> {
-        for (index, group) in
-            self.event_set.groups.iter().enumerate().filter(|(_, group)| !group.is_spe())
-        {
-            for cpu in group.cpus.iter() {
-                let scoped = group.members.iter().map(|member| {
-                    (&member.attr, if member.hears_wakeups() { Scope::Host } else { scope })
-                });
-                let events = open_group(&ThisKernel, scoped, cpu).map_err(
-                    |Refused { position, error }| {
-                        OpenError::new(&group.members[position], cpu, position, error)
-                    },
-                )?;
-                let mut layout = self.event_set.first_layout(index);
-                for (position, (member, event)) in group.members.iter().zip(&events).enumerate() {
-                    let failed = |error| OpenError::new(member, cpu, position, error);
-                    if let (Some(programs), Role::Samples(_)) = (&self.programs, member.role)
-                        && let Some(program) = programs.of(layout)
-                    {
-                        event.set_program(program).map_err(failed)?;
-                    }
-                    if member.role.writes() {
-                        self.adopt(event, cpu, layout).map_err(failed)?;
-                        owner.layouts.insert(event.id().map_err(failed)?);
-                        layout += 1;
-                    }
+    fn open_on_each_cpu(
+        &self,
+        index: usize,
+        group: &Group,
+        scope: Scope<'_>,
+        owner: &mut Owner,
+    ) -> Result<(), OpenError> {
+        for cpu in group.cpus.iter() {
+            let scoped = group.members.iter().map(|member| {
+                (&member.attr, if member.hears_wakeups() { Scope::Host } else { scope })
+            });
+            let events =
+                open_group(&ThisKernel, scoped, cpu).map_err(|Refused { position, error }| {
+                    OpenError::new(&group.members[position], cpu, position, error)
+                })?;
+            let mut layout = self.event_set.first_layout(index);
+            for (position, (member, event)) in group.members.iter().zip(&events).enumerate() {
+                let failed = |error| OpenError::new(member, cpu, position, error);
+                if let (Some(programs), Role::Samples(_)) = (&self.programs, member.role)
+                    && let Some(program) = programs.of(layout)
+                {
+                    event.set_program(program).map_err(failed)?;
                 }
-                owner.groups.push(OpenGroup::new(index, cpu, events));
+                if member.role.writes() {
+                    self.adopt(event, cpu, layout).map_err(failed)?;
+                    owner.layouts.insert(event.id().map_err(failed)?);
+                    layout += 1;
+                }
             }
+            owner.groups.push(OpenGroup::new(index, cpu, events));
         }
+        Ok(())
+    }
+
+    fn start(
+        &self,
+        owner: &Owner,
+        enable: impl Fn(&PerfEvent) -> io::Result<()>,
+    ) -> Result<(), OpenError> {
         owner.groups.iter().try_for_each(|open| {
-            let failed = |error| {
-                OpenError::new(&self.event_set.groups[open.group].members[0], open.cpu, 0, error)
-            };
-            open.leader().enable().map_err(failed)
+            let leader = &self.event_set.groups[open.group].members[0];
+            enable(open.leader()).map_err(|error| OpenError::new(leader, open.cpu, 0, error))
         })
     }
 

@@ -19,7 +19,14 @@ fn inlining_hints_and_quotas_are_stored() {
     let mut written = window(0);
     written.entries[0].stack = Stack::new(&[frame.into()]);
     written.starvation[0].1 = Starvation {
-        memory: Default::default(),
+        memory: MemoryUse {
+            readings: Some([1, 2].map(|it| MemoryReading {
+                time: UnixMs(it),
+                anonymous: it << 30,
+                in_files: it << 10,
+            })),
+            pressure: Some(Pressure { some_ns: 7000, full_ns: 3000 }),
+        },
         quota: Quota::Limited {
             runtime: Duration::from_millis(10),
             period: Duration::from_millis(100),

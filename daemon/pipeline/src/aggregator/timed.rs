@@ -153,7 +153,7 @@ impl<'a> Pass<'a> {
             raw = RawRecord::split(&self.rewritten).ok()?.0;
             sample = Sample::parse(raw, &layout.kept_attr()).ok()?;
         }
-        let data = match sample.address {
+        let data = match sample.address.filter(|_| layout.has_accesses()) {
             None | Some(Address(0)) => DataPlace::default(),
             Some(address) => self.resolver.data(image, origin.task.tid, address, time),
         };

@@ -5,6 +5,7 @@
 
 mod branches;
 mod group_deltas;
+pub mod growth;
 mod memory;
 mod waits;
 
@@ -33,6 +34,7 @@ pub fn for_schema(setup: &Setup<'_>) -> Vec<Box<dyn Analysis>> {
     let all = [
         group_deltas::GroupDeltas::new(setup).map(boxed),
         branches::Branches::new(setup).map(boxed),
+        growth::Growth::new(setup).map(boxed),
         memory::Memory::new(setup).map(boxed),
         waits::Waits::new(setup).map(boxed),
     ];
@@ -91,6 +93,7 @@ pub enum Event<'a> {
         time: Timestamp,
         members: Option<&'a HashSet<Tid>>,
     },
+    Inspection(growth::Inspection<'a>),
     RoundEnds {
         has_lost_records: bool,
     },
@@ -148,6 +151,11 @@ pub trait Report {
         _since: Option<&mut Snapshot>,
     ) -> Option<Table> {
         None
+    }
+
+    /// What a reader of its answers should know.
+    fn notes(&self) -> &[String] {
+        &[]
     }
 
     /// Profiles of its own, which are then limited, renamed and emptied with the session's.

@@ -12,7 +12,8 @@ use std::sync::Arc;
 use cgperf_record::WaitKind;
 
 use crate::Frame;
-use functions::{Role, is_standard, role_of};
+pub use functions::is_standard;
+use functions::{Role, role_of};
 
 /// So many functions that are not known may lie between two through which one waits.
 const MAX_GAP: usize = 2;

@@ -10,7 +10,8 @@ use cgperf_record::companion::MIXER;
 
 use super::marks::{BUCKET_SHIFT, SLOTS};
 use super::records::{
-    ALL_IS_VALID, MAX_BYTES, NOTHING_IS_VALID, REGISTERS_ARE_VALID, STACK_PAGES, at,
+    ALL_IS_VALID, KERNEL_FRAMES_ARE_VALID, MAX_BYTES, NOTHING_IS_VALID, REGISTERS_ARE_VALID,
+    STACK_PAGES, at,
 };
 use super::types::Throttling;
 use super::{
@@ -195,7 +196,9 @@ impl Writer<'_> {
         let words = of_task.registers.words.max(of_task.registers.call as i32 + 1);
         self.code.apply(Move, R2, 8 * words);
         self.code.call(Helper::ReadKernel);
+    }
 
+    fn copy_kernel_frames(&mut self) {
         self.code.combine(Move, R1, R7);
         self.code.sum(R2, R6, (RECORD + at::KERNEL_FRAMES).into());
         self.code.apply(Move, R3, (at::STACK - at::KERNEL_FRAMES).into());
@@ -265,6 +268,8 @@ impl Writer<'_> {
         self.code.apply(Move, R8, at::STACK.into());
         self.copy_registers();
         self.declare_valid(REGISTERS_ARE_VALID, done);
+        self.copy_kernel_frames();
+        self.declare_valid(KERNEL_FRAMES_ARE_VALID, done);
         self.code.load(Double, R4, R7, self.types.of_task.task_memory);
         // The copy would have to wait for whoever changes its mappings.
         if let Some(lock) = self.types.map_lock {

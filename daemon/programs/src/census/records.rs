@@ -35,7 +35,8 @@ pub(super) const MAX_BYTES: usize = at::STACK as usize + STACK_PAGES * PAGE_BYTE
 /// What had been read when the thread was last seen not to have run.
 pub(super) const NOTHING_IS_VALID: i32 = 0;
 pub(super) const REGISTERS_ARE_VALID: i32 = 1;
-pub(super) const ALL_IS_VALID: i32 = 2;
+pub(super) const KERNEL_FRAMES_ARE_VALID: i32 = 2;
+pub(super) const ALL_IS_VALID: i32 = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ThreadState {
@@ -99,7 +100,10 @@ impl KernelCopy {
             return Some(Self::default());
         }
         let saved = Words::new(from(at::REGISTERS)?);
-        let kernel_bytes = usize::try_from(word(at::KERNEL_BYTES)? as i64).unwrap_or(0);
+        let kernel_bytes = match valid {
+            REGISTERS_ARE_VALID => 0,
+            _ => usize::try_from(word(at::KERNEL_BYTES)? as i64).unwrap_or(0),
+        };
         let mut copy = Self {
             runs: word(at::RUNS)?,
             kernel_frames: Words::new(from(at::KERNEL_FRAMES)?.get(..kernel_bytes)?)

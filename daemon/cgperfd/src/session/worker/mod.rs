@@ -231,6 +231,7 @@ impl Worker {
         self.aggregator.resolver.processes = attachment.source.tracker.processes.clone();
         self.live.attach(attachment);
         self.read_until = cgperf_kernel::now();
+        self.inspect(self.read_until, false);
     }
 
     /// Takes in all that the events have, and closes them.

@@ -79,6 +79,7 @@ impl Worker {
         self.accounts.not_counted.clone_from(&accounting.not_counted);
 
         notes.extend(self.memory.shortage_note());
+        notes.extend(self.sums.notes());
         notes.extend(self.hints());
         notes.extend(
             self.sinks

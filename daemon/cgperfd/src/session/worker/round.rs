@@ -8,7 +8,7 @@ use cgperf_history::Starvations;
 use cgperf_kernel::cgroup::CgroupPath;
 use cgperf_kernel::{now, thread_cpu_time};
 use cgperf_pipeline::gather::Batch;
-use cgperf_pipeline::{EventLayout, Sink};
+use cgperf_pipeline::{EventLayout, Inspection, Sink};
 use cgperf_record::Timestamp;
 
 use super::windows::Unstamped;
@@ -59,7 +59,7 @@ struct Reach {
 impl Worker {
     fn time_to_next_round(&self) -> Duration {
         let definition = &self.live.definition;
-        let usual = if !self.sinks.subscribers.is_empty() {
+        let usual = if !self.sinks.subscribers.is_empty() || self.sums.schema.is_of_growth() {
             Duration::from_millis(100)
         } else if definition.is_declared && definition.spec.history {
             Duration::from_secs(1)
@@ -218,6 +218,9 @@ impl Worker {
             if is_review {
                 aggregator.checkpoint(complete.min(window_end), members, sums, sinks);
             }
+            worker.inspect(complete, matches!(freshness, Freshness::Now | Freshness::Final));
+            let Self { aggregator, sinks, .. } = worker;
+            let sums = Arc::make_mut(&mut worker.sums);
             if freshness == Freshness::Final {
                 aggregator.close(began, sums, sinks);
             }
@@ -236,6 +239,15 @@ impl Worker {
         self.sinks.flush_streams();
         if let Some(attachment) = &self.live.attachment {
             self.sinks.inform(&attachment.input);
+        }
+    }
+
+    /// For a session that follows growth. `is_read` if its sums are about to be.
+    pub(super) fn inspect(&mut self, complete: Timestamp, is_read: bool) {
+        if let Some(inspector) = self.live.attachment.as_ref().and_then(|it| it.inspector.as_ref())
+        {
+            let inspection = Inspection { inspector, complete, now: now(), is_read };
+            self.aggregator.inspect(inspection, Arc::make_mut(&mut self.sums), &mut self.sinks);
         }
     }
 
