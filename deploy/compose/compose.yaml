@@ -10,7 +10,7 @@ services:
     cgroup: host
     cap_drop: [ALL]
     # SYS_ADMIN is needed only where kernel.perf_event_paranoid is over 2.
-    cap_add: [PERFMON, BPF, SYS_PTRACE, DAC_READ_SEARCH, CHECKPOINT_RESTORE, SYSLOG, IPC_LOCK, SYS_ADMIN]
+    cap_add: [PERFMON, BPF, SYS_PTRACE, DAC_READ_SEARCH, CHECKPOINT_RESTORE, SYSLOG, IPC_LOCK, SYS_NICE, SYS_ADMIN]
     security_opt: [apparmor=unconfined]
     restart: unless-stopped
     ports: ["127.0.0.1:7471:7471"]

@@ -12,6 +12,8 @@ import * as timeseries from "@grafana/grafana-foundation-sdk/timeseries";
 const METRICS = { type: "prometheus", uid: "$metrics" };
 const PROFILES = { type: "grafana-pyroscope-datasource", uid: "$profiles" };
 const CPU_PROFILE = "process_cpu:cpu:nanoseconds:cpu:nanoseconds";
+const WAIT_PROFILE = "waits:wait:nanoseconds:wait:nanoseconds";
+const NOT_IDLE = 'session="waits", wait_kind!="idle"';
 const HOSTS = 'job="cgperf", instance=~"$instance"';
 const SERVICE = 'session=~"$session", service_name="$service"';
 const NEEDS_PMU = "Empty on hosts without a PMU, or whose `counters` session lacks the events.";
@@ -41,10 +43,10 @@ function ranking(title, unit, expr) {
   return panel.withTransformation({ id: "organize", options: { excludeByName: { Time: true } } });
 }
 
-/** @param {string} selector */
-function flames(selector) {
-  const query = new pyroscope.DataqueryBuilder().refId("0").queryType("profile").profileTypeId(CPU_PROFILE).labelSelector(selector).groupBy([]).maxNodes(8192);
-  return new dashboard.PanelBuilder().type("flamegraph").title("CPU").datasource(PROFILES).span(24).height(18).withTarget(query);
+/** @param {string} selector @param {string} [title] @param {string} [profileType] */
+function flames(selector, title = "CPU", profileType = CPU_PROFILE) {
+  const query = new pyroscope.DataqueryBuilder().refId("0").queryType("profile").profileTypeId(profileType).labelSelector(selector).groupBy([]).maxNodes(8192);
+  return new dashboard.PanelBuilder().type("flamegraph").title(title).datasource(PROFILES).span(24).height(18).withTarget(query);
 }
 
 /** @param {string} name @param {string} metric @param {string} label */
@@ -87,7 +89,9 @@ write("service", "one service", [session(), variable("service", "cgperf_service_
     cache: `1000 * ${events("cache-misses", ONE)} / ${events("instructions", ONE)}`,
     branch: `1000 * ${events("branch-misses", ONE)} / ${events("instructions", ONE)}`,
   }, NEEDS_PMU),
+  chart("Threads waiting, by kind", "short", { "{{wait_kind}}": rate("wait_kind", "service_wait_seconds_total", `${NOT_IDLE}, ${ONE}`) }, "Those that wait to be given work are left out."),
   flames(`{${ONE}}`),
+  flames(`{${ONE}}`, "Waiting", WAIT_PROFILE),
 ]);
 
 /** @param {number} quantile */

@@ -51,12 +51,13 @@ fn why_leads_with_the_cause_of_each_incident_and_finds_nothing_in_a_steady_servi
     assert!(rig.reload(&shipped_config(&top)));
 
     // So many services on so few CPUs would else be each other's noisy neighbours.
-    let ahead = format!("taskset -c {calm} nice -n -15");
-    let [steady, lock, peer, leak, mut quota] =
-        ["steady", "lock", "peer", "leak", "quota"].map(|name| Service::start(&top, name, &ahead));
+    let steady = Service::start(&top, "steady", &format!("taskset -c {calm} nice -n -20"));
+    let ahead = format!("taskset -c {calm} nice -n -10");
+    let [lock, peer, leak, mut quota] =
+        ["lock", "peer", "leak", "quota"].map(|name| Service::start(&top, name, &ahead));
     let looping = Service::start(&top, "loop", &format!("taskset -c {calm}"));
     let _crowded = Service::start(&top, "crowded", &format!("taskset -c {crowded} nice -n 19"));
-    let neighbour = top.child("neighbour.service");
+    let neighbour = top.child("batch.service");
     std::thread::sleep(Duration::from_secs(SECONDS + 2));
 
     for (service, illness) in
@@ -83,7 +84,6 @@ fn why_leads_with_the_cause_of_each_incident_and_finds_nothing_in_a_steady_servi
         ("steady", None, None),
     ] {
         let (found, text) = (why(name), rig.run(&format!("why unit={name}.service {range}")));
-        println!("{text}");
         assert_eq!(
             (found["cause"].as_str(), found["function"].as_str()),
             (cause, function),
@@ -95,11 +95,11 @@ fn why_leads_with_the_cause_of_each_incident_and_finds_nothing_in_a_steady_servi
         let closer = rig.run(&command.strip_prefix("perfctl ").unwrap().replace(" 30s", " 5s"));
         let culprit = match name {
             "leak" => "remember_visitor",
-            "crowded" => "neighbour.service",
+            "crowded" => "batch",
             "quota" => "throttled",
             _ => function.unwrap(),
         };
         assert!(closer.lines().take(3).any(|line| line.contains(culprit)), "{command}: {closer}");
     }
-    assert_eq!(why("crowded")["neighbour"], "neighbour.service");
+    assert_eq!(why("crowded")["neighbour"], "batch");
 }

@@ -29,10 +29,12 @@ static const struct layout {
     {"populated", 256 * KIB, 0, 160 * KIB, 1},
 };
 
-static inline __attribute__((always_inline)) void *fill(volatile long *block, long bytes) {
-    for (long word = 0; word < bytes / 8; word++) block[word] = word;
-    return (void *)block;
-}
+// A function would have a frame of its own, even where it is inlined.
+#define FILL(memory, bytes) ({ \
+    volatile long *block = memory; \
+    for (long word = 0; word < (bytes) / 8; word++) block[word] = word; \
+    (void *)block; \
+})
 
 void *volatile last_kept;
 
@@ -40,14 +42,14 @@ __attribute__((noipa)) void keep(const struct layout *layout) {
     if (!strcmp(layout->name, "populated")) {
         last_kept = mmap(NULL, layout->kept_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
     } else {
-        last_kept = fill(malloc(layout->kept_bytes), layout->written_bytes);
+        last_kept = FILL(malloc(layout->kept_bytes), layout->written_bytes);
     }
 }
 
 __attribute__((noipa)) void churn(const struct layout *layout) {
     void *blocks[MOST_CHURNED];
     long count = 0;
-    for (; count < layout->churned_blocks; count++) blocks[count] = fill(malloc(layout->churned_bytes), layout->churned_bytes);
+    for (; count < layout->churned_blocks; count++) blocks[count] = FILL(malloc(layout->churned_bytes), layout->churned_bytes);
     while (count > 0) free(blocks[--count]);
 }
 

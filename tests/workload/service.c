@@ -20,17 +20,18 @@ static volatile long kept;
 
 static int has(const char *name) { return !strcmp(illness, name); }
 
-static inline __attribute__((always_inline)) void compute(long microseconds) {
+static long cpu_microseconds(void) {
     struct timespec time;
-    for (long end = 0, now = 0; now <= end; end = end ? end : now + microseconds) {
-        for (volatile int round = 0; round < 20000; round++) {}
-        clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
-        now = time.tv_sec * 1000000 + time.tv_nsec / 1000;
-    }
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+    return time.tv_sec * 1000000 + time.tv_nsec / 1000;
 }
 
-NAMED void render_page(void) { compute(400); }
-NAMED void match_pattern(void) { compute(4000); }
+#define COMPUTE(microseconds) \
+    for (long end = cpu_microseconds() + microseconds; cpu_microseconds() < end;) \
+        for (volatile int round = 0; round < 20000; round++)
+
+NAMED void render_page(void) { COMPUTE(400); }
+NAMED void match_pattern(void) { COMPUTE(4000); }
 NAMED void write_journal(void) { kept = usleep(30000); }
 NAMED void remember_visitor(void) { kept = (long)memset(malloc(LEAKED_BYTES), 1, LEAKED_BYTES); }
 

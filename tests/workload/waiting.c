@@ -17,8 +17,8 @@
 #include <time.h>
 #include <unistd.h>
 
-// The statement after each call keeps it from becoming a jump.
 #define NAMED __attribute__((noipa))
+// Storing a call's result keeps the call from becoming a jump.
 static volatile int kept;
 
 static pthread_mutex_t locks[3] = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_MUTEX_INITIALIZER, PTHREAD_MUTEX_INITIALIZER};
@@ -45,16 +45,14 @@ static void await_input(void) {
     if (getchar() == EOF) exit(0);
 }
 
-static inline __attribute__((always_inline)) void await_signal(void) {
-    pthread_mutex_t own = PTHREAD_MUTEX_INITIALIZER;
-    pthread_cond_t never = PTHREAD_COND_INITIALIZER;
-    pthread_mutex_lock(&own);
-    for (;;) pthread_cond_wait(&never, &own);
-}
+#define AWAIT_SIGNAL() \
+    pthread_mutex_t own = PTHREAD_MUTEX_INITIALIZER; \
+    pthread_cond_t never = PTHREAD_COND_INITIALIZER; \
+    for (pthread_mutex_lock(&own);;) pthread_cond_wait(&never, &own)
 
 NAMED void in_sleep(void) { kept = sleep(100000); }
 NAMED void in_poll(void) { kept = poll(NULL, 0, -1); }
-NAMED void in_condition(void) { await_signal(); }
+NAMED void in_condition(void) { AWAIT_SIGNAL(); }
 NAMED void in_lock(pthread_mutex_t *lock) { kept = pthread_mutex_lock(lock); }
 
 NAMED void in_pipe(void) {
@@ -73,7 +71,7 @@ NAMED void *serve(void *wait) {
 }
 
 NAMED void *await_work(void *unused) {
-    await_signal();
+    AWAIT_SIGNAL();
     return unused;
 }
 
@@ -112,25 +110,24 @@ static void kinds(void) {
 }
 
 // Its own system call, so that the instruction alone says where it waits.
-static inline __attribute__((always_inline)) void rest(long length) {
-    struct timespec time = {0, length};
 #ifdef __x86_64__
-    long result = SYS_nanosleep;
-    asm volatile("syscall" : "+a"(result) : "D"(&time), "S"(0L) : "rcx", "r11", "memory");
+#define REST(length) ({ \
+    long result = SYS_nanosleep; \
+    asm volatile("syscall" : "+a"(result) : "D"(&(struct timespec){0, length}), "S"(0L) : "rcx", "r11", "memory"); \
+})
 #else
-    kept = nanosleep(&time, NULL);
+#define REST(length) (kept = nanosleep(&(struct timespec){0, length}, NULL))
 #endif
-}
 
-NAMED void briefly(void) { rest(50000); }
-NAMED void at_length(void) { rest(500000000); }
+NAMED void briefly(void) { REST(50000); }
+NAMED void at_length(void) { REST(500000000); }
 
 NAMED void *contend(void *holding) {
     for (;;) {
         in_lock(&locks[0]);
-        rest((long)holding);
+        REST((long)holding);
         pthread_mutex_unlock(&locks[0]);
-        rest((long)holding + 1000000);
+        REST((long)holding + 1000000);
     }
 }
 

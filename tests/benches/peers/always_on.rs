@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use cgperf_tests::{Rig, Scratch, Workload, number, repository};
+use cgperf_tests::{Rig, Scratch, Workload, number, shipped_config};
 
 use crate::{Perf, compare, race, series};
 
@@ -14,8 +14,7 @@ pub fn cpus() -> usize {
 }
 
 pub fn shipped(cgroup: &Scratch, call_graph: &str) -> Rig {
-    let config = std::fs::read_to_string(repository().join("config/cgperfd.yaml")).unwrap();
-    let config = config.replace("cgroup: /\n", &format!("cgroup: {cgroup}\n"));
+    let config = shipped_config(cgroup);
     Rig::with_config(
         &config.replace("frequency: 99", &format!("frequency: 99\n    call_graph: {call_graph}")),
     )
@@ -23,7 +22,7 @@ pub fn shipped(cgroup: &Scratch, call_graph: &str) -> Rig {
 }
 
 /// Keeps every CPU busy with a distribution's own programs, which have no frame pointers.
-fn load(cgroup: &Scratch) -> Vec<Workload> {
+pub fn load(cgroup: &Scratch) -> Vec<Workload> {
     let python = "exec python3 -c 'import json, re\nwhile True: sorted(re.findall(r\"\\w+\", json.dumps(json.loads(json.dumps([{str(n): [n / 3] * 9} for n in range(999)])))))'";
     [python, "exec xz >/dev/null </dev/urandom"]
         .iter()

@@ -9,6 +9,7 @@ mod many_rings;
 mod sampling;
 mod scaling;
 mod unwinding;
+mod waiting;
 
 use std::process::{Command, Stdio};
 use std::time::Duration;
@@ -178,6 +179,11 @@ fn main() {
         ("languages", languages::cost),
         ("faults", languages::faults),
         ("crossings", always_on::crossings),
+        ("waits", waiting::accuracy),
+        ("dumps", waiting::dumps),
+        ("retained", waiting::retained),
+        ("census", waiting::cost),
+        ("pipe", waiting::round_trips),
         ("history", always_on::history),
         ("fortnight", fortnight::run),
         ("floor", scaling::floor),

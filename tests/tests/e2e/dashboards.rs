@@ -19,7 +19,7 @@ fn every_query_runs_and_has_data_where_the_host_has_the_feature() {
     // Software events stand in for a PMU's, under their names.
     let counters = "['minor-faults/name=cycles/', 'page-faults/name=instructions/', 'minor-faults/name=cache-misses/', 'context-switches/name=branch-misses/']";
     assert!(rig.reload(&format!(
-        "sessions:\n  always-on: {{cgroup: {top}, events: cpu-clock, frequency: 999, history: true}}\n  counters: {{cgroup: {top}, events: {counters}, counting: true, history: true}}\npush: {{nowhere: {{protocol: otlp, url: 'http://{}'}}}}",
+        "sessions:\n  always-on: {{cgroup: {top}, events: cpu-clock, frequency: 999, history: true}}\n  waits: {{cgroup: {top}, preset: waits, history: true}}\n  counters: {{cgroup: {top}, events: {counters}, counting: true, history: true}}\npush: {{nowhere: {{protocol: otlp, url: 'http://{}'}}}}",
         rig.http
     )));
     rig.run(&format!("import {} --name spe", captures.join("testpmu-spe-context.data").display()));

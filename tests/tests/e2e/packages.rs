@@ -79,6 +79,7 @@ fn the_image_profiles_a_cgroup_from_inside_runc() {
             "CHECKPOINT_RESTORE",
             "SYSLOG",
             "IPC_LOCK",
+            "SYS_NICE",
             "SYS_ADMIN",
         ]
         .map(|name| format!("CAP_{name}")),

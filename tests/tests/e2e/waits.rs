@@ -1,5 +1,7 @@
 //! The census behind `--preset waits`.
 
+use std::time::{Duration, Instant};
+
 use cgperf_tests::languages::Language;
 use cgperf_tests::{
     Rig, Scratch, Workload, assert_mentions, assert_within, eventually, number, shipped_config,
@@ -29,18 +31,20 @@ fn each_wait_counts_in_full_under_its_function_and_kind_and_a_pool_is_hidden() {
         for (preset, event) in [("waits", "wait"), ("off-cpu", "off-cpu")] {
             rig.run(&format!("start {cgroup} --name {preset} --preset {preset}"));
             let report = || rig.json(&format!("report {preset}"));
-            // However late the first census is, the time after it counts exactly.
-            let first = eventually("a census", || {
-                Some(report()).filter(|it| time_in(it, event, "in_poll", "poll") > 0)
+            eventually("a census", || {
+                (time_in(&report(), event, "in_poll", "poll") > 0).then_some(())
             });
+            let (asked, first, answered) = (Instant::now(), report(), Instant::now());
             sleep_ms(1000);
-            let last = report();
+            let (least, last, most) = (answered.elapsed(), report(), asked.elapsed());
             let rise = |function, kind| {
                 time_in(&last, event, function, kind) - time_in(&first, event, function, kind)
             };
             let one = rise("in_poll", "poll");
-            let elapsed = number(&last["elapsed_ns"]) - number(&first["elapsed_ns"]);
-            assert_within(10.0, one, elapsed);
+            assert!(
+                (least..most).contains(&Duration::from_nanos(one)),
+                "{least:?} {most:?} {last}"
+            );
             for (function, kind, threads) in [
                 ("in_condition", "condition", 1),
                 ("in_pipe", "pipe", 1),
@@ -88,7 +92,7 @@ fn the_shipped_config_keeps_waits_and_memory_and_cuts_a_wait_at_any_time() {
     let service = top.child("shop.service");
     let workload = Workload::named(&service, "waiting", "kinds");
     let Some(rig) = Rig::with_config(&shipped_config(&top)) else { return };
-    let series = r#"cgperf_service_wait_seconds_total{service_name="shop.service",session="waits",wait_kind="lock"}"#;
+    let series = r#"cgperf_service_wait_seconds_total{service_name="shop",session="waits",wait_kind="lock"}"#;
     eventually("the metric", || rig.metric(series).filter(|&seconds| seconds > 0.0));
     let since = unix_ms().next_multiple_of(100);
     sleep_ms(1000);
@@ -97,6 +101,14 @@ fn the_shipped_config_keeps_waits_and_memory_and_cuts_a_wait_at_any_time() {
     let report = rig.json(&format!("report waits:unit=shop.service {range}"));
     assert_eq!(top_row(&report), ["in_lock", "lock"]);
     assert_within(2.0, time_in(&report, "wait", "in_lock", "lock"), 3 * 700_000_000);
+
+    let request = "/querier.v1.QuerierService/ProfileTypes";
+    let types = format!(
+        "curl -s -H 'Authorization: Bearer {}' --json {{}} http://{}{request}",
+        rig.token(),
+        rig.http
+    );
+    assert_mentions(&rig.shell(&types), &["waits:wait:nanoseconds:wait:nanoseconds"]);
 
     let memory = rig.json("report unit=shop.service --since 1m")["memory"].take();
     let status = std::fs::read_to_string(format!("/proc/{}/status", workload.pid())).unwrap();
@@ -142,7 +154,11 @@ fn postgres_with_row_contention_waits_for_locks_above_all() {
     let run = |cgroup: &Scratch, line: &str| {
         let user = "setpriv --reuid 65534 --regid 65534 --clear-groups";
         let mut command = cgroup.shell(&format!("exec {user} {}/{line}", programs.display()));
-        command.current_dir(home.path()).env("PGHOST", home.path()).env("PGDATABASE", "postgres");
+        command
+            .current_dir(home.path())
+            .env("PGHOST", home.path())
+            .env("PGDATABASE", "postgres")
+            .env("LC_ALL", "C");
         command
     };
     let (server, clients) = (cgroup.child("server"), cgroup.child("clients"));

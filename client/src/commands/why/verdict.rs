@@ -174,7 +174,7 @@ fn of_wait(facts: &Facts, kind: WaitKind, measure: Measure) -> Verdict {
         (WaitKind::Throttled, _, Some(cpus), _) => format!(", under a limit of {cpus:.2} CPUs"),
         (WaitKind::RunQueue, .., Some(it)) => {
             format!(
-                ", while its neighbour {} went from {:.2} to {:.2} CPUs",
+                ", while a noisy neighbour, {}, went from {:.2} to {:.2} CPUs",
                 it.name, it.before, it.during
             )
         }
@@ -183,7 +183,12 @@ fn of_wait(facts: &Facts, kind: WaitKind, measure: Measure) -> Verdict {
     if kind == WaitKind::RunQueue {
         command = report_command(facts, "/", " --by service_name");
     }
-    let sentence = format!("Its threads {} {} on average{detail}.", awaited(kind), course(measure));
+    let Measure { before, during, .. } = measure;
+    let sentence = format!(
+        "On average {during:.2} of its threads were {}, {} from {before:.2}{detail}.",
+        awaited(kind),
+        if during > before { "up" } else { "down" }
+    );
     Verdict { cause: None, function, sentence, command: Some(command) }
 }
 

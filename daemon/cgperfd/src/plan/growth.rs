@@ -71,7 +71,10 @@ impl Planner<'_> {
         ];
         match mistakes.into_iter().find(|(made, ..)| *made) {
             Some((_, field, message)) => Err(Cause::Invalid.at(field, message)),
-            None => Ok(format!("minor-faults/period={}/", spec.period.unwrap_or(USUAL_PERIOD))),
+            None => Ok(format!(
+                "minor-faults/name=minor-faults,period={}/",
+                spec.period.unwrap_or(USUAL_PERIOD)
+            )),
         }
     }
 

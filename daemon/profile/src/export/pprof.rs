@@ -38,17 +38,16 @@ fn id_in<T: std::hash::Hash + Eq>(table: &mut IndexSet<T, Hasher>, item: T) -> u
 
 /// A name and a unit for each. Viewers and compilers know CPU time as `cpu`, and Pyroscope refuses a dash.
 pub fn sample_types(events: &[crate::Event]) -> Vec<(String, &'static str)> {
-    let first_clock = events.iter().position(|event| event.is_time && *event.name != *"off-cpu");
+    let first_clock = events.iter().position(|event| event.is_time && !event.is_waiting());
     let name = |index, event: &crate::Event| {
         if Some(index) == first_clock { "cpu".to_owned() } else { event.identifier() }
     };
-    events
-        .iter()
-        .enumerate()
-        .map(|(index, event)| {
-            (name(index, event), if event.is_time { "nanoseconds" } else { "count" })
-        })
-        .collect()
+    let unit = |event: &crate::Event| match &*event.name {
+        _ if event.is_time => "nanoseconds",
+        crate::Event::RETAINED => "bytes",
+        _ => "count",
+    };
+    events.iter().enumerate().map(|(index, event)| (name(index, event), unit(event))).collect()
 }
 
 pub fn pprof(table: &Table, options: &PprofOptions<'_>, out: impl Write) -> io::Result<()> {

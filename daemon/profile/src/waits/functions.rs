@@ -139,6 +139,8 @@ const NATIVE: &[(Role, &str)] = &[
          ngx_process_events_and_timers epoll_dispatch event_base_loop ev_run g_main_context_iterate* \
          g_main_loop_run sd_event_wait sd_event_run",
     ),
+    (Role::WaitsForSignal, "uv_cond_wait uv_cond_timedwait"),
+    (Role::Passes, "uv__sem_wait"),
     (Role::Idles, "uv_sem_wait *::BlockingPop* bioProcessBackgroundJobs"),
     // PostgreSQL.
     (Role::Passes, "WaitEventSetWait* WaitLatch* pg_usleep pq_recvbuf pq_getbyte SocketBackend"),

@@ -103,8 +103,14 @@ fn is_start_of_thread(site: &Frame, callers: &[Arc<Frame>]) -> bool {
                 || ["std::", "core::", "<"].iter().any(|it| frame.name.starts_with(it))
         }
     };
-    let is_main = ["main", "<module>"].contains(&site.name.rsplit('.').next().unwrap_or_default());
-    !is_main && callers.iter().all(is_start)
+    // Without debug information, what was inlined and what it was inlined into are one frame.
+    let inlined = std::iter::once(site).chain(callers.iter().map(|it| &**it));
+    let outer =
+        inlined.take_while(|it| it.inlined && !it.kind.is_application()).count().min(callers.len());
+    let function = callers[..outer].last().map_or(site, |it| it);
+    let is_main =
+        ["main", "<module>"].contains(&function.name.rsplit('.').next().unwrap_or_default());
+    !is_main && callers[outer..].iter().all(is_start)
 }
 
 /// `frames` must have those of a runtime's machinery. `call` is what the system call says, if known.
