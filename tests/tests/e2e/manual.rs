@@ -36,8 +36,9 @@ fn each_command_works_or_lacks_only_hardware() {
     );
     let session = |events| format!("{{cgroup: {top}, history: true, {events}}}");
     assert!(rig.reload(&format!(
-        "discovery: {{log_dir: logs}}\nsessions: {{always-on: {}, counters: {}}}",
+        "discovery: {{log_dir: logs}}\nsessions: {{always-on: {}, waits: {}, counters: {}}}",
         session("events: cpu-clock"),
+        session("preset: waits"),
         session("events: page-faults, counting: true")
     )));
     rig.shell("mkdir cgperf; echo 'groups: {prod: [unix:socket]}' > cgperf/client.yaml");
@@ -52,6 +53,7 @@ fn each_command_works_or_lacks_only_hardware() {
         ("=prod", format!("={own}")),
         ("./app", "true".into()),
         ("--dso server", "--dso workload".into()),
+        ("--since 03:10 --until 03:15", "--since 1.1s".into()),
         ("2h..1h", "2h..".into()),
     ]);
     let (text, mut without_hardware, mut worked) = (blocks("sh").concat(), Vec::new(), 0);
