@@ -4,13 +4,17 @@
 //   waiting crowd THREADS    so many that sleep
 //   waiting timed SECONDS    waits of 50 us, 500 ms and for ever, and a contended mutex;
 //                            it starts with a line of input, and prints the first two's nanoseconds
+//   waiting unreadable       a thread waits for a mutex whose page takes for ever to read
 //   waiting pipe ROUNDS      prints the nanoseconds of a round trip between two threads
 #define _GNU_SOURCE
+#include <linux/userfaultfd.h>
 #include <poll.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/ioctl.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
@@ -156,6 +160,25 @@ static void timed(long seconds) {
     printf("%ld %ld\n", brief, lengthy);
 }
 
+NAMED void *want_for_ever(void *lock) {
+    in_lock(lock);
+    return NULL;
+}
+
+// Nothing answers the page's faults, as with a file on a mount that has stalled.
+static void unreadable(void) {
+    long size = getpagesize();
+    pthread_mutex_t *lock = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    pthread_mutex_lock(lock);
+    spawn(want_for_ever, "unreadable", (long)lock);
+    await_input();
+    int faults = syscall(SYS_userfaultfd, 0);
+    struct uffdio_api api = {.api = UFFD_API};
+    struct uffdio_register page = {.range = {(long)lock, size}, .mode = UFFDIO_REGISTER_MODE_MISSING};
+    if (ioctl(faults, UFFDIO_API, &api) || ioctl(faults, UFFDIO_REGISTER, &page)) abort();
+    madvise(lock, size, MADV_DONTNEED);
+}
+
 static int there[2], back[2];
 
 static void *echo(void *byte) {
@@ -178,6 +201,7 @@ int main(int count, char **arguments) {
     long number = count > 2 ? atol(arguments[2]) : 0;
     if (!strcmp(arguments[1], "kinds")) kinds();
     if (!strcmp(arguments[1], "timed")) timed(number);
+    if (!strcmp(arguments[1], "unreadable")) unreadable();
     if (!strcmp(arguments[1], "pipe")) round_trips(number);
     for (; !strcmp(arguments[1], "crowd") && number > 0; number--) spawn(serve, "crowd", (long)in_sleep);
     await_input();

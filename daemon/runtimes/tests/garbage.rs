@@ -8,7 +8,8 @@ use std::cell::Cell;
 use cgperf_record::companion::{CapturedFrame, stamp};
 use cgperf_record::{Address, Timestamp};
 use cgperf_runtimes::{
-    AppFrame, Build, Entry, Memory, NativeCode, NativeFrame, Question, Runtime, Walker,
+    AppFrame, BlockedThread, Build, Entry, Memory, NativeCode, NativeFrame, Question, Runtime,
+    Walker,
 };
 use cgperf_symbols::{Export, Exports};
 use cgperf_unwind::Position;
@@ -152,6 +153,19 @@ fn ask(
                 }
             }
         }
+        assert!(process.reads.get() - before <= 100_000);
+
+        let Some(probe) = build.probe(0) else { continue };
+        let own_data = pointer(rng);
+        let thread = BlockedThread {
+            stack_pointer: STACK,
+            stack: &questions[0].stack,
+            own_data: own_data..own_data + rng.u64(..GARBAGE_BYTES),
+            is_main: rng.bool(),
+        };
+        let before = process.reads.get();
+        let frames = thread.frames(&probe, process, &mut (pointer(rng) * rng.u64(..2)));
+        assert!(frames.len() <= BlockedThread::MAX_FRAMES);
         assert!(process.reads.get() - before <= 100_000);
     }
     named

@@ -50,9 +50,8 @@ fn rule_for(method: &str) -> Needs {
         | "Check"
         | "Watch"
         | "ServerReflectionInfo" => Needs::Viewer,
-        "PlanSession" | "StartSession" | "StopSession" | "DeleteSession" | "StreamSamples" => {
-            Needs::Operator
-        }
+        "PlanSession" | "StartSession" | "StopSession" | "DeleteSession" | "StreamSamples"
+        | "DumpThreads" => Needs::Operator,
         "ImportRecording" | "ExportRecording" => Needs::Admin,
         _ => panic!("{method} has no rule"),
     }

@@ -4,11 +4,14 @@ use std::process::Command;
 
 use cgperf_tests::{
     Debuginfod, Frozen, Mount, Rig, Scratch, StallingMount, Workload, assert_mentions, binary,
-    eventually, has_root, tool,
+    eventually, has_root, sum_where, tool,
 };
 use rustix::process::{Pid, Resource, Rlimit, Signal, prlimit};
 
-use crate::{always_on, let_files_settle, sleep_ms, touches, unix_ms};
+use crate::{
+    always_on, await_sleep, let_files_settle, list, sleep_ms, touches, unix_ms,
+    with_and_without_bpf,
+};
 
 const EVERY_FAULT: &str = "-e page-faults -c 1";
 
@@ -44,6 +47,35 @@ fn a_stalled_mount_delays_only_the_names_of_its_own_file() {
     await_touches(&rig, "s", 1000);
     assert!(!notes(&rig, "s").contains("late"));
     assert_eq!(rig.metric("cgperf_session_late_files{session=\"s\"}"), None);
+}
+
+#[test]
+fn memory_that_cannot_be_read_costs_the_census_only_that_processs_stacks() {
+    for rig in with_and_without_bpf() {
+        let cgroup = Scratch::create();
+        let unreadable = Workload::named(&cgroup, "waiting", "unreadable");
+        await_sleep(&cgroup);
+        let unreadable = unreadable.resume().paused();
+        let _other = Workload::named(&cgroup, "waiting", "crowd 3");
+        await_sleep(&cgroup);
+
+        let dump = rig.json(&format!("threads {cgroup}"));
+        let threads = list(&dump["threads"]);
+        let named = threads.iter().filter(|it| it["stack"].to_string().contains("in_sleep"));
+        assert_eq!((threads.len(), named.count()), (6, 3), "{dump}");
+        assert_mentions(&dump["notes"].to_string(), &["has stalled"]);
+
+        rig.run(&format!("start {cgroup} --name s --preset waits"));
+        let waited = |function| {
+            sum_where(&rig.json("report s --idle"), "function", function, "/values/wait")
+        };
+        eventually("the stall to show", || notes(&rig, "s").contains("has stalled").then_some(()));
+        let before = waited("in_sleep");
+        eventually("the census to go on", || (waited("in_sleep") > before).then_some(()));
+        drop(unreadable);
+        let _later = Workload::named(&cgroup, "waiting", "kinds");
+        eventually("a later process", || (waited("in_poll") > 0).then_some(()));
+    }
 }
 
 #[test]

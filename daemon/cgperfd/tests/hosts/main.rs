@@ -78,7 +78,7 @@ fn check_covers_every_cpu(Running { plan, .. }: &Running, bench: &Bench<'_>, lin
     let has_aux = plan.schema.events.iter().any(|event| event.name.contains("mem-loads-aux"));
     assert!(!has_aux, "{}: {line}", bench.label());
     for (column, event) in
-        plan.schema.events.iter().enumerate().filter(|_| !plan.schema.is_off_cpu())
+        plan.schema.events.iter().enumerate().filter(|_| !plan.schema.is_of_waits())
     {
         let has_event = |group: &&cgperfd::plan::Group| {
             group.members.iter().any(|it| it.role.event() == Some(column))
