@@ -9,7 +9,7 @@ fn main() {
     let directory = std::env::var("OUT_DIR").unwrap();
     let distributed =
         ["stacks", "waiting", "keeping", "service"].map(|name| (name, AS_DISTRIBUTED));
-    for (name, flags) in distributed.into_iter().chain([("workload", PLAIN)]) {
+    for (name, flags) in distributed.into_iter().chain([("workload", PLAIN), ("calls", PLAIN)]) {
         let mut compile = cc::Build::new().get_compiler().to_command();
         compile.args(flags.split(' ')).args([
             "-g",

@@ -29,14 +29,23 @@ fn run(arguments: Arguments) -> Result<ExitCode, Failure> {
     outcome
 }
 
+fn for_unknown_command(error: &clap::Error) -> Option<Failure> {
+    arguments::habits::our_way(&error.get(clap::error::ContextKind::InvalidSubcommand)?.to_string())
+}
+
+/// Without `json`, clap tells of it and exits.
+fn usage(error: &clap::Error, json: bool) -> Failure {
+    if !json || !error.use_stderr() {
+        error.exit();
+    }
+    Failure::usage(error.to_string().trim_start_matches("error: ").trim())
+}
+
 pub fn main() -> ExitCode {
     let json = std::env::args_os().take_while(|word| word != "--").any(|word| word == "--json");
     let outcome = match Arguments::try_parse() {
-        Ok(arguments) => run(arguments),
-        Err(error) if json && error.use_stderr() => {
-            Err(Failure::usage(error.to_string().trim_start_matches("error: ").trim()))
-        }
-        Err(error) => error.exit(),
+        Ok(arguments) => arguments.with_habits().and_then(run),
+        Err(error) => Err(for_unknown_command(&error).unwrap_or_else(|| usage(&error, json))),
     };
     outcome.unwrap_or_else(|failure| failure.report(json))
 }

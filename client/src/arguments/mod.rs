@@ -1,20 +1,22 @@
 //! The command line.
 
 mod fleet;
+pub mod habits;
+mod live;
+mod past;
 mod report;
 mod session;
 mod subject;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
-use std::time::Duration;
 
-use cgperf_proto::text::{Named, duration};
-use cgperf_proto::{Attach, QueryRequest, SessionSpec};
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
 pub use fleet::{Certs, Connection};
-pub use report::{Format, Grouping, ReportOptions};
+pub use live::{Stat, Stream, Top};
+pub use past::{Annotate, AnnotateOptions, Detail, Diff, Reading, Subject, Why};
+pub use report::{Format, Grouping, ReportOptions, column_named, ending_of};
 pub use session::{SessionOptions, Target};
 pub use subject::subject;
 
@@ -28,6 +30,7 @@ Examples:
   perfctl threads unit=db.service                  what each of its threads is doing now
   perfctl start /db --name db --preset ipc         a session that runs until it is stopped
   perfctl report db --by comm,function
+  perfctl annotate db parse_query                  its lines and instructions
   perfctl report unit=nginx.service --since 10m    what the always-on session saw
   perfctl diff unit=nginx.service@2h..1h @1h       what has changed since the hour before
   perfctl --addr @prod top pod=shop/checkout-7d9   wherever in a fleet that pod is
@@ -44,6 +47,9 @@ Examples:
 const REPORT_EXAMPLES: &str = "\
 Examples:
   perfctl report db --by dso,function
+  perfctl report db --callers malloc
+  perfctl report db --focus '^parse_' --ignore json --format tree
+  perfctl report perf.data --filter 'comm == worker'
   perfctl report / --by service_name --since 03:10 --until 03:15
   perfctl report counters:unit=db.service --by time --since 'yesterday 09:00'
   perfctl report waits:unit=db.service --since 03:10 --until 03:15
@@ -64,54 +70,6 @@ pub struct Arguments {
     pub json: bool,
     #[command(subcommand)]
     pub command: Command,
-}
-
-#[derive(Args)]
-pub struct Diff {
-    /// A session or a target, optionally with @SINCE or @SINCE..UNTIL
-    #[arg(value_name = "A[@RANGE]", value_parser = subject::subject_in_range)]
-    pub before: QueryRequest,
-    /// Likewise. A range alone is another range of A
-    #[arg(value_name = "B[@RANGE]", value_parser = subject::subject_in_range, required_unless_present = "by_build")]
-    pub after: Option<QueryRequest>,
-    /// Compare the last two builds of A's program that ran
-    #[arg(long, conflicts_with = "after")]
-    by_build: bool,
-    #[command(flatten)]
-    pub grouping: Grouping,
-    /// table or svg [default: from the name given to -o, or else table]
-    #[arg(long, ignore_case = true, hide_possible_values = true)]
-    pub format: Option<Format>,
-    /// Write to this file instead of standard output
-    #[arg(short, long, value_name = "FILE")]
-    pub output: Option<PathBuf>,
-}
-
-#[derive(Args)]
-pub struct Subject {
-    /// A session; a cgroup's path or labels, in the always-on session; or NAME:TARGET
-    #[arg(value_name = "NAME|TARGET", required_unless_present_any = ["pid", "tid", "cgroup_of"])]
-    subject: Option<String>,
-    /// Only this process
-    #[arg(short, long)]
-    pid: Option<u32>,
-    /// Only this thread. The history has no tids
-    #[arg(short, long)]
-    tid: Option<u32>,
-    /// The whole cgroup that this process is in
-    #[arg(long, value_name = "PID")]
-    cgroup_of: Option<u32>,
-}
-
-impl Subject {
-    pub fn request(&self) -> QueryRequest {
-        QueryRequest {
-            process: self.pid,
-            thread: self.tid,
-            pid: self.cgroup_of,
-            ..subject(self.subject.as_deref().unwrap_or_default())
-        }
-    }
 }
 
 #[derive(Subcommand)]
@@ -148,6 +106,9 @@ pub enum Command {
         session: SessionOptions,
         #[command(flatten)]
         report: ReportOptions,
+        /// A program to profile, as `run` does, or with a target one that says for how long
+        #[arg(last = true, value_name = "COMMAND", help_heading = None)]
+        command: Vec<OsString>,
     },
     /// Run a program in a cgroup of its own, report, and exit as it did
     #[command(after_help = "Starts a private daemon if none is running. Under sudo, the program \
@@ -166,7 +127,7 @@ pub enum Command {
     #[command(after_help = "Example:\n  perfctl stat /system.slice -e cycles,instructions -I 1s \
                             --duration 5s")]
     Stat(Stat),
-    /// The hottest functions, live. Press q to leave
+    /// Browse the hottest functions live, or without a target the host's services. Press ? for the keys
     #[command(
         after_help = "Examples:\n  perfctl top db --by comm,function\n  perfctl top /system.slice"
     )]
@@ -211,26 +172,32 @@ pub enum Command {
     Report {
         #[command(flatten)]
         subject: Subject,
-        /// Read the history from this time: 10m, 03:12, 03:12:07.25, '2026-01-31 03:12' or RFC 3339
-        #[arg(long, value_parser = subject::moment, allow_hyphen_values = true, value_name = "TIME")]
-        since: Option<u64>,
-        /// Up to this time
-        #[arg(long, value_parser = subject::moment, allow_hyphen_values = true, value_name = "TIME")]
-        until: Option<u64>,
-        /// How long a row of --by time lasts: 100ms, 1m or any other multiple of 10ms [default: 10s]
-        #[arg(long, value_parser = cgperf_proto::text::duration::parse, value_name = "TIME")]
-        step: Option<std::time::Duration>,
-        /// In the history, show the calls that were inlined at each leaf, as --by line does
-        #[arg(long)]
-        inline: bool,
+        #[command(flatten)]
+        reading: Reading,
+        #[command(flatten)]
+        detail: Detail,
         #[command(flatten)]
         report: ReportOptions,
+    },
+    /// A function's source lines and instructions, with their shares
+    #[command(
+        after_help = "Examples:\n  perfctl annotate db parse_query\n  perfctl annotate unit=db.service parse_query --since 10m --source-path ~/src/db"
+    )]
+    Annotate(Annotate),
+    /// Print the samples of a perf.data file, or as `stream` does
+    #[command(after_help = "Example:\n  perfctl script -i perf.data")]
+    Script {
+        #[command(flatten)]
+        subject: Subject,
+        /// Read this perf.data file, or - for standard input
+        #[arg(short, long, value_name = "FILE")]
+        input: Option<PathBuf>,
     },
     /// Compare two sessions, ranges of time, sets of labels or builds, by shares and by rates
     #[command(after_help = "Examples:\n  perfctl diff before after\n  perfctl diff \
                             unit=db.service@2h..1h @1h -o change.svg\n  perfctl diff \
                             pod=shop/web-1 pod=shop/web-2\n  perfctl diff unit=db.service --by-build")]
-    Diff(Diff),
+    Diff(Box<Diff>),
     /// Make an authority, and certificates for hosts and users
     #[command(after_help = "Example:\n  perfctl certs pki --host web1.example.org --host \
                             web2.example.org,10.0.0.2 --user ops")]
@@ -257,106 +224,6 @@ pub enum Command {
     Exec(Launch),
     #[command(name = "internal-workload", hide = true)]
     Workload { work: Work },
-}
-
-#[derive(Args)]
-pub struct Why {
-    /// A cgroup's path, or labels such as unit=nginx.service
-    #[arg(value_name = "TARGET")]
-    pub target: String,
-    /// When the trouble began: 10m, 03:12 or '2026-01-31 03:12' [default: five minutes before --until]
-    #[arg(long, value_parser = subject::moment, allow_hyphen_values = true, value_name = "TIME")]
-    pub since: Option<u64>,
-    /// When it ended [default: now]
-    #[arg(long, value_parser = subject::moment, allow_hyphen_values = true, value_name = "TIME")]
-    pub until: Option<u64>,
-}
-
-#[derive(Args)]
-pub struct Stat {
-    #[command(flatten)]
-    pub target: Target,
-    /// Events in perf's syntax [default: as for perf stat]
-    #[arg(short, long = "event", value_name = "EVENTS")]
-    pub events: Vec<String>,
-    /// Take the events of a preset, such as ipc or cache
-    #[arg(long)]
-    pub preset: Option<String>,
-    /// Show the shares of retiring, bad speculation, front-end bound and back-end bound
-    #[arg(long, conflicts_with = "preset")]
-    pub topdown: bool,
-    /// Also print each interval, such as 1s. A bare number is milliseconds
-    #[arg(short = 'I', long, value_parser = interval, value_name = "TIME")]
-    pub interval: Option<Duration>,
-    /// Stop after this long, such as 5s
-    #[arg(long, value_parser = duration::parse, value_name = "TIME")]
-    pub duration: Option<Duration>,
-    /// cgroup or shared [default: the plan's choice]
-    #[arg(long, value_parser = Attach::from_name, value_name = "MODE")]
-    pub attach: Option<Attach>,
-    /// Print what would be opened, and open nothing
-    #[arg(long)]
-    pub dry_run: bool,
-}
-
-impl Stat {
-    pub fn spec(&self) -> SessionSpec {
-        SessionSpec {
-            counting: true,
-            events: self
-                .topdown
-                .then(|| "topdown".into())
-                .into_iter()
-                .chain(self.events.clone())
-                .collect(),
-            preset: self.preset.clone().unwrap_or_default(),
-            attach: self.attach.unwrap_or_default().into(),
-            duration_ns: self.duration.map(|time| time.as_nanos() as u64),
-            ..self.target.spec()
-        }
-    }
-}
-
-fn interval(typed: &str) -> Result<Duration, String> {
-    duration::parse(&if typed.trim().parse::<u32>().is_ok() {
-        format!("{typed}ms")
-    } else {
-        typed.into()
-    })
-}
-
-#[derive(Args)]
-pub struct Top {
-    #[command(flatten)]
-    pub subject: Subject,
-    /// How often to redraw
-    #[arg(short = 'I', long, value_parser = interval, default_value = "1s", value_name = "TIME")]
-    pub interval: Duration,
-    /// Leave after this many intervals
-    #[arg(short = 'n', long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
-    pub iterations: Option<u64>,
-    #[command(flatten)]
-    pub grouping: Grouping,
-}
-
-#[derive(Args)]
-pub struct Stream {
-    pub name: String,
-    /// Print sums for each interval instead of samples
-    #[arg(long, conflicts_with = "filter")]
-    pub aggregates: bool,
-    /// With --aggregates: the keys to group by
-    #[arg(long, value_name = "KEY,...", requires = "aggregates")]
-    pub by: Vec<String>,
-    /// With --aggregates: the interval [default: 1s]
-    #[arg(short = 'I', long, value_parser = interval, value_name = "TIME", requires = "aggregates")]
-    pub interval: Option<Duration>,
-    /// Only the samples that pass this. Other readers still get all
-    #[arg(long, value_name = "EXPR")]
-    pub filter: Option<String>,
-    /// Leave after this many samples, or intervals
-    #[arg(long, value_name = "N")]
-    pub limit: Option<u64>,
 }
 
 /// What one of `selftest`'s programs does.

@@ -8,7 +8,7 @@ use cgperf_proto::{Attach, CallGraph, FilterPlace, SessionSpec};
 use clap::Args;
 
 #[derive(Args, Default)]
-#[group(required = true, multiple = false)]
+#[group(id = "target", multiple = false)]
 pub struct Target {
     /// A cgroup's path, or labels such as unit=nginx.service or pod=prod/checkout-7d9
     #[arg(value_name = "TARGET")]
@@ -22,12 +22,19 @@ pub struct Target {
     /// The whole cgroup that this process is in
     #[arg(long, value_name = "PID")]
     pub cgroup_of: Option<u32>,
+    /// The whole host. The same as the target /
+    #[arg(short, long = "all-cpus")]
+    pub all: bool,
 }
 
 impl Target {
+    pub fn is_given(&self) -> bool {
+        self.all || self.cgroup.is_some() || self.pid.or(self.tid).or(self.cgroup_of).is_some()
+    }
+
     pub fn spec(&self) -> SessionSpec {
         SessionSpec {
-            cgroup: self.cgroup.clone().unwrap_or_default(),
+            cgroup: self.cgroup.clone().or(self.all.then(|| "/".into())).unwrap_or_default(),
             process: self.pid,
             thread: self.tid,
             pid: self.cgroup_of,
@@ -72,6 +79,9 @@ pub struct SessionOptions {
     /// Keep only the samples that pass this, such as 'mem_lvl > l2, weight > 100'
     #[arg(long, value_name = "EXPR")]
     filter: Option<String>,
+    /// Keep only the samples of these CPUs, such as 0,4-7
+    #[arg(short = 'C', long, value_parser = super::habits::cpu_filter, value_name = "LIST")]
+    pub cpu: Option<String>,
     /// kernel or daemon [default: the kernel where it can]
     #[arg(long, value_parser = FilterPlace::from_name, value_name = "PLACE")]
     filter_in: Option<FilterPlace>,
@@ -168,7 +178,7 @@ impl SessionOptions {
             duration_ns: self.duration.map(|time| time.as_nanos() as u64),
             counting: self.counting,
             history: self.history,
-            filter: self.filter.clone().unwrap_or_default(),
+            filter: super::habits::both(&self.filter, &self.cpu),
             filter_in: self.filter_in.unwrap_or_default().into(),
             keep_samples: self.keep_samples,
             ring_bytes: self.ring_size.map(|size| size.0),

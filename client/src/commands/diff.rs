@@ -4,7 +4,7 @@ use std::io::Write;
 use std::time::Duration;
 
 use cgperf_profile::export::{self, FlameOptions};
-use cgperf_profile::{Comparison, Detail, Key, files_that_differ};
+use cgperf_profile::{Comparison, Detail, Key, Table, files_that_differ};
 use cgperf_proto::QueryRequest;
 
 use super::builds::last_two_builds;
@@ -27,16 +27,17 @@ fn completed(after: &QueryRequest, before: &QueryRequest) -> QueryRequest {
 pub async fn diff(fleet: &Fleet, options: &Diff, json: bool) -> Result<(), Failure> {
     let (format, grouping) =
         (Format::choose(options.format, options.output.as_deref()), &options.grouping);
-    if !matches!(format, Format::Table | Format::Svg)
+    if !matches!(format, Format::Table | Format::Svg | Format::Tree)
+        || json && format == Format::Tree
         || json && format == Format::Svg && options.output.is_none()
     {
         return Err(Failure::usage(
-            "a comparison is a table, JSON or an SVG file; use --format table, --json, or -o \
+            "a comparison is a table, a tree, JSON or an SVG file; use --format table or tree, --json, or -o \
              FILE.svg",
         ));
     }
-    let (mut output, mut by) = (Output::open(options.output.as_deref())?, grouping.by.clone());
-    by.extend((format == Format::Svg).then(|| Key::STACK.to_string()));
+    let (mut output, mut by) = (Output::open(options.output.as_deref())?, grouping.keys());
+    by.extend((format != Format::Table).then(|| Key::STACK.to_string()));
     let (builds, [before, after]) = match &options.after {
         Some(after) => (Vec::new(), [options.before.clone(), completed(after, &options.before)]),
         None => {
@@ -48,11 +49,12 @@ pub async fn diff(fleet: &Fleet, options: &Diff, json: bool) -> Result<(), Failu
     let ask = async |files: &[String]| {
         let [before, after] = [&before, &after].map(|side| QueryRequest {
             symbols_only_files: files.to_vec(),
-            drawn_frames: (format == Format::Svg).then_some(DRAWN_FRAMES),
-            idle: options.grouping.idle,
-            ..side.clone()
+            drawn_frames: (format != Format::Table).then_some(DRAWN_FRAMES),
+            filter: options.filter.clone().unwrap_or_default(),
+            ..grouping.refine(side)
         });
-        tokio::try_join!(fleet.query(&before, &by, false), fleet.query(&after, &by, false))
+        let totals = grouping.ranks_by_total();
+        tokio::try_join!(fleet.query(&before, &by, totals), fleet.query(&after, &by, totals))
     };
     let mut sides = ask(&[]).await?;
     let differing = files_that_differ([&sides.0.0, &sides.1.0], Detail::Inlined);
@@ -102,6 +104,10 @@ pub async fn diff(fleet: &Fleet, options: &Diff, json: bool) -> Result<(), Failu
     let weight = grouping.weight(&first, rows::default_weight(&first).and(common))?;
     a.notes.extend(first.too_few_samples(weight));
     b.notes.extend(second.too_few_samples(weight));
+    if grouping.ranks_by_total() {
+        [&mut first, &mut second].into_iter().for_each(Table::take_totals_as_own);
+    }
+    b.notes.extend(grouping.about_relatives());
     let elapsed = [&a, &b].map(|session| Duration::from_nanos(session.elapsed_ns));
     let (is_terminal, mut out) = (output.is_terminal(), output.writer()?);
     let notes = [("A", &a), ("B", &b)].into_iter().flat_map(|(side, session)| {
@@ -134,12 +140,16 @@ pub async fn diff(fleet: &Fleet, options: &Diff, json: bool) -> Result<(), Failu
             )?,
             false => notes.for_each(tell),
         }
+    } else if format == Format::Tree {
+        let lines = render::tree::lines(&[&first, &second], weight, grouping);
+        lines
+            .into_iter()
+            .chain([String::new()])
+            .chain(notes)
+            .try_for_each(|line| writeln!(out, "{line}"))?;
     } else if json {
-        writeln!(
-            out,
-            "{}",
-            changes::json(&Comparison::of([first, second], weight, elapsed), [&a, &b])
-        )?;
+        let all = changes::json(&Comparison::of([first, second], weight, elapsed), [&a, &b]);
+        writeln!(out, "{}", rows::limited(all, grouping.limit))?;
     } else {
         let limit = grouping.limit.unwrap_or(if is_terminal { TERMINAL_ROWS } else { usize::MAX });
         let comparison = Comparison::of([first, second], weight, elapsed);

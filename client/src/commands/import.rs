@@ -3,29 +3,31 @@
 use std::fs::File;
 use std::io::{self, IsTerminal, Read};
 use std::os::fd::AsFd;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
 
 use cgperf_proto as api;
 use tokio::sync::{mpsc, oneshot};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Code;
 
-use super::owned::Progress;
+use super::local::find_daemon;
+use super::owned::{self, Interrupts, Progress};
+use crate::arguments::Connection;
 use crate::failure::Failure;
-use crate::fleet::Daemon;
+use crate::fleet::{Daemon, Fleet};
 use crate::render::session::footnotes;
 use crate::render::{print, print_json, tell};
 
 /// Small enough that both ends reuse their buffers, where larger ones would be faulted in afresh.
 const PART_BYTES: u64 = 120 << 10;
 
-pub async fn import(
+pub async fn upload(
     daemon: &Daemon,
     path: &Path,
     name: String,
     filter: String,
-    json: bool,
-) -> Result<(), Failure> {
+) -> Result<api::Session, Failure> {
     let unreadable = |error: io::Error| {
         Failure::new(
             Code::InvalidArgument,
@@ -82,10 +84,44 @@ pub async fn import(
             return Err(unreadable(error));
         }
     };
-    drop(progress);
+    Ok(session)
+}
+
+pub fn tell_of(session: &api::Session, json: bool) -> io::Result<()> {
     if json {
-        return Ok(print_json(&session)?);
+        return print_json(session);
     }
-    tell(footnotes(&session).join("\n"));
-    Ok(print(&session.name)?)
+    tell(footnotes(session).join("\n"));
+    print(&session.name)
+}
+
+/// Reads the subject from a daemon, or from a file that is a session for that long.
+pub async fn reading(
+    connection: &Connection,
+    subject: api::QueryRequest,
+    file: Option<PathBuf>,
+    json: bool,
+    read: impl AsyncFnOnce(&Fleet, api::QueryRequest) -> Result<(), Failure>,
+) -> Result<ExitCode, Failure> {
+    let socket = super::local_socket(connection, "").ok().filter(|_| file.is_some());
+    let (_private, fleet) = match socket {
+        Some(socket) => find_daemon(&socket).await.map(|(private, it)| (private, Fleet::of(it)))?,
+        None => (None, Fleet::connect(connection, json).await?),
+    };
+    let Some(file) = file else {
+        return read(&fleet, subject).await.map(|()| super::status_of(&fleet));
+    };
+    let name = upload(&fleet.single("a file")?, &file, String::new(), subject.filter).await?.name;
+    let subject = api::QueryRequest {
+        name: name.clone(),
+        target: String::new(),
+        filter: String::new(),
+        ..subject
+    };
+    let mut interrupts = Interrupts::catch()?;
+    let outcome = tokio::select! {
+        outcome = read(&fleet, subject) => outcome.map(|()| ExitCode::SUCCESS),
+        signal = interrupts.next() => Ok(ExitCode::from(128 + signal.as_raw() as u8)),
+    };
+    owned::remove_after(&fleet, &name, outcome).await
 }

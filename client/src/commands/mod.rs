@@ -1,5 +1,6 @@
 //! One function for each command.
 
+mod annotate;
 mod builds;
 mod certs;
 mod diff;
@@ -20,6 +21,7 @@ mod threads;
 mod top;
 mod why;
 
+use std::ffi::OsString;
 use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -30,7 +32,9 @@ use clap::CommandFactory;
 use serde_json::json;
 use tonic::Code;
 
-use crate::arguments::{Arguments, Command, Connection};
+use self::report::Report;
+use self::run::{Outcome, Run};
+use crate::arguments::{Arguments, Command, Connection, ReportOptions, SessionOptions, Target};
 use crate::failure::Failure;
 use crate::fleet::{Absence, Fleet, merge_sessions, socket_in};
 use crate::render::{self, print, print_json, tell};
@@ -42,8 +46,61 @@ pub async fn dispatch(
 ) -> Result<ExitCode, Failure> {
     match command {
         Command::Run { session, report, command } => {
-            let socket = local_socket(&connection, "run")?;
-            return run::run(&socket, &session, &report, &command, json).await;
+            return record_program(
+                &connection,
+                &Target::default(),
+                &session,
+                &report,
+                &command,
+                json,
+            )
+            .await;
+        }
+        Command::Record { target, session, report, command } if !command.is_empty() => {
+            return record_program(&connection, &target, &session, &report, &command, json).await;
+        }
+        Command::Stat(stat) if !stat.command.is_empty() => {
+            let outcome = Outcome::Counts { interval: stat.interval };
+            let run = Run { name: "", spec: stat.spec(), outcome, command: &stat.command, json };
+            return with_program(&connection, run, &stat.target, stat.dry_run).await;
+        }
+        Command::Report { subject, reading, detail, report } => {
+            let request = api::QueryRequest {
+                step_ns: detail.step.map(|step| step.as_nanos().try_into().unwrap_or(u64::MAX)),
+                lines: detail.inline,
+                ..reading.request(&subject)
+            };
+            let (file, report) =
+                (subject.recording(reading.input.as_ref())?, Report::prepare(&report, json)?);
+            let read = async |fleet: &Fleet, request| report.write(fleet, &request).await.map(drop);
+            return import::reading(&connection, request, file, json, read).await;
+        }
+        Command::Annotate(asked) => {
+            let (subject, reading) = (asked.subject(), &asked.reading);
+            let read = async |fleet: &Fleet, request| {
+                annotate::annotate(fleet, &request, &asked, json).await
+            };
+            return import::reading(
+                &connection,
+                reading.request(&subject),
+                subject.recording(reading.input.as_ref())?,
+                json,
+                read,
+            )
+            .await;
+        }
+        Command::Script { subject, input } => {
+            let read = async |fleet: &Fleet, request| {
+                stream::samples(fleet, request, u64::MAX, json).await
+            };
+            return import::reading(
+                &connection,
+                subject.request(),
+                subject.recording(input.as_ref())?,
+                json,
+                read,
+            )
+            .await;
         }
         Command::Selftest => {
             return selftest::selftest(&local_socket(&connection, "selftest")?, json).await;
@@ -57,10 +114,44 @@ pub async fn dispatch(
         command => {
             let fleet = Fleet::connect(&connection, json).await?;
             with_fleet(&fleet, command, json).await?;
-            return Ok(ExitCode::from(if fleet.has_failures() { SOME_HOSTS_FAILED } else { 0 }));
+            return Ok(status_of(&fleet));
         }
     }
     Ok(ExitCode::SUCCESS)
+}
+
+fn status_of(fleet: &Fleet) -> ExitCode {
+    ExitCode::from(if fleet.has_failures() { SOME_HOSTS_FAILED } else { 0 })
+}
+
+async fn with_program(
+    connection: &Connection,
+    run: Run<'_>,
+    target: &Target,
+    is_dry: bool,
+) -> Result<ExitCode, Failure> {
+    if !target.is_given() {
+        return run.in_own_cgroup(&local_socket(connection, "run")?, is_dry).await;
+    }
+    let fleet = Fleet::connect(connection, run.json).await?;
+    let status = match is_dry {
+        true => print_plans(&fleet, &run.spec, run.json).await.map(|()| ExitCode::SUCCESS)?,
+        false => run.time_target(&fleet).await?,
+    };
+    Ok(if fleet.has_failures() { status_of(&fleet) } else { status })
+}
+
+async fn record_program(
+    connection: &Connection,
+    target: &Target,
+    session: &SessionOptions,
+    report: &ReportOptions,
+    command: &[OsString],
+    json: bool,
+) -> Result<ExitCode, Failure> {
+    let outcome = Outcome::Report(Report::prepare(report, json)?);
+    let run = Run { name: &session.name, spec: session.spec(target), outcome, command, json };
+    with_program(connection, run, target, session.dry_run).await
 }
 
 fn local_socket(connection: &Connection, command: &str) -> Result<PathBuf, Failure> {
@@ -130,18 +221,8 @@ async fn with_fleet(fleet: &Fleet, command: Command, json: bool) -> Result<(), F
         Command::Start { target, session, .. } => {
             tell_of_start(&fleet.start(&session.name, session.spec(&target)).await?, json)?
         }
-        Command::Record { target, session, report } => {
+        Command::Record { target, session, report, .. } => {
             record::record(fleet, &session.name, session.spec(&target), &report, json).await?
-        }
-        Command::Report { subject, since, until, step, inline, report } => {
-            let subject = api::QueryRequest {
-                since_unix_ns: since,
-                until_unix_ns: until,
-                step_ns: step.map(|step| step.as_nanos().try_into().unwrap_or(u64::MAX)),
-                lines: inline,
-                ..subject.request()
-            };
-            report::Report::prepare(&report, json)?.write(fleet, &subject).await.map(drop)?
         }
         Command::Diff(options) => diff::diff(fleet, &options, json).await?,
         Command::Threads { target, runtime_frames } => {
@@ -153,16 +234,16 @@ async fn with_fleet(fleet: &Fleet, command: Command, json: bool) -> Result<(), F
         Command::Top(options) => top::top(fleet, &options, json).await?,
         Command::Stream(options) => stream::stream(fleet, &options, json).await?,
         Command::Import { file, name, filter } => {
-            import::import(
-                &fleet.single("an import")?,
-                &file,
-                name.unwrap_or_default(),
-                filter.unwrap_or_default(),
+            let (name, filter) = (name.unwrap_or_default(), filter.unwrap_or_default());
+            import::tell_of(
+                &import::upload(&fleet.single("an import")?, &file, name, filter).await?,
                 json,
-            )
-            .await?
+            )?
         }
         Command::Run { .. }
+        | Command::Report { .. }
+        | Command::Annotate(_)
+        | Command::Script { .. }
         | Command::Completions { .. }
         | Command::Certs(_)
         | Command::Selftest

@@ -31,11 +31,13 @@ impl<'a> Report<'a> {
         let format = options.format();
         let (grouping, is_for_optimizer) =
             (&options.grouping, matches!(format, Format::Autofdo | Format::Bolt));
-        let is_grouped = !grouping.by.is_empty() || grouping.weight_by.is_some();
+        let is_grouped = !grouping.keys().is_empty()
+            || grouping.weight_by.is_some()
+            || grouping.stacks().is_some();
         let mistakes = [
             (
-                options.is_misnamed(json),
-                "that ending implies no format; end the name in .svg, .html, .folded or .pb.gz, \
+                options.is_misnamed(),
+                "that ending implies no format; end the name in .svg, .html, .json, .folded or .pb.gz, \
                  or give --format or --json",
             ),
             (
@@ -45,11 +47,11 @@ impl<'a> Report<'a> {
             ),
             (
                 is_grouped && (is_for_optimizer || format == Format::PerfData),
-                "that format has no rows to group or weight; leave out --by and --weight-by",
+                "that format has no rows to group or weight; leave out --by, --weight-by and questions about stacks",
             ),
             (
-                grouping.limit.is_some() && (json || format != Format::Table),
-                "--limit shortens only a table of text; leave it out",
+                grouping.limit.is_some() && !matches!(format, Format::Table | Format::Tree),
+                "--limit shortens only a table or a tree; leave it out",
             ),
             (
                 json && format != Format::Table && options.output.is_none(),
@@ -73,24 +75,22 @@ impl<'a> Report<'a> {
         fleet: &Fleet,
         subject: &api::QueryRequest,
     ) -> Result<(Table, api::Session), Failure> {
-        let mut by = self.options.grouping.by.clone();
+        let ReportOptions { grouping, children, no_children, .. } = self.options;
+        let mut by = grouping.keys();
         if matches!(self.format, Format::Folded | Format::Svg | Format::Html | Format::Pprof) {
             by.extend(by.is_empty().then(|| Key::COMM.to_string()));
-            by.push(Key::STACK.to_string());
         }
+        by.extend((self.format != Format::Table).then(|| Key::STACK.to_string()));
+        let is_text = self.format == Format::Table && !self.json;
         let subject = api::QueryRequest {
-            lines: subject.lines || self.format == Format::Pprof,
-            idle: self.options.grouping.idle,
-            drawn_frames: (self.format == Format::Svg).then_some(DRAWN_FRAMES),
-            ..subject.clone()
+            lines: subject.lines || matches!(self.format, Format::Pprof | Format::Html),
+            with_files: is_text,
+            drawn_frames: matches!(self.format, Format::Svg | Format::Tree).then_some(DRAWN_FRAMES),
+            ..grouping.refine(subject)
         };
-        fleet
-            .query(
-                &subject,
-                &by,
-                self.format == Format::Table && (!self.json || self.options.children),
-            )
-            .await
+        let is_plain = is_text && !no_children && grouping.about_relatives().is_none();
+        let has_totals = is_plain || *children || grouping.ranks_by_total();
+        fleet.query(&subject, &by, self.format == Format::Table && has_totals).await
     }
 
     pub async fn check(&self, fleet: &Fleet, subject: &api::QueryRequest) -> Result<(), Failure> {
@@ -113,11 +113,12 @@ impl<'a> Report<'a> {
                 let mut tables = vec![table];
                 if self.format == Format::Table
                     && !self.json
-                    && self.options.grouping.by.is_empty()
+                    && self.options.grouping.keys().is_empty()
                     && tables[0].keys.contains(&Key::SPE_EVENT)
                 {
                     for key in tables.remove(0).keys {
-                        tables.push(fleet.query(subject, &[key.to_string()], false).await?.0);
+                        let subject = self.options.grouping.refine(subject);
+                        tables.push(fleet.query(&subject, &[key.to_string()], false).await?.0);
                     }
                 }
                 self.write_tables(tables, &mut session, fleet.shortfall()).map(|()| session)?
@@ -127,7 +128,7 @@ impl<'a> Report<'a> {
             (Some(path), true) => render::print_json(
                 &serde_json::json!({"output": path.to_string_lossy(), "accounting": session.accounting, "notes": session.notes}),
             )?,
-            (None, _) if self.format == Format::Table => {}
+            (None, _) if matches!(self.format, Format::Table | Format::Tree) => {}
             (path, _) => {
                 path.iter().for_each(|path| tell(format_args!("Wrote {}", path.display())));
                 tell(footnotes(&session).join("\n"));
@@ -147,7 +148,10 @@ impl<'a> Report<'a> {
         session.notes.extend(tables[0].too_few_samples(weight));
         session.notes.extend(render::topdown::verdict(&tables[0]));
         let session = &*session;
-        tables.iter_mut().for_each(|table| table.sort(weight));
+        if self.format == Format::Table && !self.json && grouping.keys().is_empty() {
+            tables.iter_mut().for_each(rows::mark_frames);
+        }
+        tables.iter_mut().for_each(|table| grouping.sort(table, weight));
         if self.format == Format::Table && tables[0].keys.first() == Some(&Key::TIME) {
             tables[0].rows.sort_by_key(|row| {
                 if let Some(Value::Number(time)) = row.cells.first() { *time } else { 0 }
@@ -183,13 +187,19 @@ impl<'a> Report<'a> {
                 &mut out,
             )?,
             Format::Html => {
-                let mut view = export::view(table, None, weight, true);
-                (view["title"], view["accounting"], view["notes"]) = (
-                    title.into(),
-                    serde_json::json!(session.accounting),
-                    footnotes(session)[1..].into(),
-                );
+                let mut view = export::saved_view(table, weight);
+                let mut notes = footnotes(session);
+                (view["title"], view["summary"]) = (title.into(), notes.remove(0).into());
+                view["notes"] = notes.into();
                 out.write_all(export::page(&view).as_bytes())?;
+            }
+            Format::Tree => {
+                let lines = render::tree::lines(&[table], weight, grouping);
+                lines
+                    .into_iter()
+                    .chain([String::new()])
+                    .chain(footnotes(session))
+                    .try_for_each(|line| writeln!(out, "{line}"))?;
             }
             Format::Pprof => {
                 let (start, duration) = (
@@ -202,7 +212,11 @@ impl<'a> Report<'a> {
                     &mut out,
                 )?;
             }
-            _ if self.json => writeln!(out, "{}", rows::report_json(table, session))?,
+            _ if self.json => writeln!(
+                out,
+                "{}",
+                rows::limited(rows::report_json(table, session), grouping.limit)
+            )?,
             _ => {
                 let limit =
                     grouping.limit.unwrap_or(if is_terminal { TERMINAL_ROWS } else { usize::MAX });
@@ -225,6 +239,11 @@ impl<'a> Report<'a> {
                     });
                 lines
                     .chain(basis)
+                    .chain(
+                        grouping
+                            .about_relatives()
+                            .map(|it| cgperf_profile::printable(&it).into_owned()),
+                    )
                     .chain(footnotes(session))
                     .try_for_each(|line| writeln!(out, "{line}"))?;
             }

@@ -1,4 +1,4 @@
-//! Profiles one program, in a cgroup and if need be with a daemon of its own.
+//! A session that lasts as long as one program runs, which is mostly the one that it profiles.
 
 use std::ffi::OsString;
 use std::io;
@@ -13,10 +13,9 @@ use tokio::process::Child;
 use tonic::Code;
 
 use super::local::{ScratchCgroup, find_daemon, launcher};
-use super::owned::Interrupts;
-use super::record;
+use super::owned::{self, Interrupts};
 use super::report::Report;
-use crate::arguments::{ReportOptions, SessionOptions, Target};
+use super::{record, stat};
 use crate::failure::Failure;
 use crate::fleet::Fleet;
 use crate::render;
@@ -54,49 +53,89 @@ fn exit_code(status: ExitStatus) -> ExitCode {
     ExitCode::from(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8)
 }
 
-pub async fn run(
-    socket: &Path,
-    options: &SessionOptions,
-    report: &ReportOptions,
-    command: &[OsString],
-    json: bool,
-) -> Result<ExitCode, Failure> {
-    let (report, mut interrupts) = (Report::prepare(report, json)?, Interrupts::catch()?);
-    let (private, daemon) = find_daemon(socket).await?;
-    let plan = daemon
-        .plan(&options.spec(&Target { cgroup_of: Some(std::process::id()), ..Target::default() }))
-        .await?;
-    if options.dry_run {
-        if json { render::print_json(&plan) } else { render::plan::print(&plan) }?;
-        return Ok(ExitCode::SUCCESS);
-    }
-    let cgroup = ScratchCgroup::create(&daemon, &plan.cgroup, "run").await?;
-    let fleet = Fleet::of(daemon);
+/// What is made of the session.
+pub enum Outcome<'a> {
+    Report(Report<'a>),
+    Counts { interval: Option<Duration> },
+}
 
-    // The launcher stops itself, so that the session covers the program from its exec.
-    let mut program = launcher()?.arg("--").args(command).spawn().map_err(Failure::no_process)?;
-    let pid =
-        pid_of(&program).ok_or_else(|| Failure::no_process(io::ErrorKind::NotFound.into()))?;
-    let paused = waitid(
-        WaitId::Pid(pid),
-        WaitIdOptions::STOPPED | WaitIdOptions::EXITED | WaitIdOptions::NOWAIT,
-    );
-    if !paused.is_ok_and(|status| status.is_some_and(|status| status.stopped())) {
-        return Ok(exit_code(program.wait().await?));
-    }
-    cgroup.admit(pid.as_raw_nonzero().get().cast_unsigned())?;
-    let spec = SessionSpec { cgroup: cgroup.path.clone(), ..options.spec(&Target::default()) };
-    let name = record::begin(&fleet, &options.name, spec, &report).await?.name;
-    kill_process(pid, Signal::CONT).map_err(|error| Failure::no_process(error.into()))?;
+pub struct Run<'a> {
+    pub name: &'a str,
+    pub spec: SessionSpec,
+    pub outcome: Outcome<'a>,
+    pub command: &'a [OsString],
+    pub json: bool,
+}
 
-    let status = supervise(&mut program, &mut interrupts, &fleet, &name)
-        .await
-        .map_err(Failure::no_process)?;
-    fleet.stop(&name).await?;
-    drop(cgroup);
-    match record::conclude(&fleet, &name, report, private.is_none()).await {
-        Ok(()) | Err(Failure::ClosedPipe) => Ok(exit_code(status)),
-        Err(failure) => Err(failure),
+impl Run<'_> {
+    /// Profiles the program itself.
+    pub async fn in_own_cgroup(mut self, socket: &Path, is_dry: bool) -> Result<ExitCode, Failure> {
+        let interrupts = Interrupts::catch()?;
+        let (private, daemon) = find_daemon(socket).await?;
+        let plan = daemon
+            .plan(&SessionSpec { pid: Some(std::process::id()), ..self.spec.clone() })
+            .await?;
+        if is_dry {
+            if self.json { render::print_json(&plan) } else { render::plan::print(&plan) }?;
+            return Ok(ExitCode::SUCCESS);
+        }
+        let cgroup = ScratchCgroup::create(&daemon, &plan.cgroup, "run").await?;
+        self.spec.cgroup.clone_from(&cgroup.path);
+        self.follow(&Fleet::of(daemon), interrupts, Some(cgroup), private.is_none()).await
+    }
+
+    /// Profiles the spec's target for as long as the program runs.
+    pub async fn time_target(self, fleet: &Fleet) -> Result<ExitCode, Failure> {
+        self.follow(fleet, Interrupts::catch()?, None, true).await
+    }
+
+    async fn follow(
+        self,
+        fleet: &Fleet,
+        mut interrupts: Interrupts,
+        cgroup: Option<ScratchCgroup>,
+        daemon_stays: bool,
+    ) -> Result<ExitCode, Failure> {
+        // The launcher stops itself, so that the session covers the program from its exec.
+        let mut program =
+            launcher()?.arg("--").args(self.command).spawn().map_err(Failure::no_process)?;
+        let pid =
+            pid_of(&program).ok_or_else(|| Failure::no_process(io::ErrorKind::NotFound.into()))?;
+        let paused = waitid(
+            WaitId::Pid(pid),
+            WaitIdOptions::STOPPED | WaitIdOptions::EXITED | WaitIdOptions::NOWAIT,
+        );
+        if !paused.is_ok_and(|status| status.is_some_and(|status| status.stopped())) {
+            return Ok(exit_code(program.wait().await?));
+        }
+        cgroup.iter().try_for_each(|it| it.admit(pid.as_raw_nonzero().get().cast_unsigned()))?;
+        let session = match &self.outcome {
+            Outcome::Report(report) => record::begin(fleet, self.name, self.spec, report).await?,
+            Outcome::Counts { .. } => owned::start(fleet, self.name, self.spec).await?,
+        };
+        kill_process(pid, Signal::CONT).map_err(|error| Failure::no_process(error.into()))?;
+
+        let name = &session.name;
+        let to_its_end = async {
+            let status = supervise(&mut program, &mut interrupts, fleet, name).await;
+            fleet.stop(name).await?;
+            drop(cgroup);
+            status.map_err(Failure::no_process)
+        };
+        let (status, told) = match self.outcome {
+            Outcome::Report(report) => {
+                (to_its_end.await?, record::conclude(fleet, name, report, daemon_stays).await)
+            }
+            Outcome::Counts { interval } => {
+                let (status, told) =
+                    tokio::join!(to_its_end, stat::follow(fleet, &session, interval, self.json));
+                (status?, owned::remove_after(fleet, name, told).await)
+            }
+        };
+        match told {
+            Ok(()) | Err(Failure::ClosedPipe) => Ok(exit_code(status)),
+            Err(failure) => Err(failure),
+        }
     }
 }
 

@@ -67,7 +67,7 @@ fn add_sums(report: &mut serde_json::Value, table: &Table) {
     }
 }
 
-async fn follow(
+pub async fn follow(
     fleet: &Fleet,
     started: &api::Session,
     interval: Option<Duration>,

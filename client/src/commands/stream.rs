@@ -5,8 +5,8 @@ use std::io::{self, BufWriter, Write};
 use cgperf_proto::{self as api, SessionSpec};
 use serde_json::json;
 
-use super::owned::Interrupts;
-use crate::arguments::Stream;
+use super::owned::{self, Interrupts};
+use crate::arguments::{Stream, habits, subject};
 use crate::failure::Failure;
 use crate::fleet::{Arrival, Feed, Fleet, Interval};
 use crate::render::sample_json::SampleJson;
@@ -97,6 +97,14 @@ async fn print_samples(
     outcome
 }
 
+fn start_request(fleet: &Fleet, name: &str, spec: SessionSpec) -> api::StreamSamplesRequest {
+    api::StreamSamplesRequest {
+        name: fleet.name_for(name),
+        filter: String::new(),
+        start: Some(spec),
+    }
+}
+
 pub async fn start_and_stream(
     fleet: &Fleet,
     name: &str,
@@ -104,13 +112,7 @@ pub async fn start_and_stream(
     json: bool,
 ) -> Result<(), Failure> {
     let interrupts = Interrupts::catch()?;
-    let (feed, name) = fleet
-        .samples(&api::StreamSamplesRequest {
-            name: fleet.name_for(name),
-            filter: String::new(),
-            start: Some(spec),
-        })
-        .await?;
+    let (feed, name) = fleet.samples(&start_request(fleet, name, spec)).await?;
     interrupts.stop(fleet, &name);
     let printed = print_samples(fleet, feed, u64::MAX, json).await;
     // The daemon would stop it too, but only once it noticed that we had gone.
@@ -118,17 +120,40 @@ pub async fn start_and_stream(
     printed
 }
 
-pub async fn stream(fleet: &Fleet, options: &Stream, json: bool) -> Result<(), Failure> {
-    let (name, limit) = (options.name.clone(), options.limit.unwrap_or(u64::MAX));
-    if !options.aggregates {
-        let request = api::StreamSamplesRequest {
-            name,
-            filter: options.filter.clone().unwrap_or_default(),
-            start: None,
-        };
-        return print_samples(fleet, fleet.samples(&request).await?.0, limit, json).await;
+/// Those of a session, or of a target, which then has a session for that long.
+pub async fn samples(
+    fleet: &Fleet,
+    subject: api::QueryRequest,
+    limit: u64,
+    json: bool,
+) -> Result<(), Failure> {
+    let api::QueryRequest { name, target, pid, process, thread, filter, .. } = subject;
+    if name.is_empty() {
+        let spec =
+            SessionSpec { cgroup: target, pid, process, thread, filter, ..SessionSpec::default() };
+        let (interrupts, request) = (Interrupts::catch()?, start_request(fleet, "", spec));
+        let (feed, name) = fleet.samples(&request).await?;
+        interrupts.stop(fleet, &name);
+        return owned::remove_after(fleet, &name, print_samples(fleet, feed, limit, json).await)
+            .await;
     }
-    let subject = crate::arguments::subject(&name);
+    if !target.is_empty() || pid.is_some() {
+        return Err(Failure::usage(format!(
+            "to narrow a stream to some cgroups, write `{name} --filter 'cgroup == PATH'`"
+        )));
+    }
+    let ids = [process.map(|id| format!("pid == {id}")), thread.map(|id| format!("tid == {id}"))];
+    let filter = habits::both(&Some(filter), &Some(habits::both(&ids[0], &ids[1])));
+    let request = api::StreamSamplesRequest { name, filter, start: None };
+    print_samples(fleet, fleet.samples(&request).await?.0, limit, json).await
+}
+
+pub async fn stream(fleet: &Fleet, options: &Stream, json: bool) -> Result<(), Failure> {
+    let (subject, limit) = (subject(&options.name), options.limit.unwrap_or(u64::MAX));
+    if !options.aggregates {
+        let filter = options.filter.clone().unwrap_or_default();
+        return samples(fleet, api::QueryRequest { filter, ..subject }, limit, json).await;
+    }
     let interval_ns = options.interval.map_or(0, |time| time.as_nanos() as u64);
     let mut intervals = fleet
         .intervals(api::StreamAggregatesRequest {

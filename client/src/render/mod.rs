@@ -9,6 +9,7 @@ pub mod sample_text;
 pub mod session;
 pub mod threads;
 pub mod topdown;
+pub mod tree;
 
 use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};

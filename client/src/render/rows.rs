@@ -6,6 +6,10 @@ use serde_json::{Map, Value as Json, json};
 
 use super::{Grid, count, seconds};
 
+/// As perf marks them.
+const IN_KERNEL: &str = "[k] ";
+const INLINED: &str = " (inlined)";
+
 /// Its rows count executions of branches or blocks, not samples.
 pub fn is_of_branches(table: &Table) -> bool {
     table.keys.contains(&Key::BRANCH) || table.keys.contains(&Key::BLOCK)
@@ -28,9 +32,51 @@ pub fn cell_text(key: &Key, value: &Value) -> String {
     match value {
         Value::Stack(stack) if *key == Key::BRANCH => ends(stack).join(" -> "),
         Value::Stack(stack) if *key == Key::BLOCK => ends(stack).join(" .. "),
+        Value::Stack(stack) if *key == Key::LEAF => ends(stack).join(" in "),
         Value::Number(ms) if *key == Key::TIME => super::exact_time(*ms),
         other => other.to_string(),
     }
+}
+
+/// For a table by function and file: puts the file's name first, and marks the function with its kind.
+pub fn mark_frames(table: &mut Table) {
+    let place_of = |key: Key| table.keys.iter().position(|known| *known == key);
+    let (Some(function), Some(file), kind) =
+        (place_of(Key::FUNCTION), place_of(Key::DSO), place_of(Key::FRAME_KIND))
+    else {
+        return;
+    };
+    let others = (0..table.keys.len()).filter(|&place| place != file && Some(place) != kind);
+    let places: Vec<_> = [file].into_iter().chain(others).collect();
+    let keys = places.iter().map(|&place| table.keys[place].clone()).collect();
+    table.regroup(keys, |mut cells| {
+        let (name, path) = (cells[function].to_string(), cells[file].to_string());
+        cells[function] = match kind.map(|place| cells[place].to_string()).as_deref() {
+            Some("inlined") => format!("{name}{INLINED}"),
+            kind if kind == Some("kernel") || path == "[kernel]" => format!("{IN_KERNEL}{name}"),
+            _ => name,
+        }
+        .as_str()
+        .into();
+        cells[file] = path.rsplit('/').next().unwrap_or_default().into();
+        Some(places.iter().map(|&place| cells[place].clone()).collect())
+    });
+}
+
+/// The name that [`mark_frames`] was given.
+pub fn unmarked(function: &str) -> &str {
+    let function = function.strip_prefix(IN_KERNEL).unwrap_or(function);
+    function.strip_suffix(INLINED).unwrap_or(function)
+}
+
+/// With only its first rows, and the number of the others.
+pub fn limited(mut report: Json, limit: Option<usize>) -> Json {
+    if let (Some(limit), Some(rows)) = (limit, report["rows"].as_array_mut()) {
+        let omitted = rows.len().saturating_sub(limit);
+        rows.truncate(limit);
+        report["omitted_rows"] = omitted.into();
+    }
+    report
 }
 
 /// At most `limit` rows, and a last one that sums the rest.
@@ -139,7 +185,7 @@ fn row_json(table: &Table, row: &Row) -> Json {
     let mut json = Map::new();
     for (key, value) in table.keys.iter().zip(&row.cells) {
         match value {
-            Value::Stack(ends) if *key != Key::STACK => {
+            Value::Stack(ends) if [Key::BRANCH, Key::BLOCK].contains(key) => {
                 json.insert(key.to_string(), cell_text(key, value).into());
                 json.extend(
                     ["from", "to"]

@@ -3,13 +3,17 @@
 use std::collections::BTreeMap;
 use std::io;
 
-use cgperf_profile::{Counter, printable};
+use cgperf_profile::{Counter, Event, printable};
 use cgperf_proto::text::Named;
 use cgperf_proto::{self as api, Attach};
 
 use super::{Grid, bytes, count, seconds};
 
 const GAPS_SHOWN: usize = 5;
+/// Of the time.
+const NOTABLE_PRESSURE: f64 = 0.1;
+/// The start of the note that gives the range, which the first line has too.
+const OF_HISTORY: &str = "From the history, ";
 
 fn is_counting(session: &api::Session) -> bool {
     session.spec.as_ref().is_some_and(|spec| spec.counting)
@@ -23,7 +27,7 @@ pub fn task_of(session: &api::Session) -> Option<String> {
         .or(spec.thread.map(|tid| format!("thread {tid}")))
 }
 
-/// What became of the samples. The rarer reasons appear only when they apply.
+/// What became of the samples. But for losses, a reason appears only when it applies.
 pub fn accounting(session: &api::Session) -> String {
     let it = session.accounting.clone().unwrap_or_default();
     let takes_samples = !is_counting(session);
@@ -32,13 +36,8 @@ pub fn accounting(session: &api::Session) -> String {
         parts.push(format!("{} samples", count(it.samples)));
     }
     for &counter in Counter::ALL {
-        let is_expected = match counter {
-            Counter::Lost | Counter::PmuThrottled | Counter::StreamDropped => takes_samples,
-            Counter::SourceLost => takes_samples && session.attach() == Attach::Shared,
-            Counter::Filtered => session.filter_in != 0,
-            Counter::ReadingsLost => !takes_samples,
-            _ => false,
-        };
+        let is_expected =
+            counter == if takes_samples { Counter::Lost } else { Counter::ReadingsLost };
         let (number, label) = (it.count(counter.name()), counter.facts().label);
         if !label.is_empty() && (is_expected || number > 0) {
             parts.push(format!("{} {label}", count(number)));
@@ -65,19 +64,25 @@ fn starvation(cpu: &api::Starvation, cgroup: &str) -> String {
     parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
 }
 
+/// Whether it was kept from a CPU for long enough to act on.
+fn is_starved(cpu: &api::Starvation, elapsed_ns: u64) -> bool {
+    cpu.throttled_ns() > 0 || cpu.pressure_some_ns() as f64 > NOTABLE_PRESSURE * elapsed_ns as f64
+}
+
 fn memory(memory: &api::MemoryUse) -> String {
-    let [first, last] = [memory.first, memory.last].map(Option::unwrap_or_default);
-    let course = |first, last| match [first, last].map(bytes) {
-        [first, last] if first == last => last,
-        [first, last] => format!("{first} to {last}"),
-    };
-    let stalled = memory.pressure_some_ns.filter(|&ns| ns > 0);
-    format!(
-        "memory {} anonymous, {} in files{}",
-        course(first.anon_bytes, last.anon_bytes),
-        course(first.file_bytes, last.file_bytes),
-        stalled.map_or(String::new(), |ns| format!(", pressure some {}", seconds(ns)))
-    )
+    let [first, last] =
+        [memory.first, memory.last].map(|it| bytes(it.unwrap_or_default().anon_bytes));
+    let course = if first == last { last } else { format!("{first} to {last}") };
+    format!("{course} of anonymous memory")
+}
+
+/// The samples, the time, and for the history when that was and the memory then.
+fn summary(session: &api::Session) -> String {
+    let mut line = format!("{} in {}", accounting(session), seconds(session.elapsed_ns));
+    if session.notes.iter().any(|note| note.starts_with(OF_HISTORY)) {
+        line += &format!(" from {}", super::exact_time(session.start_unix_ns / 1_000_000));
+    }
+    line + &session.memory.as_ref().map_or(String::new(), |it| format!("; {}", memory(it)))
 }
 
 /// A line for each share of the time, which a group's members have in common.
@@ -103,13 +108,14 @@ fn partly_running(session: &api::Session, accounting: &api::Accounting) -> Vec<S
     by_percent.into_iter().map(line).collect()
 }
 
-/// All that a reader of the session's numbers should know, a line each.
+/// One line, and then one for each thing that a reader of the session's numbers must allow for.
 pub fn footnotes(session: &api::Session) -> Vec<String> {
     let it = session.accounting.clone().unwrap_or_default();
-    let mut lines = vec![format!("{} in {}", accounting(session), seconds(session.elapsed_ns))];
+    let mut lines = vec![summary(session)];
     let unattributed = it
         .unattributed
         .iter()
+        .filter(|(event, number)| **number > 0 && *event != Event::RETAINED)
         .map(|(event, number)| format!("{} {event}", count(*number)))
         .collect::<Vec<_>>();
     lines.extend(
@@ -121,8 +127,10 @@ pub fn footnotes(session: &api::Session) -> Vec<String> {
     }));
     lines.extend(partly_running(session, &it));
     lines.extend(session.units.iter().map(|(event, unit)| format!("`{event}` is in {unit}.")));
-    lines.extend(session.cpu.as_ref().map(|cpu| starvation(cpu, &session.cgroup)));
-    lines.extend(session.memory.as_ref().map(memory));
+    let cpu = session.cpu.as_ref().filter(|cpu| is_starved(cpu, session.elapsed_ns));
+    lines.extend(cpu.map(|cpu| starvation(cpu, &session.cgroup)));
+    let stalled = session.memory.and_then(|it| it.pressure_some_ns).filter(|&ns| ns > 0);
+    lines.extend(stalled.map(|ns| format!("It stalled for memory for {}.", seconds(ns))));
     lines.extend(
         (session.state() == api::State::Failed)
             .then(|| format!("The session failed: {}.", session.reason)),
@@ -138,7 +146,7 @@ pub fn footnotes(session: &api::Session) -> Vec<String> {
     let earlier = session.gaps.len().saturating_sub(GAPS_SHOWN);
     lines.extend((earlier > 0).then(|| format!("{earlier} earlier gaps are in --json.")));
     lines.extend(session.gaps[earlier..].iter().map(gap));
-    lines.extend(session.notes.iter().cloned());
+    lines.extend(session.notes.iter().filter(|note| !note.starts_with(OF_HISTORY)).cloned());
     lines.iter().map(|line| printable(line).into_owned()).collect()
 }
 
@@ -156,6 +164,7 @@ pub fn show(session: &api::Session) -> io::Result<()> {
         ("attach", session.attach().name().into()),
         ("filter in", session.filter_in().name().into()),
         ("keys", session.keys.join(", ")),
+        ("cpu", session.cpu.as_ref().map(|it| starvation(it, &session.cgroup)).unwrap_or_default()),
         ("counted", counted.collect::<Vec<_>>().join(", ")),
     ];
     facts.extend(it.streams.iter().map(|stream| {

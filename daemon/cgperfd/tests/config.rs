@@ -34,6 +34,9 @@ fn a_mistake_is_reported_with_its_line_and_the_nearest_name() {
     let mistakes = [
         ("limits:\n  sessions: 3\n  expirey: 1h\n", ":3:", "did you mean `expiry`?"),
         ("limits:\n\tspool: 1 GiB\n", ":2:", "not tabs"),
+        ("limits:\n  spool: 1 GiB\n  \tupload: 1 GiB\n", ":3:", "not tabs"),
+        ("limits:\n\u{a0}\u{a0}spool: 1 GiB\n", ":2:", "no-break space"),
+        ("limits:\n  spool:\u{a0}1 GiB\n", ":2:", "no-break space"),
         ("access:\n  - {user: root, role: admn}\n", ":2:", "did you mean `admin`?"),
         ("limits:\n  spool: lots\n", ":2:", "like 64 MiB"),
         ("sessions:\n  a:\n    cgroup: /a\n    attach: shard\n", ":4:", "did you mean `shared`?"),

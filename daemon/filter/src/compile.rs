@@ -48,8 +48,8 @@ fn compare(code: &mut Assembler, comparison: &Comparison, target: &Target<'_>, h
     let layout = target.layout;
     let mut double = |offset| code.load(Width::Double, R0, R6, offset);
     match comparison.term.quantity {
-        // No sample that meets a BPF program has these.
-        Quantity::SpeEvents | Quantity::SpeOperation => {
+        // A filter with these runs in the daemon.
+        Quantity::SpeEvents | Quantity::SpeOperation | Quantity::Comm | Quantity::Field => {
             code.apply(Move, R0, 0);
             code.jump_if(R0, Condition::Equal, 0, fails);
         }

@@ -1,6 +1,7 @@
 //! A filter's verdict on a decoded sample.
 
 use cgperf_record::data_source::{EXTENDED_SNOOP, LEVEL_NOT_AVAILABLE, SNOOP};
+use cgperf_record::tracepoint::{Field, FieldValue};
 use cgperf_record::{Sample, Weight};
 
 use crate::{Comparison, Filter, Operator, Quantity};
@@ -14,7 +15,10 @@ pub struct Credentials {
 
 /// What a filter can ask that a sample does not carry.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Context {
+pub struct Context<'a> {
+    pub comm: Option<&'a str>,
+    /// Those of the sample's tracepoint.
+    pub fields: &'a [Field],
     pub credentials: Option<Credentials>,
     /// Bit n is set if the sample is from [`Filter::cgroups`]`[n]` or a descendant.
     pub within: u64,
@@ -22,15 +26,22 @@ pub struct Context {
 
 impl Filter {
     /// A comparison with a field that the sample lacks does not hold.
-    pub fn accepts(&self, sample: &Sample<'_>, context: Context) -> bool {
-        let holds = |comparison: &Comparison| comparison.holds(sample, context) == Some(true);
+    pub fn accepts(&self, sample: &Sample<'_>, context: Context<'_>) -> bool {
+        let holds = |comparison: &Comparison| {
+            comparison.holds(self.name_of(comparison), sample, context) == Some(true)
+        };
         self.clauses.iter().all(|clause| clause.iter().any(holds))
     }
 }
 
 impl Comparison {
-    fn holds(&self, sample: &Sample<'_>, context: Context) -> Option<bool> {
-        let value = self.value;
+    fn holds_for_text(&self, seen: &[u8]) -> Option<bool> {
+        Some((seen == self.text.as_ref()?.as_bytes()) == (self.operator == Operator::Equal))
+    }
+
+    /// `name` is that of its term.
+    fn holds(&self, name: &str, sample: &Sample<'_>, context: Context<'_>) -> Option<bool> {
+        let mut value = self.value;
         let seen = match self.term.quantity {
             Quantity::Ip => sample.ip?.0,
             Quantity::Id => sample.id?.0,
@@ -64,6 +75,21 @@ impl Comparison {
             Quantity::SpeOperation => sample.spe?.operation()?.traits(),
             Quantity::Uid => context.credentials?.uid.into(),
             Quantity::Gid => context.credentials?.gid.into(),
+            Quantity::Comm => return self.holds_for_text(context.comm?.as_bytes()),
+            Quantity::Field => {
+                let field = context.fields.iter().find(|field| field.is_called(name))?;
+                match field.read(sample.raw?)? {
+                    FieldValue::Text(text) => return self.holds_for_text(text),
+                    FieldValue::Bytes(_) => return None,
+                    FieldValue::Unsigned(number) | FieldValue::Pointer(number) => number,
+                    // With their signs flipped, signed numbers are in the order of unsigned ones.
+                    FieldValue::Signed(number) if self.operator.is_ordering() => {
+                        value ^= 1 << 63;
+                        number as u64 ^ 1 << 63
+                    }
+                    FieldValue::Signed(number) => number as u64,
+                }
+            }
             Quantity::Cgroup => {
                 let inside = context.within >> value & 1 == 1;
                 return Some(inside == (self.operator == Operator::Equal));

@@ -11,6 +11,7 @@ mod term;
 
 use std::ops::Range;
 
+use cgperf_record::tracepoint::Field;
 pub use compile::{Ancestor, Target};
 pub use evaluate::{Context, Credentials};
 pub use layout::KernelLayout;
@@ -46,6 +47,8 @@ pub struct Comparison {
     pub operator: Operator,
     /// For `cgroup`, an index into [`Filter::cgroups`].
     pub value: u64,
+    /// It takes the place of `value`.
+    pub text: Option<String>,
     /// Where the term is in the text.
     pub place: Range<usize>,
 }
@@ -66,6 +69,34 @@ impl Filter {
 
     pub fn needs_credentials(&self) -> bool {
         self.comparisons().any(|it| matches!(it.term.quantity, Quantity::Uid | Quantity::Gid))
+    }
+
+    pub fn has(&self, quantity: Quantity) -> bool {
+        self.comparisons().any(|it| it.term.quantity == quantity)
+    }
+
+    /// As it was typed.
+    pub fn name_of(&self, comparison: &Comparison) -> &str {
+        self.text.get(comparison.place.clone()).unwrap_or_default()
+    }
+
+    /// Refuses a field that no tracepoint has, or a value of the wrong kind for it.
+    pub fn check_fields(&self, fields: &[&Field]) -> Result<(), FilterError> {
+        for comparison in self.comparisons().filter(|it| it.term.quantity == Quantity::Field) {
+            let name = self.name_of(comparison);
+            let message = match fields.iter().find(|field| field.is_called(name)) {
+                None => parse::unknown_term(name, fields),
+                Some(field) if field.is_text() && comparison.text.is_none() => {
+                    format!("`{name}` is text; put its value in quotes")
+                }
+                Some(field) if !field.is_text() && comparison.text.is_some() => {
+                    format!("`{name}` is not text; compare it with a number")
+                }
+                Some(_) => continue,
+            };
+            return Err(self.error_at(&comparison.place, &message));
+        }
+        Ok(())
     }
 
     pub fn error_at(&self, place: &Range<usize>, message: &str) -> FilterError {

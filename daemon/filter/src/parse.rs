@@ -4,7 +4,9 @@ use std::ops::Range;
 
 use cgperf_record::data_source::{SNOOP, TLB};
 use cgperf_record::spelling::nearest;
+use cgperf_record::tracepoint::Field;
 
+use crate::term::{COMM, FIELD};
 use crate::{
     Comparison, Filter, FilterError, MAX_COMPARISONS, MAX_TEXT_BYTES, Operator, Quantity, TERMS,
     Term,
@@ -23,6 +25,15 @@ const OPERATORS: [(&str, Operator); 7] = [
 
 impl Filter {
     pub fn parse(text: &str) -> Result<Self, FilterError> {
+        Self::read(text, false)
+    }
+
+    /// Any name that is no term is taken for a tracepoint's field, until [`Self::check_fields`].
+    pub fn parse_with_fields(text: &str) -> Result<Self, FilterError> {
+        Self::read(text, true)
+    }
+
+    fn read(text: &str, takes_fields: bool) -> Result<Self, FilterError> {
         if text.len() > MAX_TEXT_BYTES {
             let size = text.len();
             return Err(FilterError(format!(
@@ -30,7 +41,7 @@ impl Filter {
             )));
         }
         let text = text.trim_start_matches('\u{feff}').trim();
-        let mut parser = Parser { text, at: 0, cgroups: Vec::new() };
+        let mut parser = Parser { text, at: 0, cgroups: Vec::new(), takes_fields };
         let (mut clauses, mut clause) = (Vec::new(), Vec::new());
         for _ in 0..MAX_COMPARISONS {
             clause.push(parser.comparison()?);
@@ -41,7 +52,7 @@ impl Filter {
             if parser.rest().is_empty() {
                 return Ok(Self { text: text.to_owned(), clauses, cgroups: parser.cgroups });
             }
-            if !parser.take(",") {
+            if !parser.take(",") && !parser.take("&&") {
                 let (_, place) = parser.run(|c| !c.is_whitespace());
                 let message = "a comparison ends before this; join two with `,` (and) or `||` (or)";
                 return Err(parser.error(&place, message));
@@ -56,6 +67,7 @@ impl Filter {
 struct Parser<'a> {
     text: &'a str,
     at: usize,
+    takes_fields: bool,
     cgroups: Vec<(String, Range<usize>)>,
 }
 
@@ -90,8 +102,21 @@ impl<'a> Parser<'a> {
 
     fn comparison(&mut self) -> Result<Comparison, FilterError> {
         let (name, place) = self.word();
-        let term = TERMS.iter().find(|term| term.name.eq_ignore_ascii_case(name));
-        let term = term.ok_or_else(|| self.error(&place, &unknown_term(name)))?;
+        let term = TERMS.iter().chain([&COMM]).find(|term| term.name.eq_ignore_ascii_case(name));
+        let term = term.or((self.takes_fields && !name.is_empty()).then_some(&FIELD));
+        let unknown = self.error(&place, &unknown_term(name, &[]));
+        let term = term.ok_or_else(|| unknown.clone())?;
+        let comparison = self.rest_of_comparison(term, place);
+        let names: Vec<_> = TERMS.iter().map(|term| term.name).collect();
+        let is_misspelt = term.quantity == Quantity::Field && nearest(name, &names).is_some();
+        comparison.map_err(|error| if is_misspelt { unknown } else { error })
+    }
+
+    fn rest_of_comparison(
+        &mut self,
+        term: &'static Term,
+        place: Range<usize>,
+    ) -> Result<Comparison, FilterError> {
         let (symbol, symbol_place) = self.run(|c| "=!<>&~".contains(c));
         let mut operator = (OPERATORS.iter().find(|(known, _)| *known == symbol))
             .ok_or_else(|| self.error(&symbol_place, "expected an operator: == != > >= < <= &"))?
@@ -100,7 +125,14 @@ impl<'a> Parser<'a> {
             if !matches!(operator, Operator::Equal | Operator::NotEqual) {
                 return Err(self.error(&symbol_place, "`cgroup` takes only == and !="));
             }
-            return Ok(Comparison { term, operator, value: self.cgroup()?, place });
+            return Ok(Comparison { term, operator, value: self.cgroup()?, text: None, place });
+        }
+        if matches!(term.quantity, Quantity::Comm | Quantity::Field) {
+            let (value, text) = self.number_or_text(term)?;
+            if text.is_some() && !matches!(operator, Operator::Equal | Operator::NotEqual) {
+                return Err(self.error(&symbol_place, "text takes only == and !="));
+            }
+            return Ok(Comparison { term, operator, value, text, place });
         }
         let (typed, value_place) = self.word();
         let constant = term.constant(typed);
@@ -122,15 +154,31 @@ impl<'a> Parser<'a> {
                 other => other,
             };
         }
-        Ok(Comparison { term, operator, value, place })
+        Ok(Comparison { term, operator, value, text: None, place })
+    }
+
+    /// In quotes, or up to the next comparison. The flag is whether it has quotes.
+    fn phrase(&mut self, expected: &str) -> Result<(&'a str, Range<usize>, bool), FilterError> {
+        let quote = ['"', '\''].into_iter().find(|quote| self.take(&quote.to_string()));
+        let (text, place) = self.run(|c| quote.map_or(!",|&".contains(c), |quote| c != quote));
+        if text.is_empty() || quote.is_some_and(|quote| !self.take(&quote.to_string())) {
+            return Err(self.error(&place, &format!("expected {expected}")));
+        }
+        Ok((text, place, quote.is_some()))
+    }
+
+    fn number_or_text(&mut self, term: &Term) -> Result<(u64, Option<String>), FilterError> {
+        let (typed, _, is_quoted) = self.phrase("a value, such as 42 or \"nginx\"")?;
+        let value = match typed.strip_prefix('-') {
+            _ if is_quoted || term.quantity == Quantity::Comm => None,
+            Some(digits) => number(digits).map(u64::wrapping_neg),
+            None => number(typed),
+        };
+        Ok((value.unwrap_or(0), value.is_none().then(|| typed.to_owned())))
     }
 
     fn cgroup(&mut self) -> Result<u64, FilterError> {
-        let quote = ['"', '\''].into_iter().find(|quote| self.take(&quote.to_string()));
-        let (path, place) = self.run(|c| quote.map_or(!",|".contains(c), |quote| c != quote));
-        if path.is_empty() || quote.is_some_and(|quote| !self.take(&quote.to_string())) {
-            return Err(self.error(&place, "expected a cgroup's path, such as /system.slice"));
-        }
+        let (path, place, _) = self.phrase("a cgroup's path, such as /system.slice")?;
         self.cgroups.push((path.to_owned(), place));
         Ok(self.cgroups.len() as u64 - 1)
     }
@@ -154,8 +202,9 @@ fn number(typed: &str) -> Option<u64> {
     digits.parse::<u64>().ok()?.checked_mul(1 << shift)
 }
 
-fn unknown_term(typed: &str) -> String {
-    let names: Vec<_> = TERMS.iter().map(|term| term.name).collect();
+pub fn unknown_term(typed: &str, fields: &[&Field]) -> String {
+    let terms = TERMS.iter().chain([&COMM]).map(|term| term.name);
+    let names: Vec<_> = fields.iter().map(|field| &*field.name).chain(terms).collect();
     let cause = match (typed, nearest(typed, &names)) {
         ("", _) => "expected a term (there are no parentheses)".to_owned(),
         (_, Some(near)) => format!("`{typed}` is not a term (did you mean `{near}`?)"),

@@ -28,6 +28,9 @@ pub enum Quantity {
     Cgroup,
     SpeEvents,
     SpeOperation,
+    Comm,
+    /// One of a tracepoint's.
+    Field,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -108,6 +111,10 @@ pub static TERMS: [Term; 33] = [
         constants: spe::OPERATION_TRAITS,
     },
 ];
+
+/// These two are compared only in the daemon, and take text too.
+pub static COMM: Term = plain("comm", Quantity::Comm, F::TID);
+pub static FIELD: Term = plain("field", Quantity::Field, F::empty());
 
 impl Term {
     pub fn is_of_spe(&self) -> bool {

@@ -88,7 +88,10 @@ fn evaluate(filter: &Filter, words: [u64; WORDS], within: u64) -> bool {
         data_page_size: Some(words[12]),
         ..Sample::default()
     };
-    filter.accepts(&sample, Context { credentials: Some(Credentials { uid, gid }), within })
+    filter.accepts(
+        &sample,
+        Context { credentials: Some(Credentials { uid, gid }), within, ..Context::default() },
+    )
 }
 
 /// Mostly from a few values, so that `==` often holds.

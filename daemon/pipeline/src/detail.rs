@@ -9,7 +9,7 @@ use crate::schema::{EventLayout, Schema};
 const CODE_PAGE_SIZE: Key = Key::fixed("code_page_size");
 const TRANSACTION: Key = Key::fixed("txn");
 /// Names that a tracepoint's field cannot have for itself.
-const RESERVED: &str = "function line instruction dso stack pid tid comm cpu cgroup event branch \
+const RESERVED: &str = "function line instruction dso stack leaf frame_kind pid tid comm cpu cgroup event branch \
                         block time host samples values total ratios";
 
 pub const MAX_CACHED_DETAILS: usize = 1 << 14;

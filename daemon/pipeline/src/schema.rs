@@ -7,7 +7,7 @@ use std::time::Duration;
 use cgperf_kernel::event::{Software, generic_name};
 use cgperf_profile::{Event, Text};
 use cgperf_record::registers::RegisterSet;
-use cgperf_record::tracepoint::Format;
+use cgperf_record::tracepoint::{Field, Format};
 use cgperf_record::{
     Address, Attr, BranchCounters, BranchFilter, PmuType, Privilege, Rate, Sample,
     SampleFields as F, Scale, Tid, Words,
@@ -255,6 +255,16 @@ impl Schema {
             is_secondary: false,
         };
         self.events.iter().map(column).collect()
+    }
+
+    /// Those of an event's tracepoint.
+    pub fn fields_of(&self, event: Option<usize>) -> &[Field] {
+        let format = event.and_then(|event| self.events.get(event)?.tracepoint.as_ref());
+        format.map_or(&[], |format| &format.fields)
+    }
+
+    pub fn fields(&self) -> Vec<&Field> {
+        self.events.iter().flat_map(|event| &event.tracepoint).flat_map(|it| &it.fields).collect()
     }
 
     pub fn samplers(&self) -> impl Iterator<Item = &EventLayout> {

@@ -16,13 +16,15 @@ use crate::slots::{SlotLog, Slots};
 use crate::totals::Totals;
 use crate::{CgroupTotals, EventLayout, NamedTask, Schema};
 
-const COMMON_KEYS: [Key; 12] = [
+const COMMON_KEYS: [Key; 14] = [
     Key::FUNCTION,
     Key::LINE,
     Key::INSTRUCTION,
     Key::DSO,
     Key::BUILD_ID,
     Key::STACK,
+    Key::LEAF,
+    Key::FRAME_KIND,
     Key::PID,
     Key::TID,
     Key::COMM,

@@ -210,6 +210,11 @@ impl Frame {
         Self::new(dso, self.offset, Some(self.name.clone()), self.kind).with_hint(self.hint)
     }
 
+    /// Whether its offset or line is known, and not only its function.
+    pub fn has_place(&self) -> bool {
+        self.offset != 0 || self.source.is_some()
+    }
+
     /// `function (dso+0xoffset)`, or for an application `function (file:line)`.
     pub fn place(&self) -> String {
         if self.kind.is_application() {
@@ -237,6 +242,9 @@ impl Frame {
             _ if *key == Key::DSO => Value::Text(self.dso.path.clone()),
             _ if *key == Key::BUILD_ID => {
                 self.dso.build_id.clone().map_or(Value::Absent, Value::Text)
+            }
+            _ if *key == Key::FRAME_KIND => {
+                if self.inlined { "inlined" } else { self.kind.name() }.into()
             }
             _ if *key == Key::INSTRUCTION => Value::Text(self.place().into()),
             _ if *key == Key::LINE => Value::Text(self.line().into()),

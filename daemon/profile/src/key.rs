@@ -19,6 +19,10 @@ impl Key {
     /// That of the file which has the code.
     pub const BUILD_ID: Key = Key::fixed("build_id");
     pub const STACK: Key = Key::fixed("stack");
+    /// A stack of the frames at the sampled instruction: those inlined there, and their function.
+    pub const LEAF: Key = Key::fixed("leaf");
+    /// That of the frame, or `inlined`.
+    pub const FRAME_KIND: Key = Key::fixed("frame_kind");
     pub const PID: Key = Key::fixed("pid");
     pub const TID: Key = Key::fixed("tid");
     pub const COMM: Key = Key::fixed("comm");
@@ -62,8 +66,17 @@ impl Key {
 
     /// Whether its values come from a sample's stack.
     pub fn is_of_code(&self) -> bool {
-        [Self::FUNCTION, Self::LINE, Self::INSTRUCTION, Self::DSO, Self::BUILD_ID, Self::STACK]
-            .contains(self)
+        [
+            Self::FUNCTION,
+            Self::LINE,
+            Self::INSTRUCTION,
+            Self::DSO,
+            Self::BUILD_ID,
+            Self::STACK,
+            Self::LEAF,
+            Self::FRAME_KIND,
+        ]
+        .contains(self)
     }
 
     pub const fn fixed(name: &'static str) -> Self {

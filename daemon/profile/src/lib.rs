@@ -28,7 +28,7 @@ pub use counter::{Counter, CounterFacts, Counters};
 pub use frame::{Dso, Frame, FrameKind, Stack};
 pub use key::{Key, Labels, Value};
 pub use profile::{Profile, RowId, RowKey, Snapshot, Tally};
-pub use query::{Proceeds, Query, SymbolsOnly, TaskTest};
+pub use query::{Pattern, Proceeds, Query, Relatives, StackQuestion, SymbolsOnly, TaskTest};
 pub use ratio::{Quotient, Ratio, Term};
 pub use remarks::{Remarked, Remarks, files_that_differ};
 pub use table::{Counts, Event, Row, Table};

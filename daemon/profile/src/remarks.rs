@@ -17,6 +17,10 @@ pub struct Remarks {
     pub folded: u64,
     /// Samples that were left out of a selection, since they had lost the label that it asks about.
     pub unselectable: u64,
+    /// Samples that a question about stacks left out.
+    pub left_out: u64,
+    /// Those for which it might have answered otherwise, had they all their callers.
+    pub unsure: u64,
     /// For each event, what the table shows as `[unattributed]`: counts without a sample where it
     /// has a key of the code, and else counts without a thread.
     pub unattributed: BTreeMap<Text, u64>,
@@ -70,6 +74,8 @@ impl Remarks {
     pub fn merge(&mut self, other: Self) {
         self.truncated += other.truncated;
         self.folded += other.folded;
+        self.left_out += other.left_out;
+        self.unsure += other.unsure;
         self.unselectable += other.unselectable;
         for (event, value) in other.unattributed {
             let sum = self.unattributed.entry(event).or_default();

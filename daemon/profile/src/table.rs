@@ -27,6 +27,15 @@ impl Event {
         self.is_time && [Self::WAIT, Self::OFF_CPU].contains(&&*self.name)
     }
 
+    /// As pprof names it.
+    pub fn unit(&self) -> &'static str {
+        match &*self.name {
+            _ if self.is_time => "nanoseconds",
+            Self::RETAINED => "bytes",
+            _ => "count",
+        }
+    }
+
     pub fn counting(name: &str) -> Self {
         Self { name: name.into(), is_time: false, is_secondary: false }
     }
@@ -94,6 +103,20 @@ impl Table {
             let total = row.total.as_ref().map(|total| total.weight(event));
             Reverse((row.own.weight(event), row.own.values.first().copied(), total))
         });
+    }
+
+    /// Heaviest first, with all that each row calls.
+    pub fn sort_by_total(&mut self, event: Option<usize>) {
+        self.sort(event);
+        self.rows.sort_by_key(|row| Reverse(row.total.as_ref().unwrap_or(&row.own).weight(event)));
+    }
+
+    /// Rows then overlap.
+    pub fn take_totals_as_own(&mut self) {
+        self.whole = Some(self.sum());
+        for row in &mut self.rows {
+            row.own = row.total.take().unwrap_or_else(|| row.own.clone());
+        }
     }
 
     /// Drops the other columns, and the ratios that use them.

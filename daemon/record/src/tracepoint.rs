@@ -84,6 +84,20 @@ impl Field {
         Some(Self { name: name.to_owned(), offset, size, shape, placement })
     }
 
+    /// `field_` may go before its name, and must where that means something else.
+    pub fn is_called(&self, typed: &str) -> bool {
+        let plain = typed.strip_prefix("field_").unwrap_or(typed);
+        self.name.eq_ignore_ascii_case(typed) || self.name.eq_ignore_ascii_case(plain)
+    }
+
+    pub fn is_text(&self) -> bool {
+        self.shape == Shape::Text
+    }
+
+    pub fn is_number(&self) -> bool {
+        matches!(self.shape, Shape::Signed | Shape::Unsigned)
+    }
+
     /// `None` where the payload is too short to hold the field.
     pub fn read<'a>(&self, payload: &'a [u8]) -> Option<FieldValue<'a>> {
         let end = self.offset.checked_add(self.size)?;

@@ -52,7 +52,7 @@ fn rule_for(method: &str) -> Needs {
         | "ServerReflectionInfo" => Needs::Viewer,
         "PlanSession" | "StartSession" | "StopSession" | "DeleteSession" | "StreamSamples"
         | "DumpThreads" => Needs::Operator,
-        "ImportRecording" | "ExportRecording" => Needs::Admin,
+        "ImportRecording" | "ExportRecording" | "ReadCode" => Needs::Admin,
         _ => panic!("{method} has no rule"),
     }
 }
@@ -77,11 +77,13 @@ fn every_rpc_and_route_takes_just_the_roles_that_it_should() {
         .map(|service| rig.shell(&format!("grpcurl -protoset all.set list {service}")))
         .collect();
     assert!(methods.lines().count() > 15, "{methods}");
-    let routes =
-        [("/metrics", Needs::Nothing), ("/healthz", Needs::Nothing), ("/readyz", Needs::Nothing)];
+    let routes = ["/", "/metrics", "/healthz", "/readyz"].map(|route| (route, Needs::Nothing));
     let profiles = [
-        "/",
+        "/api/sessions",
         "/api/view",
+        "/api/function",
+        "/api/timeline",
+        "/api/heat",
         "/debug/pprof/profile?seconds=0",
         "/pyroscope/render",
         "/pyroscope/render-diff",

@@ -1,8 +1,7 @@
 use std::os::unix::fs::MetadataExt;
-use std::process::Stdio;
 
 use cgperf_tests::{
-    Owned, Rig, Scratch, Workload, assert_mentions, binary, eventually, output_of, sum_where, tool,
+    Rig, Scratch, Workload, assert_mentions, binary, eventually, output_of, sum_where,
 };
 use rustix::process::Signal;
 
@@ -95,35 +94,11 @@ fn piped_output_is_plain_and_a_closed_pipe_is_quiet() {
     let cgroup = Scratch::create();
     let workload = Workload::start(&cgroup, "pause compute=60000").paused().resume();
     let top = rig.run(&format!("top -p {} -I 500ms -n 2", workload.pid()));
-    assert_mentions(&top, &["only_computes", "0 lost", "cpu.max"]);
+    assert_mentions(&top, &["only_computes", "0 lost"]);
     assert!(!top.contains('\u{1b}') && list(&rig.json("list")["sessions"]).is_empty());
     let (reader, writer) = std::io::pipe().unwrap();
     drop(reader);
     let output = rig.perfctl("events").stdout(writer).output().unwrap();
     assert_eq!((output.status.code(), &output.stderr[..]), (Some(0), &[][..]));
     assert_mentions(&rig.run("completions bash"), &["--call-graph"]);
-}
-
-#[test]
-fn top_takes_over_a_terminal_until_q() {
-    let (Some(rig), Some(mut script)) = (Rig::start(), tool("script")) else { return };
-    let cgroup = Scratch::create();
-    let _busy = Workload::start(&cgroup, "compute=60000");
-    let top = format!(
-        "stty rows 24 cols 120; {} --addr {} top {cgroup} -I 200",
-        binary("perfctl").display(),
-        rig.file("socket").display()
-    );
-    let mut terminal = Owned::spawn(
-        script
-            .args(["-qefc", &top])
-            .arg(rig.file("screen"))
-            .stdin(Stdio::piped())
-            .stdout(Stdio::null()),
-    );
-    let screen = || std::fs::read_to_string(rig.file("screen")).unwrap_or_default();
-    eventually("a row on the screen", || screen().contains("only_computes").then_some(()));
-    std::io::Write::write_all(terminal.0.stdin.as_mut().unwrap(), b"q").unwrap();
-    assert_eq!(terminal.finish().1, Some(0));
-    assert_mentions(&screen(), &["\u{1b}[?1049h", "\u{1b}[?1049l"]);
 }

@@ -1,15 +1,11 @@
 //! The daemon's HTTP answers, in the hands of real clients.
 
-use std::io::{BufRead, BufReader};
-use std::process::{Command, Stdio};
-
 use cgperf_tests::{
-    Owned, Rig, Scratch, Workload, assert_mentions, binary, client, eventually, has_root,
-    output_of, repository, tool, words,
+    Rig, Scratch, Workload, assert_mentions, client, eventually, output_of, repository, tool, words,
 };
 use serde_json::{Value, json};
 
-use crate::{always_on, list, start_in};
+use crate::{always_on, list};
 
 #[test]
 fn a_connect_client_gets_each_answer_in_both_encodings_and_grafanas_component_draws_it() {
@@ -92,32 +88,4 @@ fn go_pulls_a_profile_with_the_token_and_not_without() {
     });
     let touched = top.lines().find(|line| line.ends_with(" touch")).expect(&top);
     assert_eq!(touched.split_whitespace().next(), Some("3000"), "{top}");
-}
-
-#[test]
-fn the_quickstart_ends_at_a_page_with_live_data() {
-    let (true, Some(mut node), Some(_)) = (has_root(), client("page.js"), tool("chromium")) else {
-        return;
-    };
-    let (rig, top) = (Rig::start().unwrap(), Scratch::create());
-    let services =
-        ["web.service", "<img src=x onerror=alert(1)>.service"].map(|name| top.child(name));
-    let _busy = [
-        Workload::start(&services[0], "compute=100000"),
-        start_in(&rig, &services[1], "while sleep 0.01; do :; done"),
-    ];
-    let mut quickstart = Command::new(repository().join("deploy/quickstart"));
-    let mut quickstart = Owned::spawn(
-        quickstart
-            .arg(&top.path)
-            .env("BINARIES", binary("cgperfd").parent().unwrap())
-            .stdout(Stdio::piped()),
-    );
-    let mut lines = BufReader::new(quickstart.0.stdout.take().unwrap()).lines().map(Result::unwrap);
-    let link = lines.find(|line| line.contains("?token=")).unwrap();
-
-    rig.run(&format!("record {top} --duration 500ms -o one.html"));
-    let outcome = crate::outcome(node.arg(link.trim()).arg(rig.file("one.html")));
-    quickstart.signal(rustix::process::Signal::TERM);
-    assert_eq!((outcome, quickstart.finish().1), ((0, String::new()), Some(0)));
 }

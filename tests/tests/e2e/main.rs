@@ -2,6 +2,7 @@
 
 mod access;
 mod accounting;
+mod annotate;
 mod bad_input;
 mod callers;
 mod captures;
@@ -17,6 +18,7 @@ mod fleet;
 mod grafana;
 mod groups;
 mod growth;
+mod habits;
 mod hardware;
 mod history;
 mod imports;
@@ -29,9 +31,11 @@ mod names;
 mod namespaces;
 mod optimizers;
 mod packages;
+mod page;
 mod past;
 mod privileges;
 mod push;
+mod questions;
 mod recordings;
 mod restarts;
 mod runtimes;
@@ -48,6 +52,7 @@ mod test_pmu;
 mod test_spe;
 mod threads;
 mod throttling;
+mod top;
 mod untrusted;
 mod waits;
 
@@ -133,6 +138,12 @@ fn touches(rig: &cgperf_tests::Rig, subject: &str) -> u64 {
         "touch",
         "/samples",
     )
+}
+
+/// Runs `calls.c` to its end.
+fn make_calls(cgroup: &cgperf_tests::Scratch, how_many: &str) {
+    let program = cgperf_tests::binary("calls");
+    cgperf_tests::output_of(&mut cgroup.shell(&format!("exec {} {how_many}", program.display())));
 }
 
 /// One daemon that may use BPF, and then one that may not.

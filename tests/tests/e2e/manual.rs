@@ -54,6 +54,9 @@ fn each_command_works_or_lacks_only_hardware() {
         ("./app", "true".into()),
         ("--dso server", "--dso workload".into()),
         ("--since 03:10 --until 03:15", "--since 1.1s".into()),
+        ("parse_request", "only_computes".into()),
+        ("--callers malloc", "--callers only_computes".into()),
+        ("'^parse_' --ignore json --format tree", "only_".into()),
         ("2h..1h", "2h..".into()),
     ]);
     let (text, mut without_hardware, mut worked) = (blocks("sh").concat(), Vec::new(), 0);

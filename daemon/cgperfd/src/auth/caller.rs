@@ -11,10 +11,11 @@ use super::Permission;
 use crate::config::Role;
 use crate::error::{Cause, Error};
 use crate::plan::parse_filter;
+use cgperf_filter::Filter;
 use cgperf_pipeline::Schema;
 
-/// A filter on these would find an address by bisection.
-const ADDRESS_TERMS: [&str; 3] = ["ip", "addr", "phys_addr"];
+/// A filter on these would find an address by bisection. A tracepoint's field can hold one.
+const ADDRESS_TERMS: [&str; 4] = ["ip", "addr", "phys_addr", "field"];
 
 #[derive(Clone, Debug)]
 pub struct Caller {
@@ -155,6 +156,13 @@ impl Caller {
 
     pub fn check_filter(&self, text: &str, field: &'static str) -> Result<(), Error> {
         if names_addresses(text) {
+            // What passes for a field may be a misspelt term.
+            if let (Err(error), false) =
+                (Filter::parse(text), self.has(Permission::FilterOnAddresses))
+            {
+                return Err(Cause::Invalid
+                    .at(field, format!("{error}\nA tracepoint's fields need the role admin.")));
+            }
             self.require(Permission::FilterOnAddresses, field)?;
         }
         let named = parse_filter(text, field)?.into_iter().flat_map(|filter| filter.cgroups);

@@ -1,6 +1,5 @@
 //! The one layer that every request passes, on every listener.
 
-use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -10,7 +9,6 @@ use std::time::{Duration, Instant};
 
 use axum::Router;
 use axum::body::Body;
-use axum::extract::Query;
 use axum::http::{HeaderValue, Request, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -42,12 +40,7 @@ pub struct Gate {
 }
 
 fn token_of<B>(request: &Request<B>) -> Option<String> {
-    let Some(given) = request.headers().get(header::AUTHORIZATION) else {
-        // A link must be able to open the page.
-        let Query(mut query) =
-            Query::<BTreeMap<String, String>>::try_from_uri(request.uri()).ok()?;
-        return query.remove("token").filter(|_| request.uri().path() == "/");
-    };
+    let given = request.headers().get(header::AUTHORIZATION)?;
     let (scheme, value) =
         given.to_str().unwrap_or_default().trim().split_once(' ').unwrap_or_default();
     let password = || {
@@ -190,6 +183,11 @@ async fn deny(request: Request<Body>, error: Error) -> Response {
         };
         return status.into_http();
     }
+    // A browser would answer a challenge for a password with a box of its own, in front of the page.
+    let challenge = match request.uri().path().starts_with("/api/") {
+        true => "Bearer",
+        false => "Basic realm=\"cgperf: any name, and the token as the password\"",
+    };
     let is_connect = request.uri().path().starts_with("/querier.");
     // A client that is still sending would see a broken pipe instead of the answer.
     let _ = tokio::time::timeout(
@@ -199,12 +197,9 @@ async fn deny(request: Request<Body>, error: Error) -> Response {
     .await;
     let mut response = if is_connect { error.to_connect_response() } else { error.into_response() };
     if response.status() == StatusCode::UNAUTHORIZED {
-        response.headers_mut().insert(
-            header::WWW_AUTHENTICATE,
-            HeaderValue::from_static(
-                "Basic realm=\"cgperf: any name, and the token as the password\"",
-            ),
-        );
+        response
+            .headers_mut()
+            .insert(header::WWW_AUTHENTICATE, HeaderValue::from_static(challenge));
     }
     response
 }

@@ -12,6 +12,7 @@ pub enum Permission {
     SeeDataAddresses,
     StopDeclaredSessions,
     TransferRecordings,
+    ReadCode,
     ReadRecordings,
     KeepRecordings,
     ReplaySessions,
@@ -31,6 +32,7 @@ impl Permission {
             Self::RunSessions | Self::StopSessions | Self::SeeDataAddresses => Role::Operator,
             Self::StopDeclaredSessions
             | Self::TransferRecordings
+            | Self::ReadCode
             | Self::ReadRecordings
             | Self::KeepRecordings
             | Self::ReplaySessions
@@ -52,6 +54,7 @@ impl Permission {
             Self::SeeDataAddresses => "seeing data addresses",
             Self::StopDeclaredSessions => "stopping a session that the config declares",
             Self::TransferRecordings => "importing or exporting a recording",
+            Self::ReadCode => "reading a program's instructions",
             Self::ReadRecordings => "a recording",
             Self::KeepRecordings => "keeping a recording",
             Self::ReplaySessions => "replaying a session that has ended",

@@ -1,6 +1,6 @@
 //! The permission that each RPC and route needs. What is not here is refused.
 
-use super::Permission::{self, ReadSums, RunSessions, TransferRecordings};
+use super::Permission::{self, ReadCode, ReadSums, RunSessions, TransferRecordings};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Need {
@@ -12,9 +12,9 @@ pub enum Need {
 
 pub fn need_of(path: &str) -> Option<Need> {
     Some(match path.rsplit_once('/')? {
-        ("", "metrics" | "healthz" | "readyz") => Need::Nothing,
-        ("", "")
-        | ("/api", "view")
+        // The page has no data of its own, and asks for a token.
+        ("", "" | "metrics" | "healthz" | "readyz") => Need::Nothing,
+        ("/api", "sessions" | "view" | "function" | "timeline" | "heat")
         | ("/debug/pprof", "profile")
         | ("/pyroscope", "render" | "render-diff")
         | ("/querier.v1.QuerierService", _) => Need::Profiles,
@@ -29,6 +29,7 @@ pub fn need_of(path: &str) -> Option<Need> {
             "PlanSession" | "StartSession" | "StopSession" | "DeleteSession" | "StreamSamples"
             | "DumpThreads" => RunSessions,
             "ImportRecording" | "ExportRecording" => TransferRecordings,
+            "ReadCode" => ReadCode,
             _ => return None,
         }),
         _ => return None,

@@ -37,6 +37,9 @@ impl ConfigFile {
 
     pub fn parse(&self) -> Result<Config, String> {
         let explain = |error: serde_yaml::Error| {
+            if let Some((line, what)) = first_odd_space(&self.text) {
+                return format!("{}:{line}: this line has {what}", self.path.display());
+            }
             let line = error.location().map_or(1, |place| place.line());
             format!("{}:{line}: {}", self.path.display(), with_suggestion(error.to_string()))
         };
@@ -56,6 +59,20 @@ impl ConfigFile {
     }
 }
 
+/// White space that looks like spaces and is none to YAML, with the number of its line.
+fn first_odd_space(text: &str) -> Option<(usize, &'static str)> {
+    (1..).zip(text.lines()).find_map(|(number, line)| {
+        let code = line.split('#').next()?;
+        let indentation = &code[..code.len() - code.trim_start().len()];
+        if code.contains(['\u{a0}', '\u{2007}', '\u{202f}']) {
+            Some((number, "a no-break space, as text from a web page can; write a plain one"))
+        } else {
+            (indentation.contains('\t') && !code.trim().is_empty())
+                .then_some((number, "a tab; indent with spaces and not tabs"))
+        }
+    })
+}
+
 /// serde quotes the unknown name, and then every valid one.
 fn with_suggestion(message: String) -> String {
     let mut quoted = message.split('`').skip(1).step_by(2);
@@ -66,9 +83,7 @@ fn with_suggestion(message: String) -> String {
             format!("{cause}; did you mean `{near}`?")
         }
         None if message.contains("cannot start any token") => {
-            message
-                + "; indent with spaces and not tabs, and put quotes around a value that starts \
-                   with a sign"
+            message + "; put quotes around a value that starts with a sign"
         }
         None if message.contains("duplicate") => {
             message + "; the file has that key twice, so merge the two"

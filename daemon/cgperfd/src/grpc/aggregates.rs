@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use cgperf_profile::{Query, SymbolsOnly};
+use cgperf_profile::{Key, Query, SymbolsOnly};
 use cgperf_proto::{self as api, State};
 use cgperf_record::{Pid, Tid};
 use tokio::sync::mpsc;
@@ -14,8 +14,8 @@ use tonic::Status;
 use crate::auth::Caller;
 use crate::budget::{Priority, Use};
 use crate::error::{Cause, Error};
-use crate::query::parse_keys;
 use crate::query::{Context, Narrowing, Queries, Selection, session_of};
+use crate::query::{parse_keys, parse_stacks, summed_key, takes_files};
 use crate::session::Interval;
 
 use crate::sinks::stream::table_parts;
@@ -50,13 +50,18 @@ pub fn follow(
     if !request.target.trim().is_empty() {
         sessions.targets().check_exists(caller, &request.target)?;
     }
-    let keys = parse_keys(&request.by, &session.published().session.keys)?;
+    let mut keys = parse_keys(&request.by, &session.published().session.keys)?;
+    if request.with_files && takes_files(&request.by, &keys) {
+        keys.extend([Key::DSO, Key::FRAME_KIND]);
+    }
     let symbols_only = if request.symbols_only { SymbolsOnly::All } else { SymbolsOnly::None };
     let query = Query {
         keys,
         callers: request.callers,
         shows_idle: request.idle,
         symbols_only,
+        stacks: parse_stacks(request.stacks.clone())?,
+        summed: summed_key(&request.weight_by, &session.schema, &session.own_keys)?,
         ..Query::default()
     };
     let selection = Selection {

@@ -299,6 +299,16 @@ impl ProfilerService for Profiler {
         Ok(Response::new(holding((slot, memory), tokio_stream::iter(parts))))
     }
 
+    async fn read_code(
+        &self,
+        request: Request<api::ReadCodeRequest>,
+    ) -> Reply<api::ReadCodeResponse> {
+        let (caller, asked) = open(request)?;
+        Ok(Response::new(
+            self.queries.run(move |context| query::read_code(context, &caller, asked)).await?,
+        ))
+    }
+
     type DumpThreadsStream = Parts<api::DumpThreadsResponse>;
 
     async fn dump_threads(

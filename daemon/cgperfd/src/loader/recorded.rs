@@ -251,7 +251,11 @@ impl RecordedFiles {
 
     /// Looks in each root at the recorded path, at the bare file name, and where perf's cache and
     /// distributions keep files by build id.
-    fn find_build(&self, path: &Path, id: &BuildId) -> Result<Arc<dyn Contents>, FileError> {
+    pub(super) fn find_build(
+        &self,
+        path: &Path,
+        id: &BuildId,
+    ) -> Result<Arc<dyn Contents>, FileError> {
         if let Some(kept) = self.kept.as_ref().and_then(|kept| kept.of_build(id)) {
             return Ok(kept);
         }

@@ -8,15 +8,16 @@ use super::{Group, Planner};
 use crate::error::{Cause, Error};
 use cgperf_pipeline::Schema;
 
-/// `None` for blank text.
+/// `None` for blank text. Its fields are yet to be checked.
 pub fn parse(text: &str, field: &'static str) -> Result<Option<Filter>, Error> {
-    let parsed = (!text.trim().is_empty()).then(|| Filter::parse(text));
+    let parsed = (!text.trim().is_empty()).then(|| Filter::parse_with_fields(text));
     parsed.transpose().map_err(|error| Cause::Invalid.at(field, error))
 }
 
 /// For a filter over samples whose fields are already settled. `live` ones have a thread to ask
 /// for its user.
 pub fn check_recorded_fields(filter: &Filter, schema: &Schema, live: bool) -> Result<(), Error> {
+    filter.check_fields(&schema.fields()).map_err(|error| Cause::Invalid.at("filter", error))?;
     for comparison in filter.comparisons() {
         let term = comparison.term;
         let lacking = schema.samplers().find(|layout| {
@@ -101,6 +102,7 @@ impl Planner<'_> {
                 self.samplers().any(|member| member.attr.pmu == PmuType::TRACEPOINT),
                 "a tracepoint takes no sample filter",
             ),
+            (filter.has(Quantity::Comm), "only the daemon compares `comm`"),
             (!filter.cgroups.is_empty() && !self.context.target.is_v2, "BPF sees only v2 cgroups"),
         ];
         let own =

@@ -258,6 +258,8 @@ pub fn plan(spec: &SessionSpec, context: &PlanContext<'_>) -> Result<Plan, Error
     } else {
         planner.add_events()?;
     }
+    let checked = filter.iter().try_for_each(|it| it.check_fields(&planner.schema.fields()));
+    checked.map_err(|error| Cause::Invalid.at("spec.filter", error))?;
     let (attach, filter_in) = if planner.is_census() {
         (Attach::Shared, FilterPlace::Unspecified)
     } else if planner.groups.iter().any(Group::is_spe) {

@@ -6,11 +6,11 @@ use std::path::Path;
 use std::sync::Arc;
 
 use cgperf_history::{Answer, Column, Coverage, Disk, PlainDisk, Request, Sources, Span, Window};
-use cgperf_profile::{Key, Table, WaitKind};
+use cgperf_profile::{Key, Query, Table, WaitKind};
 use cgperf_proto::{self as api, State};
 
 use super::symbols::PastSymbols;
-use super::{Context, Question, Turn, coverage, parse_keys};
+use super::{Context, Question, Turn, coverage, parse_keys, takes_files};
 use crate::auth::Caller;
 use crate::error::{Cause, Error};
 use crate::io_pool::{self, Resource};
@@ -54,7 +54,7 @@ pub struct Unwritten {
 
 pub struct HistoryReader<'a> {
     pub name: String,
-    context: &'a Context<'a>,
+    pub(super) context: &'a Context<'a>,
     session: Option<Arc<Session>>,
 }
 
@@ -142,7 +142,33 @@ impl<'a> HistoryReader<'a> {
         Request { budget: budget.min(usual.budget), ..usual }
     }
 
-    fn read(&self, request: &Request, symbols: &PastSymbols<'_>) -> Result<Answer, Error> {
+    /// A question about stacks is put to the whole stacks, once those have been summed.
+    pub(super) fn read(
+        &self,
+        request: &Request,
+        symbols: &PastSymbols<'_>,
+    ) -> Result<Answer, Error> {
+        let request = &self.without_idle(request).unwrap_or_else(|| request.clone());
+        let query = &request.query;
+        if query.stacks.is_empty() {
+            return self.read_files(request, symbols);
+        }
+        let needs_places =
+            [Key::LINE, Key::INSTRUCTION, Key::LEAF].iter().any(|key| query.keys.contains(key));
+        if query.stacks.relatives.is_some() && needs_places {
+            let message = "the history keeps callers as whole functions; ask by function, or use `perfctl record`";
+            return Err(Cause::Invalid.at("by", message));
+        }
+        let keys: indexmap::IndexSet<_> = query.keys.iter().cloned().chain([Key::STACK]).collect();
+        let whole = Query { keys: keys.into_iter().collect(), callers: false, ..query.clone() };
+        let answer = self.read_files(
+            &Request { query: whole, drawn_frames: None, ..request.clone() },
+            symbols,
+        )?;
+        Ok(Answer { table: answer.table.ask_of_stacks(query), ..answer })
+    }
+
+    fn read_files(&self, request: &Request, symbols: &PastSymbols<'_>) -> Result<Answer, Error> {
         let Context { sessions, turn, damaged_reads, .. } = self.context;
         // Memory comes first, so that a window on its way to the store is seen in one or both.
         let unwritten = self.windows_in_memory(request.span)?;
@@ -172,7 +198,7 @@ impl<'a> HistoryReader<'a> {
         Ok(answer)
     }
 
-    fn is_of_waits(&self) -> bool {
+    pub fn is_of_waits(&self) -> bool {
         self.columns().0.first().is_some_and(|column| column.event.is_waiting())
     }
 
@@ -188,9 +214,7 @@ impl<'a> HistoryReader<'a> {
 
     pub fn summarize(&self, request: &Request) -> Result<(Table, api::Session), Error> {
         let (sessions, symbols) = (self.context.sessions, PastSymbols::new(self.context));
-        let without_idle = self.without_idle(request);
-        let Answer { mut table, coverage, damage, .. } =
-            self.read(without_idle.as_ref().unwrap_or(request), &symbols)?;
+        let Answer { mut table, coverage, damage, .. } = self.read(request, &symbols)?;
         let (config, query) = (sessions.config(), &request.query);
         table.remarks.is_exact =
             self.session.as_ref().is_some_and(|it| it.schema.is_exact(query.has_code()));
@@ -211,7 +235,9 @@ impl<'a> HistoryReader<'a> {
         super::describe(
             &table,
             &mut session,
-            !request.selector.is_everything() || request.process.is_some(),
+            !request.selector.is_everything()
+                || request.process.is_some()
+                || !query.stacks.is_empty(),
         );
         Ok((table, session))
     }
@@ -277,7 +303,7 @@ impl<'a> HistoryReader<'a> {
         let is_live_key = |session: &Arc<Session>| {
             parse_keys(&question.by, &session.published().session.keys).is_ok()
         };
-        let keys = parse_keys(&question.by, &known).map_err(|error| {
+        let mut keys = parse_keys(&question.by, &known).map_err(|error| {
             match self.session.as_ref().is_some_and(is_live_key) {
                 true => Cause::Invalid.at(
                     "by",
@@ -290,6 +316,7 @@ impl<'a> HistoryReader<'a> {
                 false => error,
             }
         })?;
+        keys.extend((question.with_files && takes_files(&question.by, &keys)).then_some(Key::DSO));
         let (table, session) = self.summarize(&question.request(self.request(&keys, span))?)?;
         Ok((table, api::Session { keys: known, ..session }))
     }

@@ -8,6 +8,17 @@ use cgperf_pipeline::flag_for;
 
 const MAX_KEYS: usize = 16;
 
+fn is_perfs_name_for(typed: &str, key: &str) -> bool {
+    let names = [
+        ("sym", "function"),
+        ("symbol", "function"),
+        ("srcline", "line"),
+        ("command", "comm"),
+        ("tgid", "pid"),
+    ];
+    names.iter().any(|(perfs, ours)| typed.eq_ignore_ascii_case(perfs) && key == *ours)
+}
+
 /// Reads what a client asked to group by. The first of `known` is the default, or for SPE and waits the first two.
 pub fn parse_keys(typed: &[String], known: &[String]) -> Result<Vec<Key>, Error> {
     let refuse = |message: String| Cause::Invalid.at("by", message);
@@ -18,6 +29,7 @@ pub fn parse_keys(typed: &[String], known: &[String]) -> Result<Vec<Key>, Error>
         let exact = known.iter().find(|name| *name == typed);
         let name = exact
             .or_else(|| known.iter().find(|name| name.eq_ignore_ascii_case(typed)))
+            .or_else(|| known.iter().find(|name| is_perfs_name_for(typed, name)))
             .ok_or_else(|| {
                 let remedy = match flag_for(&typed.to_lowercase()) {
                     Some(flag) => format!("it needs a session sampled with {flag}"),

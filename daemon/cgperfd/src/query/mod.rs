@@ -1,11 +1,13 @@
 //! Answers a query from a session's snapshot or from its history, narrowed to what was asked and may be seen.
 
+mod code;
 mod coverage;
 mod history;
 mod keys;
 mod names;
 mod narrowing;
 mod question;
+mod refinement;
 mod symbols;
 mod timeline;
 mod turn;
@@ -19,11 +21,13 @@ use cgperf_profile::{Key, Query, Table};
 use cgperf_proto as api;
 use tokio::sync::Semaphore;
 
+pub use code::read_code;
 pub use history::HistoryReader;
 pub use keys::parse_keys;
 pub use names::{PROCESS_CPU, always_on, name_of, profile_name, session_of};
 pub use narrowing::{Narrowing, Selection};
 pub use question::{Question, answer};
+pub use refinement::{parse_stacks, summed_key, takes_files};
 pub use timeline::Points;
 use turn::{Scheduler, Turn};
 
@@ -140,6 +144,19 @@ fn describe(table: &Table, session: &mut api::Session, is_part: bool) {
         return;
     }
     it.samples = table.sum().samples;
+    if remarks.left_out > 0 {
+        let all = it.samples + remarks.left_out;
+        session.notes.push(match it.samples {
+            0 => format!("None of {all} samples has such a stack; a plain report lists the functions that there are."),
+            kept => format!("Shares are of the stacks asked for, which have {:.2}% of {all} samples.", 100.0 * kept as f64 / all as f64),
+        });
+    }
+    if remarks.unsure > 0 {
+        session.notes.push(format!(
+            "{} samples lack some callers, and were judged by the frames that they have.",
+            remarks.unsure
+        ));
+    }
     it.truncated_stacks = remarks.truncated;
     it.folded = remarks.folded;
     it.idle = 0;

@@ -94,6 +94,14 @@ impl Narrowing {
         let mut keys: Vec<_> =
             wanted.keys.iter().filter(|key| own.contains(key)).cloned().collect();
         caller.check_keys(&keys, &session.schema)?;
+        caller.check_keys(wanted.summed.as_slice(), &session.schema)?;
+        let is_of_branches = keys.contains(&Key::BRANCH) || keys.contains(&Key::BLOCK);
+        if !wanted.stacks.is_empty()
+            && (session.schema.counting || is_of_branches && wanted.stacks.relatives.is_some())
+        {
+            return Err(Cause::Invalid
+                .at("stacks", "those rows have no stacks; ask a sampling session, by function"));
+        }
         if session.schema.counting {
             selection.check_has_no_task("a counting session has no pids")?;
         }
@@ -132,7 +140,7 @@ impl Narrowing {
     }
 
     pub fn is_part(&self) -> bool {
-        self.asked.selects.is_some()
+        self.asked.selects.is_some() || !self.asked.stacks.is_empty()
     }
 
     pub fn apply(&self, (mut table, mut session): (Table, api::Session)) -> (Table, api::Session) {

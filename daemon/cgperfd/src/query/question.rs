@@ -3,14 +3,19 @@
 use std::time::Duration;
 
 use cgperf_history::{Request, SLOT, Span, Steps, UnixMs};
-use cgperf_profile::{Event, Key, Query, SymbolsOnly, Table};
+use cgperf_profile::{Event, Key, Query, StackQuestion, SymbolsOnly, Table};
 use cgperf_proto as api;
 use cgperf_record::{Pid, Tid};
 
-use super::{Context, HistoryReader, Narrowing, Selection, name_of, parse_keys, present};
-use crate::auth::Caller;
+use super::{
+    Context, HistoryReader, Narrowing, Selection, name_of, parse_keys, parse_stacks, present,
+    summed_key, takes_files,
+};
+use crate::auth::{Caller, Permission};
+use crate::budget::{Priority, Use};
 use crate::error::{Cause, Error};
 use crate::session::Session;
+use crate::source::bind_filter;
 
 const DEFAULT_RANGE: Duration = Duration::from_hours(1);
 
@@ -23,6 +28,11 @@ pub struct Question {
     pub callers: bool,
     pub shows_idle: bool,
     pub symbols_only: SymbolsOnly,
+    pub stacks: StackQuestion,
+    pub weight_by: String,
+    pub with_files: bool,
+    /// For kept samples.
+    pub filter: String,
     pub selection: Selection,
     pub span: Option<Span>,
     // The rest are for the history, and as in its requests.
@@ -35,7 +45,13 @@ impl Question {
     /// `plain` has just the keys.
     fn query(&self, plain: Query) -> Query {
         let Self { callers, shows_idle, .. } = *self;
-        Query { callers, shows_idle, symbols_only: self.symbols_only.clone(), ..plain }
+        Query {
+            callers,
+            shows_idle,
+            symbols_only: self.symbols_only.clone(),
+            stacks: self.stacks.clone(),
+            ..plain
+        }
     }
 
     /// `plain` has just the keys and the range.
@@ -61,23 +77,35 @@ impl Question {
         caller: &Caller,
         session: &Session,
     ) -> Result<Option<(Table, api::Session)>, Error> {
-        let keys = parse_keys(&self.by, &session.published().session.keys)?;
+        let mut keys = parse_keys(&self.by, &session.published().session.keys)?;
         if self.span.is_some() || self.step.is_some() || keys.contains(&Key::TIME) {
             return Ok(None);
         }
+        if self.with_files && takes_files(&self.by, &keys) {
+            keys.extend([Key::DSO, Key::FRAME_KIND]);
+        }
+        let summed = summed_key(&self.weight_by, &session.schema, &session.own_keys)?;
         let narrowing = Narrowing::new(
             context.sessions,
             caller,
             session,
-            self.query(context.query_by(&keys)),
+            Query { summed, ..self.query(context.query_by(&keys)) },
             self.selection.clone(),
         )?;
         // First, since a snapshot that is held makes the worker copy its sums.
         context.turn.reserve(session.published().query_bytes());
         context.turn.outcome()?;
-        let snapshot = session.snapshot(&|| context.turn.proceeds())?;
+        let mut snapshot = session.snapshot(&|| context.turn.proceeds())?;
         if snapshot.has_rolled {
             return Ok(None);
+        }
+        let env = &context.sessions.env;
+        let mut memory = env.budget.share(Use::Sums, Priority::Ordinary);
+        if let Some(filter) = bind_filter(&self.filter, "filter", false)? {
+            caller.require(Permission::ReplaySessions, "filter")?;
+            caller.check_filter(&self.filter, "filter")?;
+            session
+                .sum_again(&mut snapshot, filter, env, &mut memory, &|| context.turn.proceeds())?;
         }
 
         let answer = snapshot.query(&narrowing.asked, narrowing.merges());
@@ -98,6 +126,10 @@ impl Question {
             if let Some(answer) = self.ask_snapshot(context, caller, session)? {
                 return Ok(answer);
             }
+        }
+        if !self.filter.trim().is_empty() {
+            let message = "the history has no single samples to filter; use `perfctl record --filter`, or a session with --keep-samples";
+            return Err(Cause::Precondition.at("filter", message));
         }
         let whole = match session {
             _ if sessions.config().sessions.contains_key(&name) => {
@@ -162,6 +194,10 @@ pub fn answer(
         callers: request.callers,
         shows_idle: request.idle,
         symbols_only,
+        stacks: parse_stacks(request.stacks)?,
+        weight_by: request.weight_by,
+        with_files: request.with_files,
+        filter: request.filter,
         selection,
         span,
         step,
@@ -169,12 +205,13 @@ pub fn answer(
         drawn_frames: request.drawn_frames.map(|most| (most as usize).clamp(1, MAX_DRAWN_FRAMES)),
     };
     let (table, mut session) = question.ask(context, caller)?;
+    let is_empty = table.rows.is_empty() && table.remarks.left_out == 0;
 
     if let Some(id) = request.process.or(request.thread) {
         let spec = session.spec.get_or_insert_default();
         spec.process = request.process;
         spec.thread = request.thread;
-        if table.rows.is_empty() {
+        if is_empty {
             session.notes.push(format!(
                 "The session has no samples of {id}; `--by pid,comm` lists those that it has."
             ));
@@ -182,7 +219,7 @@ pub fn answer(
     }
     if !request.target.trim().is_empty() {
         // A mistyped target must not look like an idle one.
-        if table.rows.is_empty() {
+        if is_empty {
             targets.check_exists(caller, &request.target)?;
             if session.elapsed_ns > 0 && !table.events.iter().any(Event::is_waiting) {
                 session.notes.push(

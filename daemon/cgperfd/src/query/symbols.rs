@@ -60,7 +60,7 @@ impl<'a> PastSymbols<'a> {
         Some(Present { hierarchy, cgroups })
     }
 
-    fn processes_of(&self, owner: &Labels) -> Vec<Pid> {
+    pub fn processes_of(&self, owner: &Labels) -> Vec<Pid> {
         let Some(Present { hierarchy, cgroups }) = self.present.get_or_init(|| self.look_around())
         else {
             return Vec::new();

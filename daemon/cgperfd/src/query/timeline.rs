@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use cgperf_history::{Request, Span, Steps};
+use cgperf_history::{Answer, Request, Span, Steps};
 use cgperf_profile::{Key, Labels, Value};
 use hashbrown::HashMap;
 
 use super::HistoryReader;
+use super::symbols::PastSymbols;
 use crate::error::{Cause, Error};
 
 /// By the step's number, from 0.
@@ -22,6 +23,11 @@ impl HistoryReader<'_> {
         // Sums are shared among the steps that they overlap, or steps of 15 s would get one window and two by turns.
         let steps = Steps { origin: span.start, length: step, is_spread: true };
         Request { steps, ..self.request(&keys, span) }
+    }
+
+    /// With what the history has of that time, and of the memory in it.
+    pub fn course(&self, request: &Request) -> Result<Answer, Error> {
+        self.read(request, &PastSymbols::new(self.context))
     }
 
     /// Of an event, or else of samples. The largest series comes first.

@@ -10,6 +10,7 @@ mod import;
 mod live;
 mod memory_use;
 mod ratios;
+mod replay;
 mod snapshot;
 mod starvation;
 mod streams;

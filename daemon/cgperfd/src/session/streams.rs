@@ -7,17 +7,15 @@ use cgperf_pipeline::gather::BoundFilter;
 use cgperf_pipeline::{Schema, Sink, SumLimits, Sums};
 use cgperf_profile::Counter;
 use cgperf_proto as api;
-use cgperf_record::RawRecord;
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::worker::Command;
-use super::{Environment, Session};
+use super::{Environment, Session, replay};
 use crate::budget::{Priority, Use};
 use crate::error::{Cause, Error};
-use crate::loader::Lookup;
 use crate::sinks::recording::{Kept, unreadable_spool};
 use crate::sinks::stream::{Queue, SampleStream, Subscriber, WhenFull};
-use crate::source::recorded::{Destination, GroupReads, Playback, header};
+use crate::source::recorded::Destination;
 
 const REPLAY_QUEUE_BYTES: usize = 4 << 20;
 
@@ -125,38 +123,13 @@ fn replay(
     env: &Environment,
     subscriber: &mut Subscriber,
 ) -> io::Result<()> {
-    let mut reads = GroupReads::new();
-    for (event, members) in original.members_read().into_iter().enumerate() {
-        if !members.is_empty() {
-            reads.insert(event, members.into_iter().map(header::id_of).map(Some).collect());
-        }
-    }
-    let schema = Arc::new(Schema {
-        symbols_only: original.symbols_only,
-        runtime_frames: original.runtime_frames,
-        ..header::schema_of(&kept.header, &reads)
-    });
     // The session has its sums already, so these fold at once.
-    let mut sums = Sums::new(&schema, None, SumLimits { bytes: 0, cgroups: 0 });
+    let mut sums =
+        Sums::new(&replay::schema_of(kept, original), None, SumLimits { bytes: 0, cgroups: 0 });
     let mut memory = env.budget.share(Use::Sums, Priority::Ordinary);
     let queue = subscriber.queue.clone();
     let to = Destination { sums: &mut sums, memory: &mut memory, sink: subscriber };
-    let mut playback = Playback::new(
-        &kept.header,
-        &kept.files,
-        Lookup::recorded(&env.loader, &kept.files),
-        None,
-        to,
-    );
-    for chunk in kept.read().take_while(|_| queue.has_reader()) {
-        let chunk = chunk?;
-        let mut rest = &chunk[..];
-        while let Ok((raw, after)) = RawRecord::split(rest) {
-            playback.record(raw);
-            rest = after;
-        }
-    }
-    playback.finish();
+    replay::play(kept, None, env, to, &|| queue.has_reader())?;
     subscriber.missed(sums.counters()[Counter::Malformed]);
     subscriber.flush();
     Ok(())

@@ -11,10 +11,11 @@ use crate::code::Mark;
 use crate::heading::Heading;
 use crate::sums::ColumnMap;
 use crate::tasks::Tasks;
-use crate::{Column, Losses, Span, Starvations};
+use crate::{Column, Losses, MemoryReading, Span, Starvations};
 
 /// Shorter holes are not worth a note.
 const SHORTEST_GAP: Duration = Duration::from_secs(1);
+const MAX_READINGS: usize = 2048;
 const MAX_BUILDS: usize = 4096;
 
 /// One build of a program, in one image.
@@ -34,6 +35,8 @@ pub struct Coverage {
     pub gaps: Vec<Span>,
     pub samples: u64,
     pub starvation: Starvations,
+    /// Some readings of the selected cgroups' memory along it, in no order.
+    pub memory: Vec<MemoryReading>,
     /// The part of it that has only rollups left.
     pub coarse: Option<Span>,
     /// The longest sums that had to be read whole, though the range or a step cuts through them.
@@ -92,6 +95,10 @@ impl Coverage {
             narrowed = narrowed.split_off(taken / whole);
         }
         narrowed.keep_readings_within(read);
+        if self.memory.len() >= MAX_READINGS {
+            self.memory = self.memory.iter().step_by(2).copied().collect();
+        }
+        self.memory.extend(narrowed.memory().readings.into_iter().flatten());
         self.starvation.merge(&narrowed);
         self.heading.add_columns(&heading.columns)
     }

@@ -8,13 +8,14 @@ use crate::code::{Measure, Shape};
 use crate::{Selector, Span, UnixMs, WINDOW};
 
 /// Beside the labels of cgroups.
-pub const KEYS: [Key; 13] = [
+pub const KEYS: [Key; 14] = [
     Key::FUNCTION,
     Key::LINE,
     Key::INSTRUCTION,
     Key::DSO,
     Key::BUILD_ID,
     Key::STACK,
+    Key::LEAF,
     Key::PID,
     Key::COMM,
     Key::EXE,
@@ -112,8 +113,8 @@ impl Request {
         let has_any = |keys: &[Key]| keys.iter().any(|key| self.has(key));
         let has_whole_frames = self.has(&Key::STACK) && self.drawn_frames.is_none();
         Shape {
-            has_name: has_any(&[Key::FUNCTION, Key::LINE, Key::INSTRUCTION, Key::STACK]),
-            has_path: self.has(&Key::DSO),
+            has_name: has_any(&[Key::FUNCTION, Key::LINE, Key::INSTRUCTION, Key::STACK, Key::LEAF]),
+            has_path: has_any(&[Key::DSO, Key::LEAF]),
             has_build: has_whole_frames || self.has(&Key::BUILD_ID) || Needs::of(self).offsets,
             symbols_only: self.query.symbols_only.clone(),
         }
@@ -174,7 +175,9 @@ pub struct Needs {
 impl Needs {
     pub fn of(request: &Request) -> Self {
         let has = |key: Key| request.has(&key);
-        let lines = has(Key::LINE) || request.lines && (has(Key::FUNCTION) || has(Key::STACK));
+        let lines = has(Key::LINE)
+            || has(Key::LEAF)
+            || request.lines && (has(Key::FUNCTION) || has(Key::STACK));
         let offsets = lines || has(Key::INSTRUCTION);
         let depth = match request.query.has_code() {
             _ if has(Key::STACK) || !request.call_site.is_empty() => Depth::Stacks,

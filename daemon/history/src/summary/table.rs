@@ -19,8 +19,8 @@ const MAX_SAMPLES: u64 = 1 << 42;
 /// A group's code, as far as it is known.
 struct Shown {
     leaf: Option<Frame>,
-    /// Its leaf has an offset or a line.
-    has_place: bool,
+    /// The frames at its leaf, if that has an offset or a line.
+    place: Option<Vec<Frame>>,
     stack: Option<Stack>,
 }
 
@@ -52,16 +52,15 @@ impl Rows<'_> {
 
     fn show(&mut self, group: &Group) -> Shown {
         let place = self.namer.place(group);
-        let has_place = place.is_some();
         if self.groups.needs.depth == Depth::Stacks {
             let stack = self.stack(group, place.as_deref());
             let is_needed =
                 self.groups.request.query.keys.iter().filter(|key| key.is_of_code()).count() > 1;
             let leaf = stack.frames().first().filter(|_| is_needed).map(|it| Frame::clone(it));
-            return Shown { leaf, has_place, stack: Some(stack) };
+            return Shown { leaf, place, stack: Some(stack) };
         }
-        let leaf = match place {
-            Some(frames) => frames.into_iter().next(),
+        let leaf = match &place {
+            Some(frames) => frames.first().cloned(),
             None if matches!(group.known, Known::Nothing | Known::NoKeys) => {
                 Some(Frame::clone(&self.other))
             }
@@ -69,12 +68,18 @@ impl Rows<'_> {
             None => Some(self.namer.function(group.owner, group.frame)),
         };
         leaf.iter().for_each(|frame| self.remarks.add_hint(frame));
-        Shown { leaf, has_place, stack: None }
+        Shown { leaf, place, stack: None }
     }
 
     fn cell(&self, key: &Key, group: &Group, shown: &Shown, columns: &[Column]) -> Value {
         if *key == Key::STACK {
             return shown.stack.clone().map_or(Value::Absent, Value::Stack);
+        }
+        if *key == Key::LEAF {
+            let frames = shown.place.as_deref().unwrap_or(shown.leaf.as_slice());
+            return Value::Stack(Stack::new(
+                &frames.iter().cloned().map(Arc::new).collect::<Vec<_>>(),
+            ));
         }
         match &shown.leaf {
             _ if group.known == Known::NoKeys => Value::OTHER.into(),
@@ -87,7 +92,7 @@ impl Rows<'_> {
             }
             None => Value::Absent,
             Some(leaf) if *leaf == *self.other => Value::OTHER.into(),
-            Some(leaf) if [Key::LINE, Key::INSTRUCTION].contains(key) && !shown.has_place => {
+            Some(leaf) if [Key::LINE, Key::INSTRUCTION].contains(key) && shown.place.is_none() => {
                 match *leaf.name == *leaf.dso.path {
                     true => Value::Text(leaf.name.clone()),
                     false => format!("{} ({})", leaf.name, Value::OTHER).as_str().into(),

@@ -128,7 +128,7 @@ impl Report for Memory {
         since: Option<&mut Snapshot>,
     ) -> Option<Table> {
         // What describes a row cannot be added up from interval to interval.
-        let is_whole = since.is_none() && query.selects.is_none();
+        let is_whole = since.is_none() && query.selects.is_none() && query.stacks.is_empty();
         let line_keys = cache_line_keys(&query.keys).filter(|_| is_whole);
         let keys = line_keys.clone().unwrap_or_else(|| query.keys.clone());
         let mut table = query_since(&totals.profile, &Query { keys, ..query.clone() }, since);

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use cgperf_filter::Context;
+use cgperf_filter::{Context, Quantity};
 use cgperf_kernel::cgroup::CgroupPath;
 use cgperf_process::Processes;
 use cgperf_profile::Counter;
+use cgperf_record::tracepoint::Field;
 use cgperf_record::{CallChain, CgroupId, Pid, Privilege, RawRecord, Sample, Tid, Timestamp};
 use hashbrown::HashMap;
 
@@ -25,6 +26,8 @@ pub struct Arrival<'a> {
     pub sample: &'a Sample<'a>,
     pub layout: &'a EventLayout,
     pub layout_index: u32,
+    /// Those of its tracepoint.
+    pub fields: &'a [Field],
     pub pid: Pid,
     pub tid: Tid,
     pub time: Timestamp,
@@ -80,6 +83,7 @@ pub struct Route {
     drain: u64,
     wants_each_sample: bool,
     needs_credentials: bool,
+    needs_comm: bool,
     has_woken: bool,
     /// Which processes are of the claimed family, for this drain.
     relatives: HashMap<Pid, bool>,
@@ -92,6 +96,7 @@ impl Route {
                 .filter
                 .as_ref()
                 .is_some_and(|it| it.filter.needs_credentials()),
+            needs_comm: input.filter.as_ref().is_some_and(|it| it.filter.has(Quantity::Comm)),
             input,
             batch: Batch::default(),
             room: Room::NEW,
@@ -162,6 +167,10 @@ impl Route {
         task.span = task.span.overlap(self.input.window_around(arrival.time));
         let wanted = self.needs_credentials || self.input.wants_credentials.load(Ordering::Relaxed);
         let credentials = if wanted { processes.credentials(&task) } else { None };
+        if self.needs_comm {
+            // The thread remembers it.
+            processes.comm(&task);
+        }
         let same = known.filter(|&index| {
             let known = &self.batch.tasks[index as usize].task;
             known.span.from == task.span.from
@@ -192,10 +201,16 @@ impl Route {
             return Some(Counter::Idle);
         }
         let BoundFilter { filter, .. } = self.input.filter.as_ref()?;
-        let credentials = task.and_then(|task| self.batch.tasks[task as usize].credentials);
-        if filter.accepts(arrival.sample, Context { credentials, within }) {
+        let task = task.map(|task| &self.batch.tasks[task as usize]);
+        let credentials = task.and_then(|task| task.credentials);
+        let comm = task.and_then(|it| Some(&**it.task.thread.comm.get()?));
+        if filter
+            .accepts(arrival.sample, Context { comm, fields: arrival.fields, credentials, within })
+        {
             None
-        } else if credentials.is_none() && self.needs_credentials {
+        } else if credentials.is_none() && self.needs_credentials
+            || comm.is_none() && self.needs_comm
+        {
             Some(Counter::Undecided)
         } else {
             Some(Counter::Filtered)

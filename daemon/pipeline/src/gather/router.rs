@@ -310,6 +310,7 @@ impl Router {
             raw,
             sample: &sample,
             layout,
+            fields: self.schema.fields_of(layout.event),
             layout_index,
             pid: task.0,
             tid: task.1,

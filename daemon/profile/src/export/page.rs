@@ -1,28 +1,33 @@
-//! The web page: as the daemon serves it, or with one profile inside it.
+//! The web page: as the daemon serves it, or with one profile inside it. `page/api.d.ts` has the types of its data.
 
-use std::cmp::Reverse;
 use std::sync::Arc;
 
-use indexmap::IndexMap;
-use serde_json::{Value as Json, json};
+use indexmap::{IndexMap, IndexSet};
+use serde_json::{Map, Value as Json, json};
 
-use super::CallTree;
-use crate::{Frame, Hasher, Key, Row, Table, Value, printable};
+use crate::{Counts, Event, Frame, Hasher, Row, Table, Text, Value, printable};
 
-const MAX_NODES: usize = 16_384;
-/// As many as the page lists without a search.
-const TOP_FUNCTIONS: usize = 50;
-/// Stands for the frames that are too narrow to draw.
+/// Each comes after those that it imports.
+const MODULES: [&str; 12] = [
+    include_str!("../../page/dom.js"),
+    include_str!("../../page/state.js"),
+    include_str!("../../page/daemon.js"),
+    include_str!("../../page/tree.js"),
+    include_str!("../../page/flame.js"),
+    include_str!("../../page/functions.js"),
+    include_str!("../../page/timeline.js"),
+    include_str!("../../page/heat.js"),
+    include_str!("../../page/profile.js"),
+    include_str!("../../page/choices.js"),
+    include_str!("../../page/served.js"),
+    include_str!("../../page/main.js"),
+];
+const SAMPLES: &str = "samples";
+/// Stands for the frames that a tree has no room for.
 const NARROW: &str = "…";
-
-/// The sums of one function.
-#[derive(Default)]
-struct Function {
-    own: u64,
-    total: u64,
-    /// The last row to add to the total: recursion adds once.
-    last_row: usize,
-}
+/// The kinds of name that are no frame's.
+const LABEL: &str = "label";
+const PLACEHOLDER: &str = "placeholder";
 
 fn frames_of(row: &Row) -> impl DoubleEndedIterator<Item = &Arc<Frame>> {
     row.cells
@@ -30,97 +35,140 @@ fn frames_of(row: &Row) -> impl DoubleEndedIterator<Item = &Arc<Frame>> {
         .flat_map(|cell| if let Value::Stack(stack) = cell { stack.frames() } else { &[] })
 }
 
-/// Every stack, merged from its root: for each node its parent, its function and its own weight.
-/// Node 0 is the root, and is left out.
-fn all_calls(
-    table: &Table,
-    weight: Option<usize>,
-    functions: &IndexMap<&str, Function, Hasher>,
-) -> Vec<u64> {
-    let mut nodes = IndexMap::<(usize, usize), u64, Hasher>::default();
-    for row in table.rows.iter().filter(|row| row.own.weight(weight) > 0) {
+/// Each row's labels, and then its stack from the root.
+struct Tree {
+    /// By whether it is a label too.
+    names: IndexMap<(Text, bool), &'static str, Hasher>,
+    /// Each one's parent and name. The root is left out, so the first of these is node 1.
+    nodes: IndexSet<(usize, usize), Hasher>,
+    /// For each column, and each node.
+    own: Vec<Vec<u64>>,
+    is_whole: bool,
+}
+
+impl Tree {
+    fn name(&mut self, name: Text, kind: &'static str) -> usize {
+        let entry = self.names.entry((name, kind == LABEL));
+        let index = entry.index();
+        entry.or_insert(kind);
+        index
+    }
+
+    fn node_of(&mut self, row: &Row, most_nodes: usize) -> usize {
+        let labels = row.cells.iter().filter(|cell| !matches!(cell, Value::Stack(_)));
+        let of_frame = |it: &Arc<Frame>| {
+            (it.name.clone(), if it.is_placeholder() { PLACEHOLDER } else { it.kind.name() })
+        };
         let mut node = 0;
-        for function in
-            frames_of(row).rev().filter_map(|frame| functions.get_index_of(&*frame.name))
+        for (name, kind) in labels
+            .map(|it| (it.to_string().into(), LABEL))
+            .chain(frames_of(row).rev().map(of_frame))
         {
-            let entry = nodes.entry((node, function));
-            node = entry.index() + 1;
-            entry.or_default();
-        }
-        if node > 0 {
-            nodes[node - 1] += row.own.weight(weight);
-        }
-    }
-    nodes
-        .into_iter()
-        .flat_map(|((parent, function), own)| [parent as u64, function as u64, own])
-        .collect()
-}
-
-fn functions_in_stacks(table: &Table, weight: Option<usize>) -> IndexMap<&str, Function, Hasher> {
-    let mut functions = IndexMap::<&str, Function, Hasher>::default();
-    for (number, row) in (1..).zip(&table.rows) {
-        for (depth, frame) in frames_of(row).enumerate() {
-            let function = functions.entry(&frame.name).or_default();
-            if depth == 0 {
-                function.own += row.own.weight(weight);
+            let child = (node, self.name(name, kind));
+            if self.nodes.len() >= most_nodes && !self.nodes.contains(&child) {
+                let rest = (node, self.name(NARROW.into(), PLACEHOLDER));
+                self.is_whole = false;
+                return self.nodes.insert_full(rest).0 + 1;
             }
-            if std::mem::replace(&mut function.last_row, number) != number {
-                function.total += row.own.weight(weight);
+            node = self.nodes.insert_full(child).0 + 1;
+        }
+        node
+    }
+
+    fn of(table: &Table, columns: &[Option<usize>], most_nodes: usize) -> Self {
+        let (names, nodes) = Default::default();
+        let mut tree = Self { names, nodes, own: vec![vec![0]; columns.len()], is_whole: true };
+        for row in table.rows.iter().filter(|row| columns.iter().any(|&it| row.own.weight(it) > 0))
+        {
+            let node = tree.node_of(row, most_nodes);
+            for (own, &column) in tree.own.iter_mut().zip(columns) {
+                own.resize(tree.nodes.len() + 1, 0);
+                own[node] = own[node].saturating_add(row.own.weight(column));
             }
         }
+        tree
     }
-    functions
 }
 
-fn functions_in_rows(table: &Table, weight: Option<usize>) -> IndexMap<&str, Function, Hasher> {
-    let mut functions = IndexMap::default();
-    for Row { cells, own, total } in &table.rows {
-        if let Some(Value::Text(name)) = cells.first() {
-            let total = total.as_ref().unwrap_or(own).weight(weight);
-            functions.insert(&**name, Function { own: own.weight(weight), total, last_row: 0 });
-        }
-    }
-    functions
+fn name_of(table: &Table, column: Option<usize>) -> &str {
+    column.map_or(SAMPLES, |column| &table.events[column].name)
 }
 
-/// What the page draws of a table that has stacks. `page.js` describes the fields. A search needs
-/// every stack and function, which can be far more than is drawn. `by_function` is for the same
-/// samples, where their stacks are not whole.
-pub fn view(
+/// Those that can be chosen. Counts have no samples.
+fn columns_of(table: &Table) -> Vec<Option<usize>> {
+    let has_samples = table.events.is_empty() || table.rows.iter().any(|row| row.own.samples > 0);
+    (0..table.events.len()).map(Some).chain(has_samples.then_some(None)).collect()
+}
+
+/// With whether its tree is whole.
+fn view_of(
     table: &Table,
-    by_function: Option<&Table>,
     weight: Option<usize>,
-    is_searchable: bool,
-) -> Json {
-    let mut functions = match by_function {
-        Some(exact) => functions_in_rows(exact, weight),
-        None => functions_in_stacks(table, weight),
+    columns: &[Option<usize>],
+    most_nodes: usize,
+) -> (Json, bool) {
+    let Tree { names, nodes, own, is_whole } = Tree::of(table, columns, most_nodes);
+    let event = |column: Option<usize>| json!({"name": name_of(table, column), "unit": column.map_or("count", |it| Event::unit(&table.events[it]))});
+    let of_nodes = |part: fn(&(usize, usize)) -> usize| {
+        [0].into_iter().chain(nodes.iter().map(part)).collect::<Json>()
     };
-    functions.sort_by_cached_key(|_, function| Reverse((function.own, function.total)));
-    let top = functions
-        .iter()
-        .take(if is_searchable { usize::MAX } else { TOP_FUNCTIONS })
-        .map(|(name, function)| json!([printable(name), function.own, function.total]));
-    let (names, levels) = CallTree::of(&[(table, weight)]).pruned(MAX_NODES, NARROW).levels();
-    let event = weight.and_then(|event| table.events.get(event));
-    json!({
-        "event": event.map_or("samples", |event| &event.name),
-        "is_time": event.is_some_and(|event| event.is_time),
-        "functions": top.collect::<Vec<_>>(),
-        "names": names,
-        "levels": levels,
-    "label_levels": table.keys.iter().take_while(|key| **key != Key::STACK).count(),
-    "calls": is_searchable.then(|| all_calls(table, weight, &functions)),
-    })
+    let own: Map<_, _> =
+        columns.iter().zip(own).map(|(&it, own)| (name_of(table, it).into(), own.into())).collect();
+    let mut tree = json!({});
+    tree["names"] = names.iter().map(|((name, _), kind)| json!([printable(name), kind])).collect();
+    (tree["parents"], tree["name_of"], tree["own"]) =
+        (of_nodes(|it| it.0), of_nodes(|it| it.1), own.into());
+    let events: Json = columns_of(table).into_iter().map(event).collect();
+    let mut view = json!({"events": events, "event": name_of(table, weight), "functions": null});
+    view["tree"] = tree;
+    (view, is_whole)
+}
+
+/// Of one column, for a page that can ask for more. The rows must be heaviest first, since the last may find no room.
+pub fn served_view(table: &Table, weight: Option<usize>, most_nodes: usize) -> (Json, bool) {
+    view_of(table, weight, &[weight], most_nodes)
+}
+
+/// Each function at a row's leaf, with its line there.
+pub fn lines_at_leaf(row: &Row) -> impl Iterator<Item = (&Text, String)> {
+    let inlined = frames_of(row).take_while(|frame| frame.inlined).count();
+    let line = |frame: &Frame| if frame.has_place() { frame.line() } else { Value::OTHER.into() };
+    let mut seen = IndexSet::<_, Hasher>::default();
+    let distinct = frames_of(row).take(inlined + 1).filter(move |frame| seen.insert(&frame.name));
+    distinct.map(move |frame| (&frame.name, line(frame)))
+}
+
+/// With every column, frame and line, for a page that stands by itself.
+pub fn saved_view(table: &Table, weight: Option<usize>) -> Json {
+    let (columns, mut lines) = (columns_of(table), IndexMap::<_, Counts, Hasher>::default());
+    for row in &table.rows {
+        lines_at_leaf(row)
+            .for_each(|line| lines.entry(line).or_default().add(row.own.samples, &row.own.values));
+    }
+    let describe = |((function, line), counts): (&(&Text, String), &Counts)| {
+        json!([
+            printable(function),
+            printable(line),
+            columns.iter().map(|&it| counts.weight(it)).collect::<Json>()
+        ])
+    };
+    let mut view = view_of(table, weight, &columns, usize::MAX).0;
+    view["lines"] = lines.iter().map(describe).collect();
+    view
 }
 
 /// With `null` for its view, the page asks the daemon for one.
 pub fn page(view: &Json) -> String {
+    // The modules become one, since the page is one file. So no two may have a name in common.
+    let lines = MODULES
+        .iter()
+        .flat_map(|module| module.lines())
+        .filter(|line| !line.starts_with("import "));
+    let script: Vec<_> = lines.map(|line| line.strip_prefix("export ").unwrap_or(line)).collect();
     // Nothing in a name may close the script element.
     let view = view.to_string().replace('<', "\\u003c");
     include_str!("../../page/page.html")
         .replace("/*STYLE*/", include_str!("../../page/page.css"))
-        .replace("/*SCRIPT*/", include_str!("../../page/page.js"))
+        .replace("/*SCRIPT*/", &script.join("\n"))
         .replace("\"VIEW\"", &view)
 }

@@ -42,12 +42,7 @@ pub fn sample_types(events: &[crate::Event]) -> Vec<(String, &'static str)> {
     let name = |index, event: &crate::Event| {
         if Some(index) == first_clock { "cpu".to_owned() } else { event.identifier() }
     };
-    let unit = |event: &crate::Event| match &*event.name {
-        _ if event.is_time => "nanoseconds",
-        crate::Event::RETAINED => "bytes",
-        _ => "count",
-    };
-    events.iter().enumerate().map(|(index, event)| (name(index, event), unit(event))).collect()
+    events.iter().enumerate().map(|(index, event)| (name(index, event), event.unit())).collect()
 }
 
 pub fn pprof(table: &Table, options: &PprofOptions<'_>, out: impl Write) -> io::Result<()> {

@@ -14,6 +14,15 @@ struct Node {
     children: Vec<usize>,
 }
 
+/// One node, with a weight for each table.
+pub struct Call {
+    /// 0 for those under the root.
+    pub depth: usize,
+    pub name: Text,
+    pub totals: [u64; 2],
+    pub own: [u64; 2],
+}
+
 /// Of one table, or of two that are to be compared.
 pub struct CallTree {
     names: IndexSet<Text, Hasher>,
@@ -86,6 +95,33 @@ impl CallTree {
             }
         }
         self
+    }
+
+    /// How many nodes have more than that share of all.
+    pub fn wider_than(&self, share: f64) -> usize {
+        let width = |node: &Node| node.totals.iter().sum::<u64>() as f64;
+        self.nodes.iter().filter(|node| width(node) > share * width(&self.nodes[0])).count()
+    }
+
+    /// Each before its children, of which the widest comes first.
+    pub fn calls(&self) -> Vec<Call> {
+        let (mut calls, mut next) = (Vec::new(), vec![(0, 0)]);
+        while let Some((index, depth)) = next.pop() {
+            let Node { name, totals, children } = &self.nodes[index];
+            if index != 0 {
+                let (name, below) = (self.names[*name].clone(), self.sum(children));
+                calls.push(Call {
+                    depth: depth - 1,
+                    name,
+                    totals: *totals,
+                    own: [0, 1].map(|side| totals[side] - below[side]),
+                });
+            }
+            let mut children = children.clone();
+            children.sort_by_key(|&child| self.nodes[child].totals.iter().sum::<u64>());
+            next.extend(children.into_iter().map(|child| (child, depth + 1)));
+        }
+        calls
     }
 
     /// The names in use, and a list for each depth. A node is, for each table, its gap from the

@@ -29,7 +29,9 @@ enum Origin {
 impl Origin {
     fn of(key: &Key) -> Self {
         match Accesses::slot_of(key.source()) {
-            _ if key.is_of_code() && *key != Key::STACK => Self::Frame(key.clone()),
+            _ if key.is_of_code() && ![Key::STACK, Key::LEAF].contains(key) => {
+                Self::Frame(key.clone())
+            }
             Some(slot) => Self::Access(slot, Derivation::of(key)),
             _ => Self::Row(key.source().clone(), Derivation::of(key)),
         }
@@ -41,6 +43,9 @@ pub struct Grouping<'a> {
     shown: &'a Shown,
     origins: Vec<Origin>,
     callers: bool,
+    /// Stacks start at the frame that they are ranked by.
+    is_of_relatives: bool,
+    summed: Option<Key>,
     /// Where `spe_event` is among the keys.
     exploded: Option<usize>,
     numbering: Numbering,
@@ -63,6 +68,8 @@ impl<'a> Grouping<'a> {
             shown,
             callers: query.callers
                 && origins.iter().any(|origin| matches!(origin, Origin::Frame(_))),
+            is_of_relatives: query.stacks.relatives.is_some(),
+            summed: query.summed.clone(),
             exploded: query.keys.iter().position(|key| *key == Key::SPE_EVENT),
             cells: vec![0; origins.len()],
             origins,
@@ -99,6 +106,11 @@ impl<'a> Grouping<'a> {
                 same_key.iter().map(|tally| if word & tally.mask == 0 { 0 } else { sums[0] }),
             );
         }
+        self.values.extend(self.summed.as_ref().map(|key| match detail.get(key) {
+            Some(&Value::Number(number)) => number.saturating_mul(sums[0]),
+            Some(&Value::Signed(number)) => (number.max(0) as u64).saturating_mul(sums[0]),
+            _ => 0,
+        }));
         self.whole.add(sums[0], &self.values);
         let mut alternatives = None;
         for (place, origin) in self.origins.iter().enumerate() {
@@ -144,7 +156,8 @@ impl<'a> Grouping<'a> {
     }
 
     fn add_along_stack(&mut self, stack: &Stack, samples: u64) {
-        let frames = self.profile.ranked_frames(stack);
+        let frames =
+            if self.is_of_relatives { stack.frames() } else { self.profile.ranked_frames(stack) };
         let of_frames = || {
             self.origins.iter().enumerate().filter_map(|(place, origin)| match origin {
                 Origin::Frame(key) => Some((place, key)),
@@ -179,9 +192,10 @@ impl<'a> Grouping<'a> {
             total: self.callers.then_some(total),
         });
         let tallies = self.profile.tallies.iter().map(|tally| Event::secondary(&tally.name));
+        let summed = self.summed.map(|key| Event::counting(key.as_ref()));
         let mut table = Table {
             keys: keys.to_vec(),
-            events: self.profile.events.iter().cloned().chain(tallies).collect(),
+            events: self.profile.events.iter().cloned().chain(tallies).chain(summed).collect(),
             rows: rows.collect(),
             whole: self.exploded.map(|_| self.whole),
             ..Table::default()
@@ -194,6 +208,10 @@ impl<'a> Grouping<'a> {
 fn value_of(profile: &Profile, row: &StoredRow, stack: &Stack, key: &Key) -> Value {
     if [Key::STACK, Key::BRANCH, Key::BLOCK].contains(key) {
         Value::Stack(stack.clone())
+    } else if *key == Key::LEAF {
+        let frames = profile.ranked_frames(stack);
+        let inlined = frames.iter().take_while(|frame| frame.inlined).count();
+        Value::Stack(Stack::new(&frames[..frames.len().min(inlined + 1)]))
     } else if *key == Key::EVENT {
         Value::Text(profile.events[row.event as usize].name.clone())
     } else if *key == Key::CPU {

@@ -1,6 +1,7 @@
 //! Choosing among a profile's rows, and summing them.
 
 mod grouping;
+mod stacks;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -9,6 +10,8 @@ use cgperf_record::Detail;
 use indexmap::{IndexMap, IndexSet};
 
 use grouping::Grouping;
+use stacks::Asker;
+pub use stacks::{Pattern, Relatives, StackQuestion};
 
 use crate::profile::StoredRow;
 use crate::{Frame, Hasher, Key, Labels, Profile, Remarked, Remarks, Snapshot, Stack, Table, Text};
@@ -55,6 +58,9 @@ pub struct Query {
     pub symbols_only: SymbolsOnly,
     /// Waits of the kind `idle` are left out unless this says otherwise.
     pub shows_idle: bool,
+    pub stacks: StackQuestion,
+    /// A key whose numbers are summed, as a further column.
+    pub summed: Option<Key>,
     pub proceeds: Option<Proceeds>,
 }
 
@@ -82,6 +88,8 @@ struct Shown {
     /// By their places in the profile.
     tasks: Vec<Option<Option<bool>>>,
     stacks: Vec<Option<Stack>>,
+    /// What is left of each, if the query asks about stacks.
+    asked: Vec<Option<Option<Stack>>>,
     plain_frames: IndexMap<*const Frame, Arc<Frame>, Hasher>,
 }
 
@@ -117,9 +125,9 @@ impl Shown {
 
     /// `None` for a row that is left out.
     fn stack_of(&self, row: &StoredRow) -> Option<&Stack> {
-        self.stacks[row.stack as usize]
-            .as_ref()
-            .filter(|_| self.tasks[row.task as usize] == Some(Some(true)))
+        let place = row.stack as usize;
+        let stack = self.asked.get(place).map_or(Some(&self.stacks[place]), Option::as_ref)?;
+        stack.as_ref().filter(|_| self.tasks[row.task as usize] == Some(Some(true)))
     }
 
     fn details(&self) -> BTreeSet<(Text, Detail)> {
@@ -148,8 +156,10 @@ impl Profile {
         let mut shown = Shown {
             tasks: vec![None; self.labels.len()],
             stacks: vec![None; self.stacks.len()],
+            asked: vec![None; if query.stacks.is_empty() { 0 } else { self.stacks.len() }],
             plain_frames: IndexMap::default(),
         };
+        let mut asker = Asker::new(query);
         let (mut remarks, has_code) = (Remarks::default(), query.has_code());
         let rows = self
             .rows
@@ -165,7 +175,14 @@ impl Profile {
                 Some(false) => {}
                 Some(true) => {
                     let (task, stack) =
-                        (&self.labels[row.task as usize], shown.show(self, query, row));
+                        (&self.labels[row.task as usize], &shown.show(self, query, row).clone());
+                    if let Some(asked) = shown.asked.get_mut(row.stack as usize) {
+                        let is_kept = asked.get_or_insert_with(|| asker.ask(stack)).is_some();
+                        asker.remark(stack, is_kept, sums[0], &mut remarks);
+                        if !is_kept {
+                            continue;
+                        }
+                    }
                     remarks.add(
                         &Remarked { task, stack, samples: sums[0], values: &sums[1..] },
                         self.events.iter(),

@@ -1,20 +1,24 @@
 //! The page, its data, and profiles for scrapers.
 
 mod pprof;
+mod subject;
+mod timeline;
 mod view;
 
 use std::collections::BTreeMap;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use axum::Router;
+use axum::extract::{Query, State};
 use axum::http::header;
 use axum::response::{Html, IntoResponse, Response};
-use axum::routing::get;
+use axum::routing::{MethodRouter, get};
+use axum::{Extension, Router};
 use serde_json::Value as Json;
 
 use crate::auth::Caller;
 use crate::error::{Cause, Error};
+use crate::query::{Context, Queries};
 use crate::sessions::Sessions;
 
 #[derive(serde::Deserialize)]
@@ -57,16 +61,33 @@ pub fn json_response(json: &Json) -> Response {
 
 async fn page() -> impl IntoResponse {
     let policy = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; \
-                  connect-src 'self'; img-src data:; frame-ancestors 'none'";
+                  connect-src 'self'; img-src data:; form-action 'none'; frame-ancestors 'none'";
     (
         [(header::CONTENT_SECURITY_POLICY, policy), (header::REFERRER_POLICY, "no-referrer")],
         Html(cgperf_profile::export::page(&Json::Null)),
     )
 }
 
-pub fn routes() -> Router<Arc<crate::query::Queries>> {
+/// `page/api.d.ts` in the profile crate has the type of each answer.
+fn api(
+    answer: fn(&Context<'_>, &Caller, &Parameters) -> Result<Json, Error>,
+) -> MethodRouter<Arc<Queries>> {
+    get(
+        move |State(queries): State<Arc<Queries>>,
+              Extension(caller): Extension<Caller>,
+              Query(given): Query<Parameters>| async move {
+            queries.run(move |context| Ok(json_response(&answer(context, &caller, &given)?))).await
+        },
+    )
+}
+
+pub fn routes() -> Router<Arc<Queries>> {
     Router::new()
         .route("/", get(page))
-        .route("/api/view", get(view::show))
+        .route("/api/sessions", api(view::sessions))
+        .route("/api/view", api(view::view))
+        .route("/api/function", api(view::function))
+        .route("/api/timeline", api(timeline::timeline))
+        .route("/api/heat", api(timeline::heat))
         .route("/debug/pprof/profile", get(pprof::profile))
 }

@@ -1,161 +1,196 @@
-//! What the page draws. `page.js` describes the fields.
+//! The sessions, one's profile, and one function in that.
 
-use std::sync::Arc;
-use std::time::Duration;
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
 
-use axum::Extension;
-use axum::extract::{Query, State};
-use axum::response::Response;
-use cgperf_history::{Request, Selector, Span, UnixMs, WINDOW};
-use cgperf_profile::{Key, export};
+use cgperf_profile::{Counter, Key, Relatives, StackQuestion, Table, export, printable};
 use cgperf_proto::text::Named;
+use cgperf_proto::{self as api, State};
 use serde_json::{Value as Json, json};
 
-use super::{Parameters, json_response};
+use super::Parameters;
+use super::subject::Subject;
 use crate::auth::Caller;
-use crate::error::{Cause, Error};
-use crate::query::{Context, HistoryReader, Queries, Question, Selection};
+use crate::error::Error;
+use crate::query::{Context, HistoryReader, Question, Selection};
 
-const BARS: u32 = 120;
-/// More than are drawn, and for a search more than most histories have.
-const FRAMES: usize = 1 << 15;
-const SEARCHED_FRAMES: usize = 1 << 18;
+/// More than are drawn, and for a search more than most profiles have.
+const DRAWN_FRAMES: usize = 1 << 15;
+const MOST_FRAMES: usize = 1 << 18;
+/// Of each ranking, and more than the page lists without a search.
+const TOP_FUNCTIONS: usize = 100;
+const MOST_GROUPS: usize = 500;
+/// Beside the labels, where a session has them.
+const OTHER_KEYS: [Key; 8] = [
+    Key::CGROUP,
+    Key::COMM,
+    Key::PID,
+    Key::TID,
+    Key::CPU,
+    Key::WAIT_KIND,
+    Key::EXE,
+    Key::EXE_BUILD_ID,
+];
 
-fn range(given: &Parameters) -> Result<Span, Error> {
-    let (last, end) =
-        (Duration::from_mins(given.number::<u32>("last")?.unwrap_or(15).into()), UnixMs::now());
-    let span = Span {
-        // A whole minute is read from its rollup, which is far quicker.
-        start: given.number("since")?.map_or(end.minus(last).floor(Duration::from_mins(1)), UnixMs),
-        end: given.number("until")?.map_or(end, UnixMs).min(end),
-    };
-    // The timeline's bars are whole windows.
-    let span = span.widened(WINDOW);
-    (span.start < span.end)
-        .then_some(span)
-        .ok_or_else(|| Cause::Invalid.at("", "the range is empty; choose another"))
-}
-
-fn timeline(
-    history: &HistoryReader<'_>,
-    span: Span,
-    selector: &Selector,
-    event: Option<&str>,
-) -> Result<Json, Error> {
-    let step = WINDOW.mul_f64(span.length().div_duration_f64(WINDOW * BARS).ceil());
-    let request =
-        Request { selector: selector.clone(), ..history.timeline_request(&[], span, step) };
-    let mut values = vec![0.0; span.length().div_duration_f64(step).ceil() as usize];
-    for (index, sum) in
-        history.timeline(&request, event)?.into_iter().flat_map(|(_, points)| points)
-    {
-        values.get_mut(index as usize).into_iter().for_each(|value| *value = sum);
-    }
-    Ok(
-        json!({"since": span.start.0, "until": span.end.0, "step": step.as_millis() as u64, "values": values}),
-    )
-}
-
-fn view(context: &Context<'_>, caller: &Caller, given: &Parameters) -> Result<Json, Error> {
-    let sessions = context.sessions;
-    let (name, service) = (given.session(sessions, caller)?, given.text("service"));
-    let session = sessions.find(&name);
-    // An earlier session may have left history under the name.
-    let history = HistoryReader::of(context, caller, &name)
-        .ok()
-        .filter(|_| session.as_ref().is_none_or(|it| it.published().services.is_some()));
-    let span = history.as_ref().map(|_| range(given)).transpose()?;
-    let has = |key: &Key| {
-        span.is_some()
-            || session
-                .as_ref()
-                .is_none_or(|it| it.published().session.keys.contains(&key.to_string()))
-    };
-    let is_searchable = given.text("searchable") == "true";
-    let ask = |keys: &[Key], selector: &Selector| {
-        let by = keys.iter().filter(|key| has(key)).map(Key::to_string).collect();
-        Question {
-            name: name.clone(),
-            by,
-            callers: keys == [Key::FUNCTION],
-            selection: Selection::of_cgroups(selector.clone()),
-            span,
-            drawn_frames: keys.contains(&Key::STACK).then_some(if is_searchable {
-                SEARCHED_FRAMES
-            } else {
-                FRAMES
-            }),
-            ..Question::default()
-        }
-        .ask(context, caller)
-    };
-    let everything = caller.narrow(Selector::default());
-    let chosen = if service.is_empty() {
-        everything.clone()
-    } else {
-        everything.clone().and_equals(Key::SERVICE.as_ref(), service)
-    };
-    let (table, mut status) =
-        ask(&[Key::SERVICE, Key::COMM, Key::STACK][usize::from(!service.is_empty())..], &chosen)?;
-    let named = table.events.iter().position(|event| *event.name == *given.text("event"));
-    let weight =
-        named.or((given.text("event") != "samples" && !table.events.is_empty()).then_some(0));
-    let event = weight.map(|event| &*table.events[event].name);
-
-    let mut services =
-        if has(&Key::SERVICE) { ask(&[Key::SERVICE], &everything)?.0 } else { Default::default() };
-    let of_services = services.events.iter().position(|known| Some(&*known.name) == event);
-    services.sort(of_services);
+pub fn sessions(context: &Context<'_>, caller: &Caller, _: &Parameters) -> Result<Json, Error> {
     let stored =
         HistoryReader::all(context, caller).into_iter().map(|history| (history.name, "history"));
-    let readable = sessions
-        .all()
-        .into_iter()
-        .map(|it| it.published())
-        .filter(|it| caller.check_sums(&it.session).is_ok());
-    let states: std::collections::BTreeMap<_, _> = stored
+    let all = context.sessions.all().into_iter().map(|it| it.published());
+    let readable = all.filter(|it| caller.check_sums(&it.session).is_ok());
+    let states: BTreeMap<_, _> = stored
         .chain(readable.map(|it| (it.session.name.clone(), it.session.state().name())))
         .collect();
+    Ok(json!(states.into_iter().collect::<Vec<_>>()))
+}
 
-    status.notes.extend(table.too_few_samples(weight));
-    // Stacks that were cut short lack their leaves.
-    let is_cut = span.is_some() && table.remarks.folded > 0;
-    let by_function = || {
-        // Or what the stacks took would add to this query's peak.
-        cgperf_kernel::release_free_memory();
-        ask(&[Key::FUNCTION], &chosen)
+/// The first cell of each row with its weight, heaviest first.
+fn ranking(mut table: Table, weight: Option<usize>) -> Vec<Json> {
+    table.sort(weight);
+    let rows = table.rows.iter().filter(|row| row.own.weight(weight) > 0);
+    rows.map(|row| json!([printable(&row.cells[0].to_string()), row.own.weight(weight)])).collect()
+}
+
+fn summary(status: &api::Session, is_counting: bool) -> String {
+    let it = status.accounting.clone().unwrap_or_default();
+    let counts = Counter::ALL.iter().map(|counter| (*counter, it.count(counter.name())));
+    let shown = counts.filter(|(counter, count)| {
+        *counter == Counter::Lost || *count > 0 && !counter.facts().label.is_empty()
+    });
+    let start = if is_counting {
+        "Counts without samples".into()
+    } else {
+        format!("{} samples", it.samples)
     };
-    let functions = is_cut.then(by_function).transpose()?;
-    let mut view =
-        export::view(&table, functions.as_ref().map(|(it, _)| it), weight, is_searchable);
-    drop(functions);
-    view["title"] = format!(
-        "{} on {}",
-        if service.is_empty() { &name } else { service },
-        sessions.env.host.name
-    )
-    .into();
-    view["timeline"] = history
-        .zip(span)
-        .map(|(history, span)| timeline(&history, span, &chosen, event))
-        .transpose()?
-        .into();
-    view["services"] = services
-        .rows
-        .iter()
-        .map(|row| json!([row.cells[0].to_string(), row.own.weight(of_services)]))
+    shown.fold(start, |text, (counter, count)| format!("{text}, {count} {}", counter.facts().label))
+}
+
+fn functions(mut table: Table, weight: Option<usize>, most: usize) -> Json {
+    table.sort_by_total(weight);
+    let mut rest = table.rows.split_off(most.min(table.rows.len()));
+    rest.sort_by_key(|row| Reverse(row.own.weight(weight)));
+    let describe = |row: &cgperf_profile::Row| {
+        let total = row.total.as_ref().unwrap_or(&row.own).weight(weight);
+        json!([printable(&row.cells[0].to_string()), row.own.weight(weight), total])
+    };
+    table.rows.iter().chain(rest.iter().take(most)).map(describe).collect()
+}
+
+impl Subject<'_> {
+    /// Those that it can be broken down by, each with whether one of its values can be chosen.
+    fn keys(&self, context: &Context<'_>) -> Vec<(Key, bool)> {
+        let own = self.session.as_ref().map(|it| it.published().session.keys.clone());
+        let is_of_waits = self.history.as_ref().is_some_and(|(history, _)| history.is_of_waits());
+        let has = |key: &Key| match (&self.history, &own) {
+            _ if self.is_counting() && *key != Key::CGROUP && OTHER_KEYS.contains(key) => false,
+            (Some(_), _) if *key == Key::WAIT_KIND => is_of_waits,
+            (Some(_), _) => cgperf_history::KEYS.contains(key) || !OTHER_KEYS.contains(key),
+            (None, own) => own.as_ref().is_some_and(|keys| keys.contains(&key.to_string())),
+        };
+        let labels = context
+            .sessions
+            .env
+            .catalog
+            .label_names()
+            .into_iter()
+            .map(|name| (Key::new(name), true));
+        let can_choose =
+            |key: &Key| *key == Key::CGROUP || self.history.is_some() && *key != Key::PID;
+        let others = OTHER_KEYS.map(|key| (key.clone(), can_choose(&key)));
+        labels.chain(others).filter(|(key, _)| has(key)).collect()
+    }
+}
+
+pub fn view(context: &Context<'_>, caller: &Caller, given: &Parameters) -> Result<Json, Error> {
+    let subject = Subject::of(context, caller, given)?;
+    let (keys, is_counting, detail) =
+        (subject.keys(context), subject.is_counting(), given.text("detail"));
+    let named = |name: &str| keys.iter().find(|(key, _)| key.as_ref() == name);
+    let breakdown = named(given.text("by")).or(named(Key::SERVICE.as_ref())).or(keys.first());
+    let (by, is_selectable) = breakdown.cloned().unwrap_or((Key::EVENT, false));
+    let chosen_by = if by == Key::SERVICE { "service" } else { "where" };
+
+    let mut levels = indexmap::IndexSet::new();
+    levels.extend(given.text(chosen_by).is_empty().then(|| by.clone()));
+    levels.extend(if is_counting { vec![Key::CGROUP] } else { vec![Key::COMM, Key::STACK] });
+    let drawn_frames = match detail {
+        "leaves" => None,
+        "" => Some(DRAWN_FRAMES),
+        _ => Some(MOST_FRAMES),
+    };
+    let levels: Vec<_> = levels.into_iter().collect();
+    let (mut table, mut status) =
+        Question { drawn_frames, ..subject.question(&levels)? }.ask(context, caller)?;
+    let weight = subject.weight(&table);
+    table.sort(weight);
+    status.notes.extend(table.too_few_samples(weight));
+    // The page gives the range in its own time zone.
+    status.notes.retain(|note| !note.starts_with("From the history, "));
+    let (mut view, is_whole) = export::served_view(&table, weight, MOST_FRAMES);
+
+    // Stacks that were cut short lack their leaves, and waits rank by their sites.
+    let is_cut = !is_whole || subject.history.is_some() && table.remarks.folded > 0;
+    if !is_counting && (is_cut || table.events.first().is_some_and(|it| it.is_waiting())) {
+        // Or what the stacks took would add to this query's peak.
+        drop(table);
+        cgperf_kernel::release_free_memory();
+        let (table, _) = Question { callers: true, ..subject.question(&[Key::FUNCTION])? }
+            .ask(context, caller)?;
+        let (weight, most) =
+            (subject.weight(&table), if detail.is_empty() { TOP_FUNCTIONS } else { MOST_FRAMES });
+        view["functions"] = functions(table, weight, most);
+    }
+    let wider = Selection::of_cgroups(subject.selector(if by == Key::SERVICE {
+        &[]
+    } else {
+        &["service"]
+    }));
+    let (groups, _) = Question { selection: wider, ..subject.question(std::slice::from_ref(&by))? }
+        .ask(context, caller)?;
+    let of_groups = subject.weight(&groups);
+    let mut groups = ranking(groups, of_groups);
+    groups.truncate(MOST_GROUPS);
+
+    let chosen: Vec<_> = ["service", "where"]
+        .map(|it| given.text(it))
+        .into_iter()
+        .filter(|it| !it.is_empty())
         .collect();
-    view["events"] = table.events.iter().map(|event| &*event.name).collect();
-    view["sessions"] = json!(states.into_iter().collect::<Vec<_>>());
-    (view["accounting"], view["notes"], view["session"]) =
-        (json!(status.accounting), status.notes.into(), name.into());
+    let title = if chosen.is_empty() { subject.name.clone() } else { chosen.join(", ") };
+    view["title"] = format!("{title} on {}", context.sessions.env.host.name).into();
+    (view["summary"], view["notes"]) = (summary(&status, is_counting).into(), json!(status.notes));
+    view["served"] = json!({
+        "session": subject.name,
+        "is_running": status.state() == State::Running,
+        "keeps_samples": subject.keeps_samples() && subject.history.is_none(),
+        "range": subject.history.as_ref().map(|(_, span)| json!({"since": span.start.0, "until": span.end.0})),
+        "now": subject.now.0,
+        "seconds": status.elapsed_ns as f64 / 1e9,
+        "keys": keys.iter().map(|(key, _)| key.as_ref()).collect::<Json>(),
+        "by": by.as_ref(),
+        "is_selectable": is_selectable,
+        "groups": groups,
+    });
     Ok(view)
 }
 
-pub async fn show(
-    State(queries): State<Arc<Queries>>,
-    Extension(caller): Extension<Caller>,
-    Query(given): Query<Parameters>,
-) -> Result<Response, Error> {
-    queries.run(move |context| Ok(json_response(&view(context, &caller, &given)?))).await
+pub fn function(context: &Context<'_>, caller: &Caller, given: &Parameters) -> Result<Json, Error> {
+    let (subject, name) = (Subject::of(context, caller, given)?, given.text("function"));
+    let rank = |relatives| {
+        let plain = subject.question(&[Key::FUNCTION])?;
+        let stacks = StackQuestion { relatives: Some(relatives), ..plain.stacks.clone() };
+        let (table, _) = Question { stacks, ..plain }.ask(context, caller)?;
+        let weight = subject.weight(&table);
+        Ok::<_, Error>(ranking(table, weight))
+    };
+    let (callers, callees) =
+        (rank(Relatives::Callers(name.into()))?, rank(Relatives::Callees(name.into()))?);
+    let (mut leaves, _) = subject.question(&[Key::LEAF])?.ask(context, caller)?;
+    let line_of = |row: cgperf_profile::Row| {
+        let (_, line) = export::lines_at_leaf(&row).find(|(function, _)| ***function == *name)?;
+        Some(cgperf_profile::Row { cells: vec![line.as_str().into()], ..row })
+    };
+    leaves.rows = std::mem::take(&mut leaves.rows).into_iter().filter_map(line_of).collect();
+    leaves.regroup(vec![Key::LINE], Some);
+    let weight = subject.weight(&leaves);
+    Ok(json!({"callers": callers, "callees": callees, "lines": ranking(leaves, weight)}))
 }

@@ -159,6 +159,8 @@ impl Sink for Subscriber {
     fn sample(&mut self, named: &NamedSample<'_>, resolver: &mut Resolver) {
         if let Some(bound) = &self.filter {
             let context = Context {
+                comm: Some(&named.task.comm),
+                fields: self.schema.fields_of(Some(named.event)),
                 credentials: named.origin.credentials,
                 within: bound.within(named.task.cgroup.as_ref()),
             };
