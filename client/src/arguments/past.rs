@@ -133,8 +133,17 @@ pub struct AnnotateOptions {
 }
 
 impl Annotate {
-    pub fn subject(&self) -> Subject {
-        Subject { subject: self.words.iter().rev().nth(1).cloned(), part: self.part.clone() }
+    pub fn subject(&self) -> Result<Subject, Failure> {
+        let (subject, last) = (self.words.iter().rev().nth(1).cloned(), self.function());
+        // A C++ operator has no letter after its sign.
+        let is_label =
+            last.split_once('=').is_some_and(|(_, value)| value.starts_with(char::is_alphanumeric));
+        if subject.is_none() && (is_label || last.starts_with('/')) {
+            return Err(Failure::usage(format!(
+                "name a function after the target; `perfctl report {last}` lists them"
+            )));
+        }
+        Ok(Subject { subject, part: self.part.clone() })
     }
 
     pub fn function(&self) -> &str {

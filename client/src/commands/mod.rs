@@ -76,7 +76,7 @@ pub async fn dispatch(
             return import::reading(&connection, request, file, json, read).await;
         }
         Command::Annotate(asked) => {
-            let (subject, reading) = (asked.subject(), &asked.reading);
+            let (subject, reading) = (asked.subject()?, &asked.reading);
             let read = async |fleet: &Fleet, request| {
                 annotate::annotate(fleet, &request, &asked, json).await
             };

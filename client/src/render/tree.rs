@@ -6,7 +6,7 @@ use cgperf_profile::{Stack, Table, Value};
 use super::Grid;
 use crate::arguments::Grouping;
 
-/// Without --limit, lighter calls merge into one line.
+/// Without --limit, lighter calls merge into one line, which is left out if it is as light.
 const LEAST_SHARE: f64 = 0.005;
 const REST: &str = "(others)";
 
@@ -53,6 +53,11 @@ pub fn lines(tables: &[&Table], weight: Option<usize>, grouping: &Grouping) -> V
     } else {
         &["A", "B", "change", "function"]
     };
-    let grid = Grid::new(heading, tree.pruned(most, REST).calls().into_iter().map(row));
+    let is_shown = |call: &Call| {
+        let is_heavy = |side| share(call.totals, side) >= 100.0 * LEAST_SHARE;
+        grouping.limit.is_some() || (0..tables.len()).any(is_heavy)
+    };
+    let pruned = tree.pruned(most, REST);
+    let grid = Grid::new(heading, pruned.calls().into_iter().filter(is_shown).map(row));
     Grid { right_aligned: heading.len() - 1, ..grid }.lines(false)
 }

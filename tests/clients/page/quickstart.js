@@ -1,4 +1,4 @@
-// A newcomer's first minutes. With PICTURE set, it writes the README's picture there.
+// A newcomer's first minutes.
 import assert from "node:assert/strict";
 import { execFileSync } from "node:child_process";
 import { mkdtempSync, rmSync, writeFileSync } from "node:fs";
@@ -38,13 +38,6 @@ assert.deepEqual(await page.evaluate(() => [document.activeElement.title, `${get
 
 await page.check("#show-heat");
 await shows("#heat-state", "a second from top to bottom");
-if (process.env.PICTURE) {
-  await page.setViewportSize({ width: 1400, height: 1080 });
-  await page.evaluate(() => getSelection().empty());
-  await page.selectOption("#range", "300s");
-  await page.waitForTimeout(Number(process.env.PICTURE_AFTER_MS ?? 300_000));
-  await page.screenshot({ path: process.env.PICTURE });
-}
 
 // Each answer has the type that the script is checked against.
 const directory = mkdtempSync(`${tmpdir()}/cgperf-page-`);

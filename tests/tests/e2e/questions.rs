@@ -41,7 +41,7 @@ fn a_session_and_the_history_answer_alike() {
             tree.lines().skip(1).take(3).map(|line| line.replace(' ', ".")).collect();
         assert_eq!(
             lines,
-            ["100.00%..0.00%..fault", ".88.89%..0.00%....parse", ".66.67%..0.00%......save"],
+            ["100.00%...0.00%..fault", ".88.89%...0.00%....parse", ".66.67%...0.00%......save"],
             "{tree}"
         );
     }

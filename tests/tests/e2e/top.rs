@@ -42,7 +42,7 @@ fn it_leads_from_the_hosts_services_to_a_functions_callers_and_lines() {
         ("\r", "only_computes", &["dso", "workload"]),
         ("/MAIN", "main", &["/MAIN"]),
         ("\r\r", "__libc_start_call_main", &["Callers of main", "Callees of main"]),
-        (DOWN, "compute", &[]),
+        (DOWN, "run_for", &[]),
         (LEFT, "main", &["/MAIN"]),
         ("/\x7f\x7f\x7f\x7fonly_\r", "only_computes", &[]),
         ("a", "only_computes in", &["workload.c:", "COMPUTE(unit)", "instruction"]),

@@ -75,6 +75,11 @@ impl Recent {
             session.gaps.extend(part.gaps.clone());
             session.elapsed_ns += part.elapsed_ns;
         }
+        // Their figures would pass for those of all that is shown.
+        let with_figures = session.notes.iter_mut().filter(|it| it.contains(char::is_numeric));
+        for note in with_figures.filter(|_| self.0.len() > 1) {
+            note.insert_str(0, "In one interval: ");
+        }
         let weight = grouping.weight(&table, rows::default_weight(&table))?;
         session.accounting = Some(accounting);
         session.notes.extend(table.too_few_samples(weight));
