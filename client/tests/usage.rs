@@ -32,6 +32,7 @@ fn what_only_perf_has_is_answered_in_one_line_with_our_way() {
         ("record", "-a for the whole host"),
         ("stat -C 0", "--by cpu"),
         ("report", "a perf.data file"),
+        ("annotate unit=app.service", "name a function"),
     ] {
         let (status, text) = perfctl(&line.split(' ').collect::<Vec<_>>());
         assert!(

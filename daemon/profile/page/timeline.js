@@ -46,7 +46,7 @@ function memoryLane(whole) {
   const most = whole.memory.reduce((most, [, bytes]) => Math.max(most, bytes), 0);
   const dots = whole.memory.map(([time, bytes]) => {
     const dot = markOf("dot", `${clock(time)}: ${amount(bytes, "bytes")}`, { since: time, until: time }, whole);
-    dot.style.bottom = `${(90 * bytes) / (most || 1)}%`;
+    dot.style.bottom = `${(70 * bytes) / (most || 1)}%`;
     return dot;
   });
   return laneOf("Anonymous memory", amount(most, "bytes"), dots);

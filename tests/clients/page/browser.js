@@ -7,7 +7,7 @@ const answers = createInterface({ input: process.stdin })[Symbol.asyncIterator](
 const browser = await chromium.launch({ executablePath: "/usr/bin/chromium" });
 const trouble = [];
 
-export const page = await browser.newPage({ timezoneId: "Asia/Kolkata" });
+export const page = await browser.newPage({ timezoneId: process.env.PAGE_ZONE ?? "Asia/Kolkata" });
 page.setDefaultTimeout(90_000);
 page.on("pageerror", (error) => {
   console.error(error);

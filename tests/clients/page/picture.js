@@ -1,4 +1,4 @@
-// Takes the README's picture: node picture.js LINK FILE, with the link of a quickstart that has run for five minutes.
+// Takes the README's picture: PAGE_ZONE=UTC node picture.js LINK FILE, with the link of a quickstart that has run for five minutes.
 import { choose, finish, frame, page, shows } from "./browser.js";
 
 const [link, path] = process.argv.slice(2);

@@ -161,8 +161,10 @@ fn every_rpc_and_route_takes_just_the_roles_that_it_should() {
     rig.run(&format!("start {other} --name theirs --keep-samples"));
     let elsewhere =
         json!({"name": "theirs", "spec": {"cgroup": other.path}, "cgroup": other.path}).to_string();
+    let for_a_dump = json!({"target": {"cgroup": other.path}}).to_string();
     for method in methods.lines().filter(|method| method.starts_with("cgperf.")) {
-        let (is_served, text) = call("pki/tenant", method, &elsewhere);
+        let body = if method.ends_with("DumpThreads") { &for_a_dump } else { &elsewhere };
+        let (is_served, text) = call("pki/tenant", method, body);
         let is_about_no_cgroup =
             ["GetHostInfo", "ListEvents", "ListSessions"].iter().any(|name| method.ends_with(name));
         assert!(is_served == is_about_no_cgroup && !text.contains(&other.path), "{method}: {text}");

@@ -10,6 +10,7 @@ use crate::ids::{FileId, FrameId, Id, Memo, SourceId, StackId, TextId};
 pub struct Shape {
     pub has_name: bool,
     pub has_path: bool,
+    pub has_kind: bool,
     /// Its build id, and all else that is known of it.
     pub has_build: bool,
     pub symbols_only: SymbolsOnly,
@@ -17,7 +18,13 @@ pub struct Shape {
 
 impl Default for Shape {
     fn default() -> Self {
-        Self { has_name: true, has_path: true, has_build: true, symbols_only: SymbolsOnly::None }
+        Self {
+            has_name: true,
+            has_path: true,
+            has_kind: true,
+            has_build: true,
+            symbols_only: SymbolsOnly::None,
+        }
     }
 }
 
@@ -126,6 +133,9 @@ impl Translation {
         let mut shaped = Function { file: file.shaped, hint: function.hint, ..Function::default() };
         if self.shape.has_name {
             shaped.name = self.text(from, function.name, to);
+        }
+        if self.shape.has_kind {
+            shaped.kind = function.kind;
         }
         // One without a name may yet get one, for which it needs its file.
         if self.shape.has_name && (self.shape.has_build || function.offset != 0) {

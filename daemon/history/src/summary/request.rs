@@ -115,6 +115,7 @@ impl Request {
         Shape {
             has_name: has_any(&[Key::FUNCTION, Key::LINE, Key::INSTRUCTION, Key::STACK, Key::LEAF]),
             has_path: has_any(&[Key::DSO, Key::LEAF]),
+            has_kind: has_any(&[Key::STACK, Key::LEAF]),
             has_build: has_whole_frames || self.has(&Key::BUILD_ID) || Needs::of(self).offsets,
             symbols_only: self.query.symbols_only.clone(),
         }

@@ -199,6 +199,19 @@ fn a_flame_graph_has_just_the_frames_that_are_wide_enough_under_their_own_labels
 }
 
 #[test]
+fn a_flame_graphs_frames_keep_their_kinds() {
+    let root = directory();
+    let kinds = [FrameKind::Kernel, FrameKind::Python, FrameKind::Native];
+    let frames =
+        kinds.map(|it| Arc::new(Frame::new(Dso::named("/app"), 0, Some(it.name().into()), it)));
+    let mixed = Entry { stack: Stack::new(&frames), ..entry("/", &["f"], 1, 1) };
+    let store = holding(root.path(), KEEP, [window_of(START, vec![mixed])]);
+    let table = ask(&store, &Request { drawn_frames: Some(10), ..by("stack", Span::ALL) }).table;
+    let Value::Stack(stack) = &table.rows[0].cells[0] else { panic!("it has no stack") };
+    assert_eq!(stack.frames().iter().map(|it| it.kind).collect::<Vec<_>>(), kinds);
+}
+
+#[test]
 fn samples_without_a_line_take_one_row_however_many_builds_they_ran_in() {
     let root = directory();
     let of_build = |build: u64| {

@@ -57,7 +57,9 @@ impl Tree {
     fn node_of(&mut self, row: &Row, most_nodes: usize) -> usize {
         let labels = row.cells.iter().filter(|cell| !matches!(cell, Value::Stack(_)));
         let of_frame = |it: &Arc<Frame>| {
-            (it.name.clone(), if it.is_placeholder() { PLACEHOLDER } else { it.kind.name() })
+            // The history's frames for drawing have no file to be told by.
+            let is_placeholder = it.name.starts_with('[') && it.name.ends_with(']');
+            (it.name.clone(), if is_placeholder { PLACEHOLDER } else { it.kind.name() })
         };
         let mut node = 0;
         for (name, kind) in labels
