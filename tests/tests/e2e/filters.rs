@@ -47,6 +47,11 @@ fn a_page_size_filter_finds_just_the_huge_pages() {
     {
         return skip("it needs transparent huge pages").unwrap_or(());
     }
+    if !kernel_is_at_least(5, 12) {
+        let cgroup = Scratch::create();
+        let line = format!("start {cgroup} -e minor-faults --filter 'data_pgsz == 2M'");
+        return assert_mentions(&rig.refusal(&line), &["Linux 5.12"]);
+    }
     for place in places() {
         let cgroup = Scratch::create();
         rig.run(&format!("start {cgroup} --name {place} -e minor-faults -c 1 --filter 'data_pgsz == 2M' --filter-in {place}"));

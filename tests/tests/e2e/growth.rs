@@ -24,7 +24,7 @@ fn churn_cancels_out_and_what_is_kept_is_found() {
     let Some(rig) = Rig::start() else { return };
     for layout in ["apart", "reused"] {
         let report = report_on(&rig, layout, 1000);
-        assert_within(10.0, retained(&report, "keep"), KEPT);
+        assert!(retained(&report, "keep").abs_diff(KEPT) < KEPT / 10, "{layout}: {report}");
         // It has touched ten times as much.
         assert!(retained(&report, "churn") < KEPT / 4, "{report}");
     }

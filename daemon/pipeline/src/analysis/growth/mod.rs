@@ -129,7 +129,7 @@ impl Growth {
             *process = new();
             self.sizes_at_start.iter_mut().for_each(|sizes| _ = sizes.remove(&task.pid));
         }
-        self.pages += usize::from(process.pages.by_start.insert(start, page).is_none());
+        self.pages += usize::from(process.pages.add(start, page));
         self.fresh.push((task.pid, start));
         if self.pages > MAX_PAGES {
             self.processes.values_mut().for_each(|it| it.pages.thin(&mut self.random));
@@ -331,6 +331,8 @@ impl Report for Growth {
             .flat_map(|it| it.votes.values())
             .map(|it| size_of_val(&it[..]))
             .sum();
-        self.stacks.bytes() + self.level.bytes() + 2 * self.pages * size_of::<Page>() + votes
+        let freed: usize = self.processes.values().map(|it| it.pages.freed.allocation_size()).sum();
+        let pages = 2 * self.pages * size_of::<Page>();
+        self.stacks.bytes() + self.level.bytes() + pages + freed + votes
     }
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use cgperf_profile::RowId;
 use cgperf_record::{Address, Pid, Timestamp};
+use hashbrown::HashMap;
 
 use super::inspector::Inspector;
 
@@ -27,16 +28,29 @@ pub struct Pages {
     pub by_start: BTreeMap<Address, Page>,
     /// A page that was freed and touched again could not be told from one that stayed.
     pub lacks_frames: bool,
+    /// The bytes that each has touched first, and that are gone.
+    pub freed: HashMap<RowId, u64>,
+}
+
+fn note_freed(freed: &mut HashMap<RowId, u64>, page: &Page) {
+    let bytes = freed.entry(page.toucher).or_default();
+    *bytes = bytes.saturating_add(page.bytes);
 }
 
 impl Pages {
+    /// Returns whether its address is a new one.
+    pub fn add(&mut self, start: Address, page: Page) -> bool {
+        let earlier = self.by_start.insert(start, page);
+        earlier.inspect(|earlier| note_freed(&mut self.freed, earlier)).is_none()
+    }
+
     /// Forgets those that have been freed. Returns whether the process could be read.
     pub fn check(&mut self, pid: Pid, time: Timestamp, inspector: &dyn Inspector) -> bool {
         let Some(found) = inspector.pages(pid, self.by_start.keys().copied().collect()) else {
             return false;
         };
         let mut found = found.into_iter();
-        self.by_start.retain(|_, page| {
+        let mut has_stayed = |page: &mut Page| {
             let Some(now) = found.next().flatten() else { return false };
             let has_moved = now.physical.zip(page.physical).is_some_and(|(a, b)| a != b);
             let has_settled = page.is_confirmed && time.0 > page.touched.0 + SETTLING_NS;
@@ -44,7 +58,10 @@ impl Pages {
             page.physical = now.physical;
             page.is_confirmed |= now.is_exclusive;
             !has_moved || has_settled
-        });
+        };
+        for (_, page) in self.by_start.extract_if(.., |_, page| !has_stayed(page)) {
+            note_freed(&mut self.freed, &page);
+        }
         true
     }
 
