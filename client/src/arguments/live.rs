@@ -77,8 +77,17 @@ pub struct Top {
     /// Leave after this many intervals
     #[arg(short = 'n', long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
     pub iterations: Option<u64>,
+    /// table or tree [default: table]
+    #[arg(long, ignore_case = true, hide_possible_values = true)]
+    pub format: Option<super::Format>,
     #[command(flatten)]
     pub grouping: Grouping,
+}
+
+impl Top {
+    pub fn is_tree(&self) -> bool {
+        self.format == Some(super::Format::Tree)
+    }
 }
 
 #[derive(Args)]

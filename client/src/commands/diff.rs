@@ -141,7 +141,7 @@ pub async fn diff(fleet: &Fleet, options: &Diff, json: bool) -> Result<(), Failu
             false => notes.for_each(tell),
         }
     } else if format == Format::Tree {
-        let lines = render::tree::lines(&[&first, &second], weight, grouping);
+        let lines = render::tree::draw(&[&first, &second], weight, grouping).lines;
         lines
             .into_iter()
             .chain([String::new()])

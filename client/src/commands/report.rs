@@ -194,7 +194,7 @@ impl<'a> Report<'a> {
                 out.write_all(export::page(&view).as_bytes())?;
             }
             Format::Tree => {
-                let lines = render::tree::lines(&[table], weight, grouping);
+                let lines = render::tree::draw(&[table], weight, grouping).lines;
                 lines
                     .into_iter()
                     .chain([String::new()])

@@ -21,8 +21,14 @@ fn inverted(table: &Table) -> Table {
     inverted
 }
 
+pub struct Drawing {
+    pub lines: Vec<String>,
+    /// That of each line below the heading, unless it stands for several.
+    pub functions: Vec<Option<String>>,
+}
+
 /// Of one table, or of two side by side. With --callers, those are indented under what they call.
-pub fn lines(tables: &[&Table], weight: Option<usize>, grouping: &Grouping) -> Vec<String> {
+pub fn draw(tables: &[&Table], weight: Option<usize>, grouping: &Grouping) -> Drawing {
     let turned: Vec<_> =
         tables.iter().filter(|_| grouping.callers.is_some()).map(|it| inverted(it)).collect();
     let shown =
@@ -58,6 +64,9 @@ pub fn lines(tables: &[&Table], weight: Option<usize>, grouping: &Grouping) -> V
         grouping.limit.is_some() || (0..tables.len()).any(is_heavy)
     };
     let pruned = tree.pruned(most, REST);
-    let grid = Grid::new(heading, pruned.calls().into_iter().filter(is_shown).map(row));
-    Grid { right_aligned: heading.len() - 1, ..grid }.lines(false)
+    let calls: Vec<_> = pruned.calls().into_iter().filter(is_shown).collect();
+    let function = |call: &Call| Some(call.name.to_string()).filter(|name| name != REST);
+    let functions = calls.iter().map(function).collect();
+    let grid = Grid::new(heading, calls.into_iter().map(row));
+    Drawing { lines: Grid { right_aligned: heading.len() - 1, ..grid }.lines(false), functions }
 }

@@ -52,6 +52,8 @@ fn a_session_and_the_history_answer_alike() {
         &["85.71%  ", "  parse"],
     );
     assert_eq!(rows(&rig.json("top s --callers fault -n 1")), ["parse 400", "save 50"]);
+    let tree = rig.run("top s --callers fault --format tree -n 1");
+    assert_mentions(&tree, &[" 88.89%   0.00%    parse"]);
     assert_mentions(&rig.refusal("report s --focus 'operator('"), &["not a regular expression"]);
     assert_mentions(
         &rig.refusal(&format!("report {cgroup} --filter 'cpu == 0'")),

@@ -109,7 +109,7 @@ impl Browser<'_> {
         let (page, height) = (&mut self.page, Screen::height());
         page.follow_choice(&lines);
         // The names of a table's columns stay in sight.
-        let fixed = usize::from(matches!(page.view, View::Rows));
+        let fixed = usize::from(matches!(page.view, View::Rows | View::Tree));
         shown.extend(lines.iter().take(fixed).map(|line| line.text.clone()));
         let (first, room, chosen) =
             (shown.len(), height.saturating_sub(shown.len() + 1).max(1), page.chosen.0);
@@ -216,7 +216,7 @@ impl Browser<'_> {
 
     async fn intervals_for(&self, page: &Page) -> Result<Option<Intervals>, Failure> {
         let request = match &page.view {
-            View::Rows => page.request.clone(),
+            View::Rows | View::Tree => page.request.clone(),
             View::Relatives(function) => request_for_relatives(function, &page.request),
             View::Text(_) => return Ok(None),
         };
@@ -252,7 +252,8 @@ pub async fn browse(
     mut interrupts: Interrupts,
 ) -> Result<Vec<String>, Failure> {
     let (earlier, is_typing, message, lines) = Default::default();
-    let (page, intervals) = (Page::new(View::Rows, request), Some(intervals));
+    let view = if options.is_tree() { View::Tree } else { View::Rows };
+    let (page, intervals) = (Page::new(view, request), Some(intervals));
     let mut browser =
         Browser { fleet, options, page, earlier, intervals, is_typing, message, lines };
     let (mut screen, mut left) = (Screen::take()?, options.iterations.unwrap_or(u64::MAX));

@@ -11,10 +11,10 @@ use cgperf_profile::Key;
 use cgperf_proto::{self as api, StreamAggregatesRequest};
 
 use super::owned::{self, Interrupts};
-use crate::arguments::Top;
+use crate::arguments::{Format, Top};
 use crate::failure::Failure;
 use crate::fleet::{Fleet, Interval, Intervals};
-use crate::render::{self, rows};
+use crate::render::{self, rows, tree};
 use recent::{Recent, Summary};
 
 const PIPED_ROWS: usize = 20;
@@ -39,12 +39,16 @@ fn print_interval(
     let Some(Summary { mut table, weight, heading }) = recent.summary(target, grouping)? else {
         return Ok(());
     };
-    if grouping.keys().is_empty() {
-        rows::mark_frames(&mut table);
-    }
-    grouping.sort(&mut table, weight);
-    let lines = rows::grid(&table, weight, grouping.limit.unwrap_or(PIPED_ROWS))
-        .lines(render::stdout_takes_colour());
+    let lines = if options.is_tree() {
+        tree::draw(&[&table], weight, grouping).lines
+    } else {
+        if grouping.keys().is_empty() {
+            rows::mark_frames(&mut table);
+        }
+        grouping.sort(&mut table, weight);
+        rows::grid(&table, weight, grouping.limit.unwrap_or(PIPED_ROWS))
+            .lines(render::stdout_takes_colour())
+    };
     Ok(render::print(format_args!("{}\n\n{}\n", heading.join("\n"), lines.join("\n")))?)
 }
 
@@ -88,12 +92,22 @@ pub async fn top(fleet: &Fleet, options: &Top, json: bool) -> Result<(), Failure
         ..
     } = grouping.refine(&options.subject.request());
     let (mut by, is_of_host) = (grouping.keys(), !options.subject.is_given());
+    match options.format {
+        None | Some(Format::Table) => {}
+        Some(Format::Tree) if !json => by.push(Key::STACK.to_string()),
+        Some(_) => {
+            return Err(Failure::usage(
+                "top shows a table, a tree or JSON; use one of those, or `perfctl record -o FILE`",
+            ));
+        }
+    }
+    let has_totals = !json && grouping.about_relatives().is_none() || grouping.ranks_by_total();
     by.extend((is_of_host && by.is_empty() && stacks.is_none()).then(|| Key::SERVICE.to_string()));
     let request = StreamAggregatesRequest {
         name,
         by,
         interval_ns: options.interval.as_nanos() as u64,
-        callers: !json && grouping.about_relatives().is_none() || grouping.ranks_by_total(),
+        callers: has_totals && !options.is_tree(),
         with_files: !json,
         symbols_only: false,
         target,

@@ -5,7 +5,7 @@ use cgperf_proto::{self as api, StreamAggregatesRequest};
 
 use super::recent::Summary;
 use crate::arguments::Grouping;
-use crate::render::rows;
+use crate::render::{rows, tree};
 
 /// More than anyone scrolls through. A search looks at all.
 const MAX_ROWS: usize = 2000;
@@ -32,6 +32,8 @@ impl Line {
 pub enum View {
     /// The rows that the request asks for.
     Rows,
+    /// The stacks that it asks for.
+    Tree,
     Relatives(String),
     Text(Vec<String>),
 }
@@ -93,6 +95,20 @@ impl View {
                 }
                 grouping.sort(&mut table, weight);
                 lines_of(table, weight, search)
+            }
+            (Self::Tree, Some(Summary { table, weight, .. })) => {
+                let tree::Drawing { lines, functions } = tree::draw(&[&table], weight, grouping);
+                let items = functions.into_iter().map(|name| name.map(Item::Function));
+                let lines = lines.into_iter().zip([None].into_iter().chain(items));
+                let search = search.to_lowercase();
+                let is_found = |&(index, (ref text, _)): &(usize, (String, _))| {
+                    index == 0 || text.to_lowercase().contains(&search)
+                };
+                lines
+                    .enumerate()
+                    .filter(is_found)
+                    .map(|(_, (text, item))| Line { text, item })
+                    .collect()
             }
             (Self::Relatives(function), Some(Summary { table, weight, .. })) => {
                 let section = |title: &str, relatives| {
