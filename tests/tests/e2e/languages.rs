@@ -98,6 +98,7 @@ fn check_split(
     is_own.then_some(()).ok_or(format!("the table starts with {busiest}"))
 }
 
+/// The rounds take some seconds, so that neither chance nor a stall of the machine moves a share by 3 points.
 fn check_splits(language: Language, rounds: u32) {
     let Some(rig) = Rig::start() else { return };
     let mut failures = String::new();
@@ -116,17 +117,17 @@ fn check_splits(language: Language, rounds: u32) {
 
 #[test]
 fn a_known_split_is_read_in_python() {
-    check_splits(Language::Python, 400);
+    check_splits(Language::Python, 1200);
 }
 
 #[test]
 fn a_known_split_is_read_in_java() {
-    check_splits(Language::Java, 500);
+    check_splits(Language::Java, 3000);
 }
 
 #[test]
 fn a_known_split_is_read_in_javascript() {
-    check_splits(Language::JavaScript, 300);
+    check_splits(Language::JavaScript, 1200);
 }
 
 #[test]
