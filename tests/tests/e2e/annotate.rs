@@ -66,13 +66,17 @@ fn lines_have_their_source_and_a_column_for_each_event_in_a_session_and_in_the_h
     let cgroup = Scratch::create();
     let config = always_on(&cgroup).replace("history: true", "history: true, symbols_only: true");
     let Some(rig) = Rig::with_config(&config) else { return };
-    rig.run(&format!("start {cgroup} --name s -e '{{page-faults,minor-faults}}:S'"));
+    rig.run(&format!(
+        "start {cgroup} --name s -e '{{page-faults,minor-faults}}:S' --attach cgroup"
+    ));
     make_calls(&cgroup, "few");
     rig.shell("mkdir -p elsewhere/workload; sed 's/The one line/Our own copy/' $W/calls.c > elsewhere/workload/calls.c");
     for subject in ["s", &cgroup.path] {
         let annotation = rig.json(&format!("annotate {subject} FAULT"));
-        let hottest =
-            |part: &str| list(&annotation[part]).iter().find(|it| it["samples"] == 450).unwrap();
+        let hottest = |part: &str| {
+            let found = list(&annotation[part]).iter().find(|it| it["samples"] == 450);
+            found.unwrap_or_else(|| panic!("{subject}: {annotation}"))
+        };
         assert_eq!(hottest("lines")["line"], 16);
         assert_mentions(&hottest("lines")["source"].to_string(), &["*page = 1; // The one line"]);
         assert_eq!(hottest("lines")["values"].get("minor-faults").is_some(), subject == "s");

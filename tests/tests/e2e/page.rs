@@ -49,7 +49,7 @@ fn its_figures_equal_perfctls_on_over_100000_frames() {
     let Some(script) = script("figures") else { return };
     let (rig, cgroup) = (Rig::start().unwrap(), Scratch::create());
     rig.run(&format!(
-        "start {cgroup} --name s -e '{{page-faults,minor-faults}}:S' --call-graph fp"
+        "start {cgroup} --name s -e '{{page-faults,minor-faults}}:S' --attach cgroup --call-graph fp"
     ));
     make_calls(&cgroup, "many");
     make_calls(&cgroup, "few");
