@@ -32,9 +32,15 @@ function draw() {
   showProfile(views, connection?.function() ?? null);
 }
 
-/** Only a change of the URL overwrites what is being typed. */
+/** What the URL last said of each typed field. @type {Record<string, string>} */
+const lastStated = {};
+
+/** Only a change of its own part of the URL overwrites what is being typed in a field. */
 function showState() {
-  for (const key of TYPED) if (byId(key).value !== stated(key)) byId(key).value = stated(key);
+  for (const key of TYPED.filter((key) => lastStated[key] !== stated(key))) {
+    lastStated[key] = stated(key);
+    if (byId(key).value !== stated(key)) byId(key).value = stated(key);
+  }
   for (const key of SWITCHES) byId(`show-${key}`).checked = stated(key) !== "";
   byId("sort").value = stated("sort") === "total" ? "total" : "";
   draw();

@@ -79,4 +79,13 @@ await page.fill("#focus", "^(load|save)$");
 await page.fill("#ignore", "^load$");
 await page.keyboard.press("Enter");
 await shows("#accounting", new RegExp(`^${(await report("--focus ^save$")).reduce((sum, row) => sum + row.samples, 0)} samples`));
+
+// What is typed in one field outlasts the change that leaving another makes.
+await page.evaluate(async () => {
+  const changed = new Promise((done) => addEventListener("hashchange", done, { once: true }));
+  location.hash = "#focus=save";
+  document.getElementById("filter").value = "cpu ==";
+  await changed;
+});
+assert.equal(await page.inputValue("#filter"), "cpu ==");
 await finish();

@@ -34,7 +34,7 @@ fn churn_cancels_out_and_what_is_kept_is_found() {
 #[test]
 fn in_a_heap_of_small_blocks_the_last_writer_is_named() {
     let Some(rig) = Rig::start() else { return };
-    let report = report_on(&rig, "small", 6000);
+    let report = report_on(&rig, "small", 20_000);
     assert!(
         retained(&report, "keep") > KEPT / 2 && retained(&report, "churn") < KEPT / 4,
         "{report}"
