@@ -88,6 +88,8 @@ state_dir: /var/lib/cgperf
 symbol_roots: [/]
 
 # Servers to ask for the debug files of stripped programs. They learn the build ids of what runs here.
+# Each is a URL, or has those of a push's keys that say how to call it, such as
+# {url: 'https://symbols.example.org', ca: /etc/cgperf/ca.pem, headers: {X-Team: shop}}.
 debuginfod_urls: []
 
 # Whether to make a JVM write its perf map when its frames have no names, at most every 30 s.

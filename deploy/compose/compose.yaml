@@ -9,8 +9,8 @@ services:
     pid: host
     cgroup: host
     cap_drop: [ALL]
-    # SYS_ADMIN is needed only where kernel.perf_event_paranoid is over 2.
-    cap_add: [PERFMON, BPF, SYS_PTRACE, DAC_READ_SEARCH, CHECKPOINT_RESTORE, SYSLOG, IPC_LOCK, SYS_NICE, SYS_ADMIN]
+    # SYS_ADMIN stands for PERFMON, BPF and CHECKPOINT_RESTORE, which Docker 20.10 does not know.
+    cap_add: [SYS_ADMIN, SYS_PTRACE, DAC_READ_SEARCH, SYSLOG, IPC_LOCK, SYS_NICE]
     security_opt: [apparmor=unconfined]
     restart: unless-stopped
     ports: ["127.0.0.1:7471:7471"]

@@ -15,6 +15,7 @@ const CPU_PROFILE = "process_cpu:cpu:nanoseconds:cpu:nanoseconds";
 const WAIT_PROFILE = "waits:wait:nanoseconds:wait:nanoseconds";
 const NOT_IDLE = 'session="waits", wait_kind!="idle"';
 const HOSTS = 'job="cgperf", instance=~"$instance"';
+const PROFILED_HOSTS = `host=~"\${host:pipe}"`;
 const SERVICE = 'session=~"$session", service_name="$service"';
 const NEEDS_PMU = "Empty on hosts without a PMU, or whose `counters` session lacks the events.";
 const NEEDS_SESSION = "Empty unless a session with the preset `memory` or `spe` runs.";
@@ -69,19 +70,22 @@ function write(name, title, variables, panels) {
 
 // One session at a time, or the same CPU time would be counted twice.
 const session = () => variable("session", "cgperf_service_cpu_seconds_total", "session").current({ text: "always-on", value: "always-on" });
+// Profiles are filed by the host's name, and an instance may be its address.
+const host = () => variable("host", series("host_info"), "host").multi(true).includeAll(true)
+  .current({ text: "All", value: "$__all" }).hide(dashboard.VariableHide.HideVariable);
 const SESSION = 'session=~"$session"';
 const ONE = 'service_name="$service"';
 
-write("fleet", "fleet", [session()], [
+write("fleet", "fleet", [host(), session()], [
   chart("CPUs in use, by service", "short", { "{{service_name}}": `topk(15, ${rate("service_name", "service_cpu_seconds_total", SESSION)})` }),
   chart("CPUs in use, by host", "short", { "{{instance}}": `topk(15, ${rate("instance", "service_cpu_seconds_total", SESSION)})` }),
   chart("Instructions per cycle", "short", { "{{service_name}}": `${events("instructions")} / ${events("cycles")}` }, NEEDS_PMU),
   chart("Held back by a quota", "short", { "{{service_name}}": rate("service_name", "service_quota_throttled_seconds_total", SESSION) }, "In CPUs. Empty while no quota has been reached."),
-  flames("{}"),
+  flames(`{${PROFILED_HOSTS}}`),
 ]);
 
 const functions = `increase(${series("function_samples_total", SERVICE)}[$__range])`;
-write("service", "one service", [session(), variable("service", "cgperf_service_cpu_seconds_total", "service_name")], [
+write("service", "one service", [host(), session(), variable("service", "cgperf_service_cpu_seconds_total", "service_name")], [
   chart("CPUs in use", "short", { "{{instance}}": rate("instance", "service_cpu_seconds_total", SERVICE) }),
   ranking("Top functions", "percentunit", `sort_desc(sum by (function) (${functions}) / scalar(sum(${functions})))`),
   chart("Instructions per cycle", "short", { IPC: `${events("instructions", ONE)} / ${events("cycles", ONE)}` }, NEEDS_PMU),
@@ -90,8 +94,8 @@ write("service", "one service", [session(), variable("service", "cgperf_service_
     branch: `1000 * ${events("branch-misses", ONE)} / ${events("instructions", ONE)}`,
   }, NEEDS_PMU),
   chart("Threads waiting, by kind", "short", { "{{wait_kind}}": rate("wait_kind", "service_wait_seconds_total", `${NOT_IDLE}, ${ONE}`) }, "Those that wait to be given work are left out."),
-  flames(`{${ONE}}`),
-  flames(`{${ONE}}`, "Waiting", WAIT_PROFILE),
+  flames(`{${PROFILED_HOSTS}, ${ONE}}`),
+  flames(`{${PROFILED_HOSTS}, ${ONE}}`, "Waiting", WAIT_PROFILE),
 ]);
 
 /** @param {number} quantile */

@@ -19,6 +19,7 @@ tests:
       - {series: 'cgperf_session_short_of_memory{instance="a", session="s"}', values: _x10 1x30}
       - {series: 'cgperf_config_current{instance="a"}', values: 1x9 0x30}
       - {series: 'cgperf_series_omitted{instance="a"}', values: 0x9 7x30}
+      - {series: 'cgperf_runtime_up{instance="a", runtime="cri"}', values: 1x9 0x30}
     alert_rule_test:
       - {alertname: CgperfDown, eval_time: 9m, exp_alerts: []}
       - alertname: CgperfDown
@@ -97,3 +98,10 @@ tests:
           - exp_labels: {severity: warning, instance: a}
             exp_annotations:
               summary: limits.metric_series leaves series out on a.
+      - {alertname: CgperfRuntimeDown, eval_time: 9m, exp_alerts: []}
+      - alertname: CgperfRuntimeDown
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, runtime: cri}
+            exp_annotations:
+              summary: cgperfd on a cannot reach its cri socket, so new containers lack labels.

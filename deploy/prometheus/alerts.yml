@@ -70,3 +70,9 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: limits.metric_series leaves series out on {{ $labels.instance }}.
+      - alert: CgperfRuntimeDown
+        expr: cgperf_runtime_up == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: cgperfd on {{ $labels.instance }} cannot reach its {{ $labels.runtime }} socket, so new containers lack labels.

@@ -2,10 +2,12 @@
 //! workload with known answers.
 
 mod assembled;
+mod collector;
 mod container;
 mod faults;
 pub mod languages;
 mod needs;
+mod node;
 mod rig;
 pub mod runtimes;
 mod scratch;
@@ -20,9 +22,11 @@ use std::time::{Duration, Instant};
 pub use assembled::{
     SpeAccess, address_of, branch_recording, branches_in, group_recording, spe_recording,
 };
+pub use collector::Collector;
 pub use container::Container;
 pub use faults::{Debuginfod, Frozen, Mount, StallingMount};
 pub use needs::{captures, client, has_hardware, has_root, kernel_is_at_least, skip, tool};
+pub use node::Node;
 pub use rig::{Memory, Rig, sum_where};
 pub use scratch::{Pod, Scratch};
 pub use setting::Setting;

@@ -24,6 +24,15 @@ pub struct Connection {
     /// The authority that signed the hosts' certificates [default: the system's]
     #[arg(long, global = true, env = "PERFCTL_CA", value_name = "FILE", help_heading = "Common")]
     pub ca: Option<PathBuf>,
+    /// The name in the hosts' certificates, if it is not in --addr, as through a tunnel
+    #[arg(
+        long,
+        global = true,
+        env = "PERFCTL_SERVER_NAME",
+        value_name = "NAME",
+        help_heading = "Common"
+    )]
+    pub server_name: Option<String>,
     /// Your certificate
     #[arg(long, global = true, env = "PERFCTL_CERT", value_name = "FILE", help_heading = "Common")]
     pub cert: Option<PathBuf>,

@@ -19,6 +19,7 @@ const DEFAULT_PORT: u16 = 7470;
 #[serde(default, deny_unknown_fields)]
 pub struct ClientConfig {
     ca: Option<PathBuf>,
+    server_name: Option<String>,
     certificate: Option<PathBuf>,
     key: Option<PathBuf>,
     token_file: Option<PathBuf>,
@@ -56,6 +57,7 @@ impl ClientConfig {
         };
         Ok(Self {
             ca: file(&flags.ca, own.ca),
+            server_name: flags.server_name.clone().or(own.server_name),
             certificate: file(&flags.cert, own.certificate),
             key: file(&flags.key, own.key),
             token_file: file(&flags.token_file, own.token_file),
@@ -63,11 +65,13 @@ impl ClientConfig {
         })
     }
 
-    pub fn tls(&self) -> Result<ClientTlsConfig, Failure> {
+    /// For a host that was called by `name`.
+    pub fn tls(&self, name: &str) -> Result<ClientTlsConfig, Failure> {
         let tls = match &self.ca {
             Some(path) => ClientTlsConfig::new().ca_certificate(Certificate::from_pem(read(path)?)),
             None => ClientTlsConfig::new().with_native_roots(),
         };
+        let tls = tls.domain_name(self.server_name.as_deref().unwrap_or(name).trim());
         match (&self.certificate, &self.key) {
             (Some(certificate), Some(key)) => {
                 Ok(tls.identity(Identity::from_pem(read(certificate)?, read(key)?)))

@@ -105,7 +105,8 @@ impl Daemon {
             let cause = root_cause(&error);
             let remedy = match () {
                 () if cause.contains("ertificate") => {
-                    "check --ca, and that the host's certificate is current and has this name"
+                    "check --ca, and that the host's certificate is current; if it has another \
+                     name, give that with --server-name"
                 }
                 () if cause.contains("corrupt message") => {
                     "that port has no TLS, so give the one of --listen, usually 7470"
@@ -114,7 +115,7 @@ impl Daemon {
             };
             Failure::new(Code::Unavailable, format!("cannot connect to {name} ({cause}); {remedy}"))
         };
-        let tls = config.tls()?.domain_name(server_name).timeout(CONNECT_TIME);
+        let tls = config.tls(server_name)?.timeout(CONNECT_TIME);
         let unusable = |error| {
             Failure::new(
                 Code::InvalidArgument,

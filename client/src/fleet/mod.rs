@@ -7,9 +7,10 @@ mod intervals;
 mod merge;
 mod samples;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use cgperf_profile::printable;
 use cgperf_profile::{Detail, Table, files_that_differ};
 use cgperf_proto::text::is_labels;
 use cgperf_proto::{self as api, SessionSpec};
@@ -56,6 +57,26 @@ impl Absence {
     }
 }
 
+/// Each daemon once, however many addresses it has. Those whose hosts have the same name keep their addresses.
+fn by_own_names(mut connected: Vec<(Daemon, api::GetHostInfoResponse)>) -> Vec<Daemon> {
+    let mut instances = BTreeSet::new();
+    connected.retain(|(_, info)| instances.insert(info.instance.clone()));
+    let mut uses = BTreeMap::<String, usize>::new();
+    for (daemon, info) in &connected {
+        for name in BTreeSet::from([&daemon.name, &info.host]) {
+            *uses.entry(name.clone()).or_default() += 1;
+        }
+    }
+    let mut daemons = Vec::new();
+    for (mut daemon, info) in connected {
+        if !info.host.is_empty() && uses.get(&info.host) == Some(&1) {
+            daemon.name = printable(&info.host).to_string();
+        }
+        daemons.push(daemon);
+    }
+    daemons
+}
+
 impl Fleet {
     pub fn of(daemon: Daemon) -> Self {
         Self {
@@ -87,21 +108,15 @@ impl Fleet {
         let connect = async |(name, address): (String, Result<_, Failure>)| {
             let outcome = async {
                 let daemon = Daemon::connect(&name, &address?, &config).await?;
-                let instance =
-                    if fleet.is_many { daemon.info().await?.instance } else { String::new() };
-                Ok((daemon, instance))
+                let is_named = fleet.is_many || daemon.is_remote;
+                let info = if is_named { daemon.info().await? } else { Default::default() };
+                Ok((daemon, info))
             };
             (outcome.await, name)
         };
-        let (mut seen, connected) = (
-            BTreeSet::new(),
-            fleet.sift(join_all(addresses.into_iter().map(connect)).await, Absence::IsFailure)?,
-        );
-        // One daemon under two addresses must not count twice.
-        fleet.members().daemons = connected
-            .into_iter()
-            .filter_map(|(_, (daemon, instance))| seen.insert(instance).then_some(daemon))
-            .collect();
+        let outcomes = join_all(addresses.into_iter().map(connect)).await;
+        let connected = fleet.sift(outcomes, Absence::IsFailure)?;
+        fleet.members().daemons = by_own_names(connected.into_iter().map(|(_, it)| it).collect());
         Ok(fleet)
     }
 

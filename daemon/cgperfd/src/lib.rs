@@ -15,6 +15,10 @@ mod disk;
 
 mod budget;
 
+mod backoff;
+
+mod http_client;
+
 // Facts and decisions.
 mod procfs;
 

@@ -28,12 +28,15 @@ struct Arguments {
     /// Where history, sessions, kept samples and the page's token go [default: /var/lib/cgperf]
     #[arg(long, value_name = "DIR")]
     state_dir: Option<PathBuf>,
-    /// What pushes and the page call this host [default: its hostname]
+    /// What reports, pushes and the page call this host [default: its hostname]
     #[arg(long, env = "CGPERF_HOST", value_name = "NAME")]
     host_name: Option<String>,
     /// Check the config, and exit
     #[arg(long)]
     check: bool,
+    /// Print the token that opens the page, and exit
+    #[arg(long, conflicts_with = "check")]
+    print_token: bool,
 }
 
 impl Arguments {
@@ -66,6 +69,9 @@ fn run(arguments: Arguments) -> Result<(), Box<dyn Error>> {
     let (config, host) = arguments.load()?;
     if arguments.check {
         return Ok(writeln!(std::io::stderr(), "The config is valid.")?);
+    }
+    if arguments.print_token {
+        return Ok(writeln!(std::io::stdout(), "{}", cgperfd::app::own_token(&config)?)?);
     }
     tracing_subscriber::fmt()
         .with_writer(std::io::stderr)

@@ -8,7 +8,18 @@ image:
 # On each node, so that history outlives the pod.
 stateDir: /var/lib/cgperf
 
-# Adds images and pods' labels, such as /run/containerd/containerd.sock. It is as powerful as root.
+# false drops all capabilities but those of docs/security.md. The pod still has the node's processes and files.
+privileged: true
+
+# Refuses to install where the namespace's Pod Security level would forbid the pods. It needs leave
+# to read the namespace.
+checkPodSecurity: true
+
+# Adds images and pods' labels. The socket is as powerful as root.
+#   containerd   /run/containerd/containerd.sock
+#   k3s, RKE2    /run/k3s/containerd/containerd.sock
+#   MicroK8s     /var/snap/microk8s/common/run/containerd.sock
+#   CRI-O        /var/run/crio/crio.sock
 criSocket: ""
 
 # A Secret with tls.crt, tls.key and ca.crt. It turns on gRPC behind the headless Service, whose
@@ -22,12 +33,14 @@ tokenSecret: ""
 config:
   sessions:
     always-on: {cgroup: /, events: ["cpu-clock:I"], frequency: 99, symbols_only: true, history: true}
+    waits: {cgroup: /, preset: waits, symbols_only: true, history: true}
     counters: {cgroup: /, events: [cycles, instructions], counting: true, history: true, optional: true}
   listeners:
     http: 0.0.0.0:7471
     # Probes and scrapes come to the pod's address, which no certificate has.
     http_tls: false
 
+# The daemon keeps itself to three quarters of the limit on memory, and to 768 MiB at most.
 resources:
   requests: {cpu: 10m, memory: 128Mi}
   limits: {memory: 1Gi}

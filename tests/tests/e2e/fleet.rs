@@ -54,7 +54,9 @@ impl Fleet {
             network.shell(&format!("ip link add to{n} type veth peer eth0 netns {}; ip address add 10.0.{n}.1/24 dev to{n}; ip link set to{n} up", own.0.pid()));
             own.shell(&format!("ip address add 10.0.{n}.2/24 dev eth0; ip link set eth0 up"));
             let mut daemon = own.command(binary("cgperfd"));
-            daemon.args(["--listen", &format!("10.0.{n}.2")]);
+            // The first two have one name, and so go by their addresses.
+            let name = if n == 2 { "web" } else { "localhost" };
+            daemon.args(["--listen", &format!("10.0.{n}.2"), "--host-name", name]);
             let tls = format!(
                 "tls: {{certificate: {pki}/10.0.{n}.2.pem, key: {pki}/10.0.{n}.2.key, client_ca: {pki}/ca.pem}}"
             );
@@ -118,10 +120,10 @@ fn three_hosts_merge_into_the_sum_of_their_parts_and_a_dead_one_is_named() {
     );
     assert_eq!(sum_where(&merged, "function", "touch", "/samples"), 4000 + 2000 + 1000);
     for (n, &part) in parts.iter().enumerate() {
-        let host = format!("10.0.{n}.2");
+        let host = ["10.0.0.2", "10.0.1.2", "web"][n];
         assert_eq!(
             [
-                sum_where(&by_host, "host", &*host, "/samples"),
+                sum_where(&by_host, "host", host, "/samples"),
                 streamed.iter().filter(|sample| sample["host"] == host).count() as u64
             ],
             [part; 2]
@@ -144,7 +146,7 @@ fn three_hosts_merge_into_the_sum_of_their_parts_and_a_dead_one_is_named() {
     .remove(0);
     assert_eq!(
         list(&listed["sessions"]).iter().map(|session| &session["host"]).collect::<Vec<_>>(),
-        ["10.0.0.2:7470", "10.0.1.2:7470", "10.0.2.2:7470"]
+        ["10.0.0.2:7470", "10.0.1.2:7470", "web"]
     );
 
     let pod = Pod::create(&cgroup, &fleet.hosts[1].0.file("logs"), ["prod", "checkout-7d9", "app"]);

@@ -5,11 +5,11 @@ use std::net::{SocketAddr, TcpListener};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
 
-use cgperf_tests::{Rig, Scratch, Workload, client, eventually};
+use cgperf_tests::{Collector, Pod, Rig, Scratch, Workload, client, eventually, number};
 use prost::Message;
 use pyroscope::encode::r#gen::google::Profile;
 use pyroscope::encode::r#gen::push::PushRequest;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::lines_of;
 
@@ -144,4 +144,39 @@ fn a_window_that_gets_500_holds_up_no_other_and_is_sent_once_it_is_taken() {
     rig.restart(rustix::process::Signal::TERM);
     is_picky.store(false, Ordering::SeqCst);
     eventually("the refused window", || (next() == "bad").then_some(()));
+}
+
+#[test]
+fn the_collectors_receiver_gets_each_sample_and_one_series_across_a_containers_restarts() {
+    let Some(collector) = Collector::start() else { return };
+    let push = format!("{{protocol: otlp, url: 'http://{}'}}", collector.http);
+    let Some(rig) = Rig::with_config(&format!("push: {{o: {push}}}\ndiscovery: {{log_dir: logs}}"))
+    else {
+        return;
+    };
+    let top = Scratch::create();
+    rig.run(&format!("start {top} --name s -e page-faults -c 1 --history"));
+    for faults in [700, 300] {
+        let pod = Pod::create(&top, &rig.file("logs"), ["prod", "db-0", "postgres"]);
+        // It stays, so that its program can be read however late the daemon is.
+        let _workload = Workload::start(&pod.container, &format!("faults={faults} pause")).paused();
+        rig.run("report s");
+    }
+    let taken = number(&rig.json("stop s")["accounting"]["samples"]);
+    let sum = |samples: &[Value]| samples.iter().map(|it| number(&it["value"])).sum::<u64>();
+    let mut samples =
+        eventually("all samples", || Some(collector.samples()).filter(|it| sum(it) == taken));
+    let resource = json!({
+        "cgperf.session": "s",
+        "container.name": "postgres",
+        "host.name": rig.json("info")["host"],
+        "k8s.namespace.name": "prod",
+        "k8s.pod.name": "db-0",
+        "service.name": "prod/postgres",
+    });
+    for sample in &samples {
+        assert_eq!((&sample["resource"], &sample["type"]), (&resource, &json!("page_faults")));
+    }
+    samples.retain(|sample| sample["stack"][0] == "touch");
+    assert_eq!(sum(&samples), 1000);
 }

@@ -1,6 +1,6 @@
 //! Names from container runtimes.
 
-use std::io::{Read, Write};
+use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::UnixListener;
 use std::process::{Command, Stdio};
 
@@ -24,9 +24,16 @@ fn a_runtime_that_is_down_delays_labels_and_loses_no_samples() {
     assert_eq!(touches(&rig, &format!("container={id}")), 600);
 
     let body = json!([{"Id": id, "Names": ["/shop-db-1"], "Image": "postgres:17", "Labels": {"com.docker.compose.service": "db"}}]).to_string();
-    let (mut call, _) = UnixListener::bind(rig.file("docker.sock")).unwrap().accept().unwrap();
-    assert!(call.read(&mut [0; 1024]).unwrap() > 0);
-    write!(call, "HTTP/1.1 200 OK\r\nContent-Length: {}\r\n\r\n{body}", body.len()).unwrap();
+    let docker = UnixListener::bind(rig.file("docker.sock")).unwrap();
+    // It hangs up on those who ask for events.
+    for mut call in docker.incoming().flatten() {
+        let request = BufReader::new(&call).lines().next().unwrap().unwrap();
+        if request.contains("/containers/json") {
+            write!(call, "HTTP/1.1 200 OK\r\nContent-Length: {}\r\n\r\n{body}", body.len())
+                .unwrap();
+            break;
+        }
+    }
     eventually("the labels", || {
         (rig.json(&format!("cgroups {container}"))["cgroups"][0]["labels"]["image"]
             == "postgres:17")

@@ -219,7 +219,28 @@ fn a_debuginfod_that_is_down_shows_in_the_notes() {
         Workload::of(&rig.file("stripped"), &joining(&cgroup, "faults=700 pause")).paused();
     eventually("the server to be given up on", || {
         drop(rude.accept());
-        rig.log().contains("is left alone").then_some(())
+        rig.log().contains("is asked again later").then_some(())
     });
     assert_mentions(&notes(&rig, "s"), &["stripped are late", "debuginfod"]);
+}
+
+#[test]
+fn a_private_debuginfod_gets_its_header_and_is_asked_again_soon_after_an_error() {
+    let (Some(rig), Some(mut server), Some(_)) =
+        (Rig::start(), cgperf_tests::client("debuginfod.py"), tool("strip"))
+    else {
+        return;
+    };
+    rig.run("certs pki --host 127.0.0.1");
+    rig.shell(&format!("strip {} -o stripped", binary("workload").display()));
+    let mut server = Workload::spawn(server.arg(binary("workload")).current_dir(rig.file("")));
+    let (port, ca) = (server.line(), rig.file("pki/ca.pem"));
+    let entry = format!("url: 'https://127.0.0.1:{port}', ca: {ca:?}, headers: {{X-Key: s3cret}}");
+    let Some(daemon) = Rig::with_config(&format!("debuginfod_urls: [{{{entry}}}]")) else { return };
+    let cgroup = Scratch::create();
+    daemon.run(&format!("start {cgroup} --name s {EVERY_FAULT}"));
+    let _workload =
+        Workload::of(&rig.file("stripped"), &joining(&cgroup, "faults=700 pause")).paused();
+    eventually("the names", || (touches(&daemon, "s") == 700).then_some(()));
+    assert_mentions(&daemon.log(), &["500", "503"]);
 }

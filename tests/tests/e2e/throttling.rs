@@ -1,6 +1,8 @@
 //! Time that quotas keep a selection from a CPU.
 
-use cgperf_tests::{Rig, Scratch, Workload, assert_mentions, assert_within, number, skip};
+use cgperf_tests::{
+    Pod, Rig, Scratch, Workload, assert_mentions, assert_within, eventually, number, skip,
+};
 
 use crate::always_on;
 
@@ -87,4 +89,23 @@ fn a_process_is_held_back_by_the_quota_of_the_cgroup_that_it_moves_to() {
         let cpu = rig.json(&format!("report {subject}"))["cpu"].take();
         assert!(number(&cpu["throttled_ns"]) > 200_000_000, "{subject}: {cpu}");
     }
+}
+
+#[test]
+fn a_pods_own_throttling_goes_to_the_service_of_its_container() {
+    let Some(rig) = Rig::start() else { return };
+    let top = Scratch::create();
+    let _top_apart = top.for_controller("cpu");
+    let _ = std::fs::write(top.directory.join("cgroup.subtree_control"), "+cpu");
+    let Pod { container, cgroup, .. } =
+        Pod::create(&top, &rig.file("logs"), ["prod", "web-1", "app"]);
+    let Some(limited) = Limited::new(cgroup) else { return };
+    assert!(rig.reload(&(always_on(&top) + "discovery: {log_dir: logs}")));
+    let steps = " faults=10 compute=10".repeat(10);
+    let workload = Workload::start(&container, &format!("pause{steps}")).paused();
+    limited.apart.iter().for_each(|apart| apart.admit(workload.pid()));
+    workload.resume().finish();
+    let series = r#"cgperf_service_quota_throttled_seconds_total{service_name="prod/app",session="always-on"}"#;
+    eventually("its window to close", || rig.metric(series).filter(|&seconds| seconds > 0.1));
+    drop(container);
 }

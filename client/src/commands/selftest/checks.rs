@@ -227,8 +227,21 @@ fn is_in_loop(seen: &Seen, sample: &api::Sample) -> bool {
     seen.layout.code.contains(&sample.ip())
 }
 
+/// From the first in the loop to the last. On a slow host, the program's way there and back takes
+/// any share of its time.
+fn while_looping(seen: &Seen) -> &[api::Sample] {
+    let first = seen.samples.iter().position(|sample| is_in_loop(seen, sample));
+    let last = seen.samples.iter().rposition(|sample| is_in_loop(seen, sample));
+    match first.zip(last) {
+        Some((first, last)) if last - first >= seen.samples.len() / 4 => {
+            &seen.samples[first..=last]
+        }
+        _ => &seen.samples,
+    }
+}
+
 fn samples_in_loop(seen: &Seen) -> Verdict {
-    most(seen.samples.iter().map(|sample| is_in_loop(seen, sample)), "samples")
+    most(while_looping(seen).iter().map(|sample| is_in_loop(seen, sample)), "samples")
 }
 
 fn faults_by_thread(seen: &Seen) -> Verdict {
@@ -286,10 +299,8 @@ fn samples_on_branch(seen: &Seen) -> Verdict {
         };
     };
     let branch = seen.layout.code.start + offset as u64;
-    most(
-        seen.samples.iter().map(|sample| (branch - FUSED_BYTES..=branch).contains(&sample.ip())),
-        "samples",
-    )
+    let on_branch = branch - FUSED_BYTES..=branch;
+    most(while_looping(seen).iter().map(|sample| on_branch.contains(&sample.ip())), "samples")
 }
 
 /// Those that ran.

@@ -20,7 +20,8 @@ pub const COUNTED_TURNS: u64 = 30_000_000;
 /// More than either loop takes.
 const CODE_BYTES: u64 = 128;
 const BUSY_TIME: Duration = Duration::from_millis(400);
-const TURNS_BETWEEN_CLOCKS: u64 = 2_000_000;
+/// An interrupt that comes while the clock is read lands outside the loop, so that is done seldom.
+const TURNS_BETWEEN_CLOCKS: u64 = 20_000_000;
 /// 32 MiB, with one link in each 256 bytes.
 const LINKS: usize = 1 << 17;
 const WORDS_PER_LINK: usize = 32;

@@ -77,6 +77,10 @@ impl ConfigFile {
         for (name, push) in &config.push {
             crate::push::check(name, push).map_err(|why| self.error_at(&["push", name], &why))?;
         }
+        for server in &config.debuginfod_urls {
+            crate::http_client::check(server)
+                .map_err(|why| self.error_at(&["debuginfod_urls"], &why))?;
+        }
         let presets = config
             .presets
             .iter()

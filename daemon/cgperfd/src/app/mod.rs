@@ -118,6 +118,19 @@ fn bind(
     address.map(bind).transpose()
 }
 
+/// The one that a daemon with this config has made for its page.
+pub fn own_token(config: &Config) -> Result<String, String> {
+    let path = config.own_token_file();
+    let text = std::fs::read_to_string(&path).map_err(|error| {
+        format!(
+            "cannot read {}: {error}; run this as root, with the --config or --state-dir of a \
+             daemon that serves HTTP",
+            path.display()
+        )
+    })?;
+    Ok(crate::disk::state::secret_in(&text).to_owned())
+}
+
 /// Serves until SIGTERM or SIGINT. Call it before any other thread is started.
 pub fn run(config: Config, host: Host, load_config: ConfigLoader) -> Result<(), Box<dyn Error>> {
     let (listener, _file) = socket::bind(&config)?;

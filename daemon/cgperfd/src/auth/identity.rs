@@ -162,7 +162,7 @@ pub struct Rules {
 impl Rules {
     /// `earlier` has the tokens to go on with while their files cannot be read.
     pub fn of(config: &Config, earlier: &Self) -> Self {
-        let own_token = config.state_dir.join("http-token");
+        let own_token = config.own_token_file();
         let is_wanted = config.listeners.http.0.is_some();
         let failure = if is_wanted { tokens::make_own(own_token.clone()).err() } else { None };
         if let Some(why) = &failure {

@@ -188,7 +188,7 @@ async fn deny(request: Request<Body>, error: Error) -> Response {
         true => "Bearer",
         false => "Basic realm=\"cgperf: any name, and the token as the password\"",
     };
-    let is_connect = request.uri().path().starts_with("/querier.");
+    let is_connect = request.uri().path().contains("Service/");
     // A client that is still sending would see a broken pipe instead of the answer.
     let _ = tokio::time::timeout(
         Duration::from_secs(1),

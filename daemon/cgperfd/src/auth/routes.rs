@@ -17,6 +17,8 @@ pub fn need_of(path: &str) -> Option<Need> {
         ("/api", "sessions" | "view" | "function" | "timeline" | "heat")
         | ("/debug/pprof", "profile")
         | ("/pyroscope", "render" | "render-diff")
+        | ("/settings.v1.SettingsService", "Get")
+        | ("/capabilities.v1.FeatureFlagsService", "GetFeatureFlags")
         | ("/querier.v1.QuerierService", _) => Need::Profiles,
         ("/grpc.health.v1.Health", "Check" | "Watch")
         | (

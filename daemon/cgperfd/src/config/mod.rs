@@ -15,7 +15,7 @@ use serde::Deserialize;
 
 pub use diagnose::ConfigFile;
 pub use limits::Limits;
-pub use network::{Grant, Listeners, Protocol, Push, Role, Tls};
+pub use network::{Grant, Listeners, Protocol, Push, Role, Server, Tls};
 pub use values::Listener;
 
 const BUILT_IN: &str = include_str!("../../../../config/presets.yaml");
@@ -32,7 +32,8 @@ pub struct Config {
     pub state_dir: PathBuf,
     pub event_tables: Option<PathBuf>,
     pub symbol_roots: Vec<PathBuf>,
-    pub debuginfod_urls: Vec<String>,
+    #[serde(deserialize_with = "network::servers")]
+    pub debuginfod_urls: Vec<Server>,
     pub attach_to_jvms: bool,
     pub limits: Limits,
     pub presets: BTreeMap<String, SessionSpec>,
@@ -131,6 +132,10 @@ pub struct RatioRule {
 }
 
 impl Config {
+    pub fn own_token_file(&self) -> PathBuf {
+        self.state_dir.join("http-token")
+    }
+
     /// If so, the grants decide who may use the socket, and not its mode.
     pub fn grants_local_users(&self) -> bool {
         self.access.iter().any(|grant| grant.user.is_some() || grant.group.is_some())

@@ -6,7 +6,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use cgperf_proto::DEFAULT_SOCKET;
-use serde::Deserialize;
+use serde::de::value::MapAccessDeserializer;
+use serde::de::{MapAccess, Visitor};
+use serde::{Deserialize, Deserializer};
 
 use super::{Listener, values};
 
@@ -100,4 +102,55 @@ pub struct Push {
     /// The receiver refuses older windows.
     #[serde(default = "values::one_hour", deserialize_with = "values::time")]
     pub max_age: Duration,
+}
+
+impl Push {
+    pub fn server(&self) -> Server {
+        let Self { url, token_file, username, tenant, mut headers, ca, certificate, key, .. } =
+            self.clone();
+        headers.extend(tenant.map(|tenant| ("x-scope-orgid".to_owned(), tenant)));
+        Server { url, token_file, username, headers, ca, certificate, key }
+    }
+}
+
+/// One that the daemon calls over HTTP.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Server {
+    pub url: String,
+    /// A bearer token, or with `username` a password.
+    pub token_file: Option<PathBuf>,
+    pub username: Option<String>,
+    #[serde(default)]
+    pub headers: BTreeMap<String, String>,
+    pub ca: Option<PathBuf>,
+    pub certificate: Option<PathBuf>,
+    pub key: Option<PathBuf>,
+}
+
+/// Each is a URL alone, or a mapping with `url`.
+pub fn servers<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<Server>, D::Error> {
+    struct Either;
+    impl<'de> Visitor<'de> for Either {
+        type Value = Server;
+
+        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+            f.write_str("a URL, or a mapping with `url`")
+        }
+
+        fn visit_str<E>(self, url: &str) -> Result<Server, E> {
+            Ok(Server { url: url.into(), ..Server::default() })
+        }
+
+        fn visit_map<M: MapAccess<'de>>(self, keys: M) -> Result<Server, M::Error> {
+            Server::deserialize(MapAccessDeserializer::new(keys))
+        }
+    }
+    fn either<'de, D: Deserializer<'de>>(from: D) -> Result<Server, D::Error> {
+        from.deserialize_any(Either)
+    }
+    #[derive(Deserialize)]
+    struct Listed(#[serde(deserialize_with = "either")] Server);
+
+    Ok(Vec::<Listed>::deserialize(from)?.into_iter().map(|listed| listed.0).collect())
 }

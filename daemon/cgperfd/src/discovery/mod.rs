@@ -1,14 +1,16 @@
 //! Labels for cgroups, from their paths, the kubelet's logs and the container runtimes.
 
 mod cri;
+mod docker;
 mod layout;
 mod names;
+mod remembered;
 mod runtimes;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use cgperf_history::Selector;
 use cgperf_kernel::cgroup::CgroupPath;
@@ -16,18 +18,18 @@ use cgperf_pipeline::gather::CgroupSelection;
 use cgperf_profile::Labels;
 use cgperf_record::spelling::suggest;
 use hashbrown::HashMap;
-use parking_lot::Mutex;
+use parking_lot::{Condvar, Mutex};
+use tokio::sync::Notify;
 
 use names::{Names, Pending, STANDARD_LABELS, label_name};
+use remembered::Remembered;
 
 use crate::config::Discovery;
 use crate::io_pool::{self, Resource};
 
-/// How long a name outlives its container, for samples that are still in memory.
-const AFTERLIFE: Duration = Duration::from_hours(1);
-const MAX_REMEMBERED: usize = 4096;
-const RUNTIME_INTERVAL: Duration = Duration::from_secs(5);
-const RUNTIME_TIMEOUT: Duration = Duration::from_secs(3);
+const MAX_LABELLED: usize = 16_384;
+/// How long the runtime gets to add its labels to those of a container that the logs have just shown.
+const LONGEST_WAIT_FOR_CRI: Duration = Duration::from_millis(400);
 const RESERVED_LABELS: &str = "function line instruction dso stack pid tid comm cpu cgroup event \
                                build_id exe exe_build_id wait_kind holder branch block time samples values total ratios";
 
@@ -97,49 +99,25 @@ enum Source {
 }
 
 #[derive(Default)]
-struct Remembered {
-    names: Names,
-    /// When each id was last known to exist.
-    seen: HashMap<String, Instant>,
-    last_answer: Names,
-    is_down: bool,
-}
-
-impl Remembered {
-    /// Returns whether anything changed.
-    fn update(&mut self, found: Names) -> bool {
-        if found == self.last_answer {
-            return false;
-        }
-        let afterlife = if self.seen.len() > MAX_REMEMBERED { AFTERLIFE / 60 } else { AFTERLIFE };
-        self.seen.retain(|_, last| last.elapsed() < afterlife);
-        let before = std::mem::replace(&mut self.last_answer, found.clone());
-        self.seen.extend(
-            before
-                .containers
-                .into_keys()
-                .chain(before.pods.into_keys())
-                .map(|id| (id, Instant::now())),
-        );
-        self.names.containers.retain(|id, _| self.seen.contains_key(id));
-        self.names.pods.retain(|id, _| self.seen.contains_key(id));
-        self.names.containers.extend(found.containers);
-        self.names.pods.extend(found.pods);
-        true
-    }
-}
-
-#[derive(Default)]
 struct Knowledge {
     config: Discovery,
     exclusions: Vec<Selector>,
     sources: [Remembered; 3],
     labels: HashMap<String, (Labels, Pending)>,
+    /// How often the kubelet's logs have changed, and how often they had when the runtime was last asked.
+    log_changes: u64,
+    log_changes_asked_about: u64,
 }
 
 impl Knowledge {
+    fn awaits_cri(&self) -> bool {
+        self.config.cri_socket.is_some()
+            && !self.sources[Source::Cri as usize].is_down
+            && self.log_changes_asked_about < self.log_changes
+    }
+
     fn labels_of(&mut self, path: &str) -> (Labels, Pending) {
-        if self.labels.len() > MAX_REMEMBERED {
+        if self.labels.len() > MAX_LABELLED {
             self.labels.clear();
         }
         let sources = self.sources.each_ref().map(|source| &source.names);
@@ -155,6 +133,8 @@ pub struct Catalog {
     /// Never held while a file or a runtime is read.
     knowledge: Mutex<Knowledge>,
     changes: AtomicU64,
+    logs_have_changed: Notify,
+    cri_was_asked: Condvar,
 }
 
 impl Catalog {
@@ -187,13 +167,24 @@ impl Catalog {
         self.knowledge.lock().config.label_names()
     }
 
+    fn hear_logs(&self, found: Names) {
+        self.change(|knowledge| {
+            let has_changed = knowledge.sources[Source::Logs as usize].update(found);
+            if has_changed {
+                knowledge.log_changes += 1;
+                self.logs_have_changed.notify_one();
+            }
+            has_changed
+        });
+    }
+
     pub fn read_logs(&self) {
         let directory = self.knowledge.lock().config.log_dir.clone();
         // If they stall, the names that are known stay.
         if let Ok(found) =
             io_pool::call_once(Resource::KubeletLogs, (), move || Names::in_logs(&directory))
         {
-            self.change(|knowledge| knowledge.sources[Source::Logs as usize].update(found));
+            self.hear_logs(found);
         }
     }
 
@@ -201,9 +192,16 @@ impl Catalog {
     pub fn read_logs_soon(self: &Arc<Self>) {
         let (catalog, directory) = (self.clone(), self.knowledge.lock().config.log_dir.clone());
         io_pool::spawn_once(Resource::KubeletLogs, (), move || {
-            let found = Names::in_logs(&directory);
-            catalog.change(|knowledge| knowledge.sources[Source::Logs as usize].update(found));
+            catalog.hear_logs(Names::in_logs(&directory));
         });
+    }
+
+    /// For labels that are to be stored, so that a pod of the last second has them all.
+    pub fn catch_up(&self) {
+        self.read_logs();
+        let mut knowledge = self.knowledge.lock();
+        let is_awaited = |knowledge: &mut Knowledge| knowledge.awaits_cri();
+        self.cri_was_asked.wait_while_for(&mut knowledge, is_awaited, LONGEST_WAIT_FOR_CRI);
     }
 
     /// For each runtime in the config, whether it answered when last asked.
@@ -216,43 +214,6 @@ impl Catalog {
             .filter(|((_, socket), _)| socket.is_some())
             .map(|((name, _), source)| (name, !source.is_down))
             .collect()
-    }
-
-    async fn hear(
-        &self,
-        source: Source,
-        socket: &std::path::Path,
-        answer: impl Future<Output = runtimes::Answer>,
-    ) {
-        let answer = tokio::time::timeout(RUNTIME_TIMEOUT, answer)
-            .await
-            .unwrap_or_else(|late| Err(late.into()));
-        let was_down = std::mem::replace(
-            &mut self.knowledge.lock().sources[source as usize].is_down,
-            answer.is_err(),
-        );
-        match answer {
-            Ok(found) => self.change(|knowledge| knowledge.sources[source as usize].update(found)),
-            Err(error) if !was_down => tracing::warn!(
-                "the runtime at {} does not answer, so new containers get their labels late: \
-                 {error}",
-                socket.display()
-            ),
-            Err(_) => {}
-        }
-    }
-
-    pub async fn follow_runtimes(self: Arc<Self>) {
-        loop {
-            let Discovery { cri_socket, docker_socket, .. } = self.knowledge.lock().config.clone();
-            if let Some(socket) = cri_socket {
-                self.hear(Source::Cri, &socket, runtimes::ask_cri(&socket)).await;
-            }
-            if let Some(socket) = docker_socket {
-                self.hear(Source::Docker, &socket, runtimes::ask_docker(&socket)).await;
-            }
-            tokio::time::sleep(RUNTIME_INTERVAL).await;
-        }
     }
 }
 

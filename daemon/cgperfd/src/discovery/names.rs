@@ -40,6 +40,10 @@ pub fn label_name(typed: &str) -> String {
 }
 
 impl Names {
+    pub fn has(&self, id: &str) -> bool {
+        self.containers.contains_key(id) || self.pods.contains_key(id)
+    }
+
     /// From `pods/NAMESPACE_POD_UID` and `containers/POD_NAMESPACE_CONTAINER-ID.log`.
     pub fn in_logs(directory: &Path) -> Self {
         let list = |name| {

@@ -1,95 +1,101 @@
-//! Asks a container runtime for its names.
+//! Keeps the catalog up to date with the container runtimes.
 
-use std::collections::BTreeMap;
 use std::error::Error;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
 
-use axum::body::{Body, to_bytes};
-use hyper_util::rt::TokioIo;
-use serde::Deserialize;
-use tokio::net::UnixStream;
+use super::names::Names;
+use super::{Catalog, Source, cri, docker};
 
-use super::cri::{self, runtime_service_client::RuntimeServiceClient};
-use super::names::{Container, Names, Pod};
+pub const MAX_ANSWER_BYTES: usize = 16 << 20;
+const LIST_INTERVAL: Duration = Duration::from_secs(5);
+/// However fast containers come.
+const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
+const TIMEOUT: Duration = Duration::from_secs(3);
 
-const MAX_ANSWER_BYTES: usize = 16 << 20;
+pub type Failure = Box<dyn Error + Send + Sync>;
 
-pub type Answer = Result<Names, Box<dyn Error + Send + Sync>>;
-
-pub async fn ask_cri(socket: &Path) -> Answer {
-    let socket = socket.to_owned();
-    let connect = tower::service_fn(move |_| {
-        let socket = socket.clone();
-        async { UnixStream::connect(socket).await.map(TokioIo::new) }
-    });
-    let channel = tonic::transport::Endpoint::from_static("http://localhost")
-        .connect_with_connector(connect)
-        .await?;
-    let mut runtime =
-        RuntimeServiceClient::new(channel).max_decoding_message_size(MAX_ANSWER_BYTES);
-    let mut names = Names::default();
-    for sandbox in runtime.list_pod_sandbox(cri::ListPodSandboxRequest {}).await?.into_inner().items
-    {
-        let cri::PodSandboxMetadata { name, uid, namespace } = sandbox.metadata.unwrap_or_default();
-        names
-            .pods
-            .insert(uid, Pod { name, namespace, labels: sandbox.labels.into_iter().collect() });
-    }
-    for container in
-        runtime.list_containers(cri::ListContainersRequest {}).await?.into_inner().containers
-    {
-        let cri::ImageSpec { image, user_specified_image } = container.image.unwrap_or_default();
-        let image = if user_specified_image.is_empty() { image } else { user_specified_image };
-        names.containers.insert(
-            container.id,
-            Container {
-                name: container.metadata.unwrap_or_default().name,
-                image,
-                service: String::new(),
-            },
+impl Catalog {
+    async fn hear(
+        &self,
+        source: Source,
+        socket: &Path,
+        answer: impl Future<Output = Result<Names, Failure>>,
+    ) {
+        let answer =
+            tokio::time::timeout(TIMEOUT, answer).await.unwrap_or_else(|late| Err(late.into()));
+        let was_down = std::mem::replace(
+            &mut self.knowledge.lock().sources[source as usize].is_down,
+            answer.is_err(),
         );
+        match answer {
+            Ok(found) => self.change(|knowledge| knowledge.sources[source as usize].update(found)),
+            Err(error) if !was_down => tracing::warn!(
+                "the runtime at {} does not answer, so new containers get their labels late: \
+                 {error}",
+                socket.display()
+            ),
+            Err(_) => {}
+        }
     }
-    Ok(names)
-}
 
-#[derive(Deserialize)]
-#[serde(rename_all = "PascalCase")]
-struct DockerContainer {
-    id: String,
-    names: Option<Vec<String>>,
-    image: String,
-    labels: Option<BTreeMap<String, String>>,
-}
+    /// It is asked as soon as the kubelet's logs show a change, since a pod may not last.
+    async fn follow_cri(&self) {
+        loop {
+            let (socket, known, log_changes) = {
+                let knowledge = self.knowledge.lock();
+                let known = knowledge.sources[Source::Cri as usize].last_answer.clone();
+                (knowledge.config.cri_socket.clone(), known, knowledge.log_changes)
+            };
+            if let Some(socket) = socket {
+                self.hear(Source::Cri, &socket, cri::list(&socket, &known)).await;
+            }
+            self.knowledge.lock().log_changes_asked_about = log_changes;
+            self.cri_was_asked.notify_all();
+            tokio::time::sleep(SHORTEST_INTERVAL).await;
+            let _ = tokio::time::timeout(LIST_INTERVAL, self.logs_have_changed.notified()).await;
+        }
+    }
 
-pub async fn ask_docker(socket: &Path) -> Answer {
-    let (mut sender, connection) =
-        hyper::client::conn::http1::handshake(TokioIo::new(UnixStream::connect(socket).await?))
-            .await?;
-    let request = hyper::Request::get("/containers/json")
-        .header("host", "localhost")
-        .header("connection", "close")
-        .body(Body::empty())?;
-    let read = async move {
-        Ok::<_, Box<dyn Error + Send + Sync>>(
-            to_bytes(Body::new(sender.send_request(request).await?.into_body()), MAX_ANSWER_BYTES)
-                .await?,
-        )
-    };
-    let (body, _) = tokio::join!(read, connection);
-    let describe = |DockerContainer { id, names, image, labels }| {
-        let service = ["com.docker.compose.service", "com.docker.swarm.service.name"]
-            .iter()
-            .find_map(|key| labels.as_ref()?.get(*key));
-        let name = names
-            .iter()
-            .flatten()
-            .next()
-            .map_or("", |name| name.trim_start_matches('/'))
-            .to_owned();
-        (id, Container { name, image, service: service.cloned().unwrap_or_default() })
-    };
-    Ok(Names {
-        containers: serde_json::from_slice::<Vec<_>>(&body?)?.into_iter().map(describe).collect(),
-        ..Names::default()
-    })
+    fn docker_socket(&self) -> Option<PathBuf> {
+        self.knowledge.lock().config.docker_socket.clone()
+    }
+
+    /// Until the config names another socket.
+    async fn keep_listing_docker(&self, socket: &Path) {
+        while self.docker_socket().as_deref() == Some(socket) {
+            self.hear(Source::Docker, socket, docker::list(socket)).await;
+            tokio::time::sleep(LIST_INTERVAL).await;
+        }
+    }
+
+    async fn keep_following_docker(&self, socket: &Path) {
+        loop {
+            let hear = |id, container| {
+                self.change(|knowledge| {
+                    knowledge.sources[Source::Docker as usize].add(id, container)
+                })
+            };
+            // The lists tell when the runtime is down.
+            let _ = docker::follow(socket, hear).await;
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+    }
+
+    async fn follow_docker(&self) {
+        loop {
+            match self.docker_socket() {
+                Some(socket) => tokio::select! {
+                    () = self.keep_following_docker(&socket) => {}
+                    () = self.keep_listing_docker(&socket) => {}
+                },
+                None => tokio::time::sleep(LIST_INTERVAL).await,
+            }
+        }
+    }
+
+    pub async fn follow_runtimes(self: Arc<Self>) {
+        tokio::join!(self.follow_cri(), self.follow_docker());
+    }
 }

@@ -8,15 +8,18 @@ use std::time::{Duration, Instant};
 
 use cgperf_record::BuildId;
 use cgperf_symbols::{DebugServer, Download, FileError};
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet};
 use parking_lot::{Condvar, Mutex};
 
-use crate::config::Config;
+use crate::backoff::Backoff;
+use crate::config::{Config, Server};
+use crate::http_client;
 use crate::io_pool::{self, Resource};
 
 const ANSWER_TIME: Duration = Duration::from_secs(3);
 const DOWNLOAD_TIME: Duration = Duration::from_secs(60);
-const RETRY_TIME: Duration = Duration::from_secs(600);
+/// How long a server is believed that it lacks a file.
+const ABSENCE_TIME: Duration = Duration::from_secs(600);
 /// A quick answer is waited for, so that streams have their names. But sessions wait for no more than
 /// a tenth of the time.
 const LONGEST_WAIT: Duration = Duration::from_millis(400);
@@ -27,42 +30,86 @@ type Callback = Box<dyn FnOnce() + Send>;
 struct Downloads {
     /// Each with what is to be done when it ends.
     under_way: HashMap<BuildId, Vec<Callback>>,
+    /// Those that failed for a reason that may pass.
+    owed: HashSet<BuildId>,
     next_wait: Instant,
+}
+
+/// Why a server is not asked just now, for anything or for one file.
+struct Setback {
+    until: Instant,
+    backoff: Backoff,
+    /// It does not have the file, so nobody waits for it.
+    is_absence: bool,
+}
+
+enum Failure {
+    Absent,
+    OfFile(String),
+    OfServer(String),
+}
+
+impl From<ureq::Error> for Failure {
+    fn from(error: ureq::Error) -> Self {
+        match error {
+            ureq::Error::StatusCode(404) => Self::Absent,
+            ureq::Error::StatusCode(401 | 403 | 429 | 502..=504) => {
+                Self::OfServer(error.to_string())
+            }
+            ureq::Error::StatusCode(_) => Self::OfFile(error.to_string()),
+            _ => Self::OfServer(error.to_string()),
+        }
+    }
 }
 
 pub struct Debuginfod {
     own: Weak<Self>,
-    servers: Vec<String>,
+    servers: Vec<Server>,
     directory: PathBuf,
     most_bytes: u64,
-    agent: ureq::Agent,
-    /// Servers that did not answer, and the URLs of files that one did not have.
-    failed: Mutex<HashMap<String, Instant>>,
+    /// By the URL of the server, or of the file.
+    setbacks: Mutex<HashMap<String, Setback>>,
     downloads: Mutex<Downloads>,
     has_ended: Condvar,
 }
 
-fn url_of(server: &str, id: &BuildId) -> String {
-    format!("{}/buildid/{}/debuginfo", server.trim().trim_end_matches('/'), id.as_str())
+fn url_of(server: &Server, id: &BuildId) -> String {
+    format!("{}/buildid/{}/debuginfo", server.url.trim().trim_end_matches('/'), id.as_str())
+}
+
+/// Made anew each time, so that tokens and certificates are read again.
+fn request(server: &Server, id: &BuildId) -> Result<impl Read, Failure> {
+    let settings = ureq::Agent::config_builder()
+        .tls_config(http_client::tls(server).map_err(Failure::OfServer)?)
+        // A redirect drops the token, but would take other secrets along.
+        .max_redirects(if server.headers.is_empty() { 10 } else { 0 })
+        .timeout_connect(Some(ANSWER_TIME))
+        .timeout_recv_response(Some(ANSWER_TIME * 3))
+        .timeout_global(Some(DOWNLOAD_TIME));
+    let mut request = ureq::Agent::from(settings.build()).get(url_of(server, id));
+    for (name, value) in &http_client::headers(server).map_err(Failure::OfServer)? {
+        request = request.header(name, value);
+    }
+    let answer = request.call()?;
+    if !answer.status().is_success() {
+        return Err(ureq::Error::StatusCode(answer.status().as_u16()).into());
+    }
+    Ok(answer.into_body().into_reader())
 }
 
 impl Debuginfod {
     /// `None` unless the config names servers.
     pub fn new(config: &Config) -> Option<Arc<Self>> {
         let servers = Some(config.debuginfod_urls.clone()).filter(|urls| !urls.is_empty())?;
-        let settings = ureq::Agent::config_builder()
-            .timeout_connect(Some(ANSWER_TIME))
-            .timeout_recv_response(Some(ANSWER_TIME * 3))
-            .timeout_global(Some(DOWNLOAD_TIME));
         Some(Arc::new_cyclic(|own| Self {
             own: own.clone(),
             servers,
             directory: config.state_dir.join("debuginfod"),
             most_bytes: config.limits.debuginfod_cache.0,
-            agent: settings.build().into(),
-            failed: Mutex::default(),
+            setbacks: Mutex::default(),
             downloads: Mutex::new(Downloads {
                 under_way: HashMap::new(),
+                owed: HashSet::new(),
                 next_wait: Instant::now(),
             }),
             has_ended: Condvar::new(),
@@ -77,18 +124,40 @@ impl Debuginfod {
         callback();
     }
 
-    fn is_worth_asking(&self, server: &str, id: &BuildId) -> bool {
-        let mut failed = self.failed.lock();
-        failed.retain(|_, time| time.elapsed() < RETRY_TIME);
-        !failed.contains_key(server) && !failed.contains_key(&url_of(server, id))
+    /// `Some` while it is not to be asked for the file, with whether that is because it lacks it.
+    fn setback(&self, server: &Server, id: &BuildId) -> Option<bool> {
+        let setbacks = self.setbacks.lock();
+        let both = [&url_of(server, id), &server.url].map(|url| setbacks.get(url));
+        both.into_iter().flatten().find(|it| Instant::now() < it.until).map(|it| it.is_absence)
+    }
+
+    fn is_worth_asking(&self, server: &Server, id: &BuildId) -> bool {
+        self.setback(server, id).is_none()
     }
 
     /// Some server that may have it has failed, and is to be asked again later.
     fn awaits_retry(&self, id: &BuildId) -> bool {
-        let failed = self.failed.lock();
-        let has_failed =
-            |key: &str| failed.get(key).is_some_and(|time| time.elapsed() < RETRY_TIME);
-        self.servers.iter().any(|server| has_failed(server) && !has_failed(&url_of(server, id)))
+        self.servers.iter().any(|server| self.setback(server, id) == Some(false))
+    }
+
+    fn note_outcome(&self, server: &Server, id: &BuildId, failure: Option<Failure>) {
+        let (mut setbacks, now) = (self.setbacks.lock(), Instant::now());
+        setbacks.retain(|_, setback| now < setback.until + ABSENCE_TIME);
+        if !matches!(failure, Some(Failure::OfServer(_))) {
+            setbacks.remove(&server.url);
+        }
+        let (url, why) = match failure {
+            None => return,
+            Some(Failure::Absent) => (url_of(server, id), None),
+            Some(Failure::OfFile(why)) => (url_of(server, id), Some(why)),
+            Some(Failure::OfServer(why)) => (server.url.clone(), Some(why)),
+        };
+        let mut backoff = setbacks.remove(&url).map(|it| it.backoff).unwrap_or_default();
+        if let Some(why) = why.as_ref().filter(|_| !backoff.has_failed()) {
+            tracing::warn!("debuginfod failed, and is asked again later: {url}: {why}");
+        }
+        let wait = if why.is_some() { backoff.fail() } else { ABSENCE_TIME };
+        setbacks.insert(url, Setback { until: now + wait, backoff, is_absence: why.is_none() });
     }
 
     fn open(&self, id: &BuildId) -> Result<File, FileError> {
@@ -96,10 +165,26 @@ impl Debuginfod {
     }
 
     fn ask_each_server(&self, id: &BuildId) {
-        self.servers.iter().find_map(|server| self.download(server, id));
-        let callbacks = self.downloads.lock().under_way.remove(id);
+        let has_come = self.servers.iter().any(|server| self.download(server, id));
+        let is_absent = self.servers.iter().all(|server| self.setback(server, id) == Some(true));
+        let mut downloads = self.downloads.lock();
+        if has_come || is_absent {
+            downloads.owed.remove(id);
+        } else {
+            downloads.owed.insert(id.clone());
+        }
+        let callbacks = downloads.under_way.remove(id);
+        drop(downloads);
         self.has_ended.notify_all();
         callbacks.into_iter().flatten().for_each(|callback| callback());
+    }
+
+    fn start(&self, downloads: &mut Downloads, id: &BuildId) -> Result<(), FileError> {
+        let (own, wanted) = (self.own.upgrade().ok_or(FileError::Absent)?, id.clone());
+        io_pool::spawn(Resource::Debuginfod, move || own.ask_each_server(&wanted))
+            .map_err(|_| FileError::Passing)?;
+        downloads.under_way.insert(id.clone(), Vec::new());
+        Ok(())
     }
 
     /// Returns whether the download has ended.
@@ -108,10 +193,7 @@ impl Debuginfod {
         if downloads.under_way.contains_key(id) {
             return Ok(false);
         }
-        let (own, wanted) = (self.own.upgrade().ok_or(FileError::Absent)?, id.clone());
-        io_pool::spawn(Resource::Debuginfod, move || own.ask_each_server(&wanted))
-            .map_err(|_| FileError::Passing)?;
-        downloads.under_way.insert(id.clone(), Vec::new());
+        self.start(&mut downloads, id)?;
         let began = Instant::now();
         if downloads.next_wait < began + LONGEST_WAIT * COST_OF_WAITING / 2 {
             self.has_ended.wait_while_for(
@@ -125,33 +207,27 @@ impl Debuginfod {
         Ok(!downloads.under_way.contains_key(id))
     }
 
-    fn download(&self, server: &str, id: &BuildId) -> Option<()> {
+    fn save(&self, body: impl Read, id: &BuildId) -> Result<(), Failure> {
+        let failed = |error: io::Error| Failure::OfFile(error.to_string());
+        std::fs::create_dir_all(&self.directory).map_err(failed)?;
+        let mut file = tempfile::NamedTempFile::new_in(&self.directory).map_err(failed)?;
+        let most = self.most_bytes / 2;
+        if io::copy(&mut body.take(most), &mut file).map_err(failed)? == most {
+            return Err(Failure::Absent);
+        }
+        file.persist(self.directory.join(id.as_str())).map_err(|it| failed(it.error))?;
+        self.make_room().map_err(failed)
+    }
+
+    /// Returns whether the file has come.
+    fn download(&self, server: &Server, id: &BuildId) -> bool {
         if !self.is_worth_asking(server, id) {
-            return None;
+            return false;
         }
-        let url = url_of(server, id);
-        let fetch = || -> Result<(), ureq::Error> {
-            let body = self.agent.get(&url).call()?.into_body().into_reader();
-            std::fs::create_dir_all(&self.directory)?;
-            let mut file = tempfile::NamedTempFile::new_in(&self.directory)?;
-            if io::copy(&mut body.take(self.most_bytes / 2), &mut file)? == self.most_bytes / 2 {
-                return Err(ureq::Error::BodyExceedsLimit(self.most_bytes / 2));
-            }
-            Ok(file
-                .persist(self.directory.join(id.as_str()))
-                .map(drop)
-                .map_err(|error| error.error)?)
-        };
-        let Err(error) = fetch() else { return self.make_room().ok() };
-        let is_of_this_file =
-            matches!(error, ureq::Error::StatusCode(404) | ureq::Error::BodyExceedsLimit(_));
-        if !is_of_this_file {
-            tracing::warn!("debuginfod at {server} is left alone for {RETRY_TIME:?}: {error}");
-        }
-        self.failed
-            .lock()
-            .insert(if is_of_this_file { url } else { server.into() }, Instant::now());
-        None
+        let outcome = request(server, id).and_then(|body| self.save(body, id));
+        let has_come = outcome.is_ok();
+        self.note_outcome(server, id, outcome.err());
+        has_come
     }
 
     fn make_room(&self) -> io::Result<()> {
@@ -189,12 +265,24 @@ impl DebugServer for Debuginfod {
         }
         match found {
             Ok(file) => Download::Done(file),
-            Err(FileError::Absent) if self.awaits_retry(id) => Download::UnderWay,
+            Err(FileError::Absent) if self.awaits_retry(id) => {
+                self.downloads.lock().owed.insert(id.clone());
+                Download::UnderWay
+            }
             Err(error) => Download::Failed(error),
         }
     }
 
+    /// One that has failed is tried again from here, so that its program is not read anew for each try.
     fn is_downloading(&self, id: &BuildId) -> bool {
-        self.downloads.lock().under_way.contains_key(id) || self.awaits_retry(id)
+        let mut downloads = self.downloads.lock();
+        if downloads.under_way.contains_key(id) {
+            return true;
+        }
+        let is_owed = downloads.owed.contains(id);
+        if is_owed && self.servers.iter().any(|server| self.is_worth_asking(server, id)) {
+            let _ = self.start(&mut downloads, id);
+        }
+        is_owed
     }
 }

@@ -1,6 +1,5 @@
 //! Sends the history's windows to a fleet's store. The history is the queue, so an outage takes no memory.
 
-mod backoff;
 mod messages;
 mod otlp;
 mod pusher;

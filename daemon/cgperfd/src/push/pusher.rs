@@ -7,11 +7,11 @@ use std::time::{Duration, Instant};
 use cgperf_history::{Cursor, Extent, Moment, Span, UnixMs, WINDOW, Window};
 use parking_lot::Mutex;
 
-use super::backoff::Backoff;
 use super::receiver::{Failure, Receiver};
 use super::refused::{RefusedWindow, RefusedWindows};
 use super::series::{Origin, requests};
 use super::{Progress, otlp, pyroscope};
+use crate::backoff::Backoff;
 use crate::config::{Protocol, Push};
 use crate::disk::state;
 use crate::sessions::Sessions;

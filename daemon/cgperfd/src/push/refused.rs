@@ -7,7 +7,7 @@ use std::time::Instant;
 use cgperf_history::{Span, UnixMs};
 use serde::{Deserialize, Serialize};
 
-use super::backoff::Backoff;
+use crate::backoff::Backoff;
 use crate::disk::state;
 
 /// Its data stays in the history.

@@ -76,11 +76,23 @@ impl<'a> Splitter<'a> {
     }
 }
 
+/// Whether the label would be the same if the program were started again.
+fn is_lasting(key: &Key, task: &Labels) -> bool {
+    let value = task.text(key.as_ref());
+    match key.as_ref() {
+        // Scopes are made for one container, login or command, and named by its id.
+        "unit" => !value.ends_with(".scope"),
+        // One without a name has the start of its id.
+        "container" => !(value.len() == 12 && task.text("container_id").starts_with(value)),
+        other => !UNSENT_LABELS.contains(&other),
+    }
+}
+
 fn series_of(task: &Labels, host: &str) -> SeriesLabels {
     let cut = |value: String| value[..value.floor_char_boundary(MAX_VALUE_BYTES)].to_owned();
     let mut labels: Vec<_> = task
         .iter()
-        .filter(|(key, _)| !UNSENT_LABELS.contains(&key.as_ref()))
+        .filter(|(key, _)| is_lasting(key, task))
         .map(|(key, value)| (key.to_string(), cut(value.to_string())))
         .collect();
     labels.sort_by_key(|(name, _)| name != Key::SERVICE.as_ref());

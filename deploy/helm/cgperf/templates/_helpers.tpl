@@ -6,7 +6,7 @@ app.kubernetes.io/instance: {{ .Release.Name }}
 {{- define "cgperf.config" -}}
 {{- $implied := dict }}
 {{- if .Values.criSocket }}
-{{- $_ := set $implied "discovery" (dict "cri_socket" "/run/cri.sock") }}
+{{- $_ := set $implied "discovery" (dict "cri_socket" (printf "/run/cri/%s" (base .Values.criSocket))) }}
 {{- end }}
 {{- if .Values.tlsSecret }}
 {{- $_ := set $implied "listeners" (dict "grpc" "0.0.0.0:7470") }}

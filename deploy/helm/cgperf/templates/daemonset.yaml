@@ -1,3 +1,9 @@
+{{- if .Values.checkPodSecurity }}
+{{- $level := dig "metadata" "labels" "pod-security.kubernetes.io/enforce" "privileged" (lookup "v1" "Namespace" "" .Release.Namespace) }}
+{{- if ne $level "privileged" }}
+{{- fail (printf "the namespace %s enforces the Pod Security level `%s`, which forbids pods that see the node's processes; install into a namespace of its own, or run: kubectl label --overwrite namespace %s pod-security.kubernetes.io/enforce=privileged" .Release.Namespace $level .Release.Namespace) }}
+{{- end }}
+{{- end }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -25,8 +31,18 @@ spec:
           env:
             - name: CGPERF_HOST
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
-          # Kubernetes has no other way to give a pod the host's cgroup namespace.
-          securityContext: {privileged: true, readOnlyRootFilesystem: true}
+          securityContext:
+            readOnlyRootFilesystem: true
+            {{- if .Values.privileged }}
+            privileged: true
+            {{- else }}
+            allowPrivilegeEscalation: true
+            capabilities:
+              drop: [ALL]
+              add: [PERFMON, BPF, SYS_PTRACE, DAC_READ_SEARCH, CHECKPOINT_RESTORE, SYSLOG, IPC_LOCK, SYS_NICE, SYS_ADMIN]
+            seccompProfile: {type: Unconfined}
+            appArmorProfile: {type: Unconfined}
+            {{- end }}
           resources: {{- toYaml .Values.resources | nindent 12 }}
           ports:
             - {name: grpc, containerPort: 7470}
@@ -44,7 +60,7 @@ spec:
             - {name: cgroups, mountPath: /sys/fs/cgroup, readOnly: true}
             - {name: logs, mountPath: /var/log, readOnly: true}
             {{- if .Values.criSocket }}
-            - {name: cri, mountPath: /run/cri.sock}
+            - {name: cri, mountPath: /run/cri, readOnly: true, mountPropagation: HostToContainer}
             {{- end }}
             {{- if .Values.tlsSecret }}
             - {name: tls, mountPath: /etc/cgperf/tls, readOnly: true}
@@ -59,7 +75,8 @@ spec:
         - {name: cgroups, hostPath: {path: /sys/fs/cgroup}}
         - {name: logs, hostPath: {path: /var/log}}
         {{- with .Values.criSocket }}
-        - {name: cri, hostPath: {path: {{ . | quote }}, type: Socket}}
+        # The directory, since a runtime that restarts makes a new socket.
+        - {name: cri, hostPath: {path: {{ dir . | quote }}, type: Directory}}
         {{- end }}
         {{- with .Values.tlsSecret }}
         - {name: tls, secret: {secretName: {{ . | quote }}}}

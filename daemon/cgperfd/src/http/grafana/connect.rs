@@ -3,7 +3,7 @@
 use std::sync::{Arc, LazyLock};
 
 use axum::Extension;
-use axum::body::{Body, to_bytes};
+use axum::body::{Body, Bytes, to_bytes};
 use axum::extract::{Path, State};
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
@@ -41,6 +41,8 @@ impl Querier<'_> {
             "SelectSeries" => with(bytes, |asked| self.select_series(asked)),
             "SelectMergeStacktraces" => with(bytes, |asked| self.merge_stacktraces(asked)),
             "SelectMergeProfile" => with(bytes, |asked| self.merge_profile(asked)),
+            "SelectMergeSpanProfile" => with(bytes, |asked| Ok(Self::merge_spans(asked))),
+            "GetProfileStats" => with(bytes, |asked| Ok(self.profile_stats(asked))),
             _ => with(bytes, |asked| self.diff(asked)),
         }
     }
@@ -57,6 +59,29 @@ impl Querier<'_> {
             &DynamicMessage::decode(method.output(), &answer[..]).map_err(malformed)?,
         )
         .map_err(malformed)
+    }
+}
+
+fn content_type(headers: &HeaderMap) -> Option<&'static str> {
+    let given = headers.get(header::CONTENT_TYPE)?.to_str().ok()?.to_lowercase();
+    [JSON, PROTO].into_iter().find(|kind| given.starts_with(kind))
+}
+
+fn unknown_content_type() -> Response {
+    connect_response(
+        StatusCode::UNSUPPORTED_MEDIA_TYPE,
+        "invalid_argument",
+        "the content type is not Connect's; send application/json or application/proto",
+    )
+}
+
+/// For lists that the daemon has nothing to put in, such as the settings of Profiles Drilldown.
+pub async fn empty_answer(headers: HeaderMap, _request: Bytes) -> Response {
+    match content_type(&headers) {
+        Some(kind) => {
+            ([(header::CONTENT_TYPE, kind)], if kind == JSON { "{}" } else { "" }).into_response()
+        }
+        None => unknown_content_type(),
     }
 }
 
@@ -83,21 +108,10 @@ pub async fn call(
         return connect_response(
             StatusCode::NOT_IMPLEMENTED,
             "unimplemented",
-            "cgperfd has no such method; it keeps no spans or exemplars",
+            "cgperfd has no such method; it keeps no exemplars, and draws no heat maps for Grafana",
         );
     };
-    let given = headers
-        .get(header::CONTENT_TYPE)
-        .and_then(|kind| kind.to_str().ok())
-        .unwrap_or_default()
-        .to_lowercase();
-    let Some(kind) = [JSON, PROTO].into_iter().find(|kind| given.starts_with(kind)) else {
-        return connect_response(
-            StatusCode::UNSUPPORTED_MEDIA_TYPE,
-            "invalid_argument",
-            "the content type is not Connect's; send application/json or application/proto",
-        );
-    };
+    let Some(kind) = content_type(&headers) else { return unknown_content_type() };
     let answer = queries.run(move |context| {
         let querier = Querier { context, caller: &caller };
         if kind == JSON {

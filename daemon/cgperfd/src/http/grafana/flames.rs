@@ -73,6 +73,11 @@ impl Querier<'_> {
         else {
             return Ok(Merged::default());
         };
+        // No sample has any such id.
+        let ids = [&asked.span_selector, &asked.trace_id_selector, &asked.profile_id_selector];
+        if ids.iter().any(|wanted| !wanted.is_empty()) {
+            return Ok(Merged::default());
+        }
         let request = Request {
             selector,
             call_site: call_site(asked.stack_trace_selector.as_ref()),
@@ -114,6 +119,10 @@ impl Querier<'_> {
         }
     }
 
+    pub fn merge_spans(_: SelectMergeSpanProfileRequest) -> SelectMergeSpanProfileResponse {
+        SelectMergeSpanProfileResponse::default()
+    }
+
     pub fn merge_profile(self, asked: SelectMergeProfileRequest) -> Result<Profile, Error> {
         let SelectMergeProfileRequest {
             profile_type_id,
@@ -122,6 +131,8 @@ impl Querier<'_> {
             end,
             max_nodes,
             stack_trace_selector,
+            profile_id_selector,
+            trace_id_selector,
         } = asked;
         self.merge(&SelectMergeStacktracesRequest {
             profile_type_id,
@@ -130,6 +141,9 @@ impl Querier<'_> {
             end,
             max_nodes,
             stack_trace_selector,
+            profile_id_selector,
+            trace_id_selector,
+            span_selector: Vec::new(),
             format: ProfileFormat::Pprof.into(),
         })
         .map(|merged| merged.pprof())

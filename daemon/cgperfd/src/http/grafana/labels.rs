@@ -142,10 +142,11 @@ impl Querier<'_> {
                     as i64,
                 value: value(sum),
             };
+            let own = labels.iter().map(|(key, value)| (key.to_string(), value.to_string()));
+            let of_kind = kind.labels().map(|(name, value)| (name.to_owned(), value.to_owned()));
+            let of_kind = of_kind.filter(|(name, _)| asked.group_by.contains(name));
             Series {
-                labels: pairs(
-                    labels.iter().map(|(key, value)| (key.to_string(), value.to_string())),
-                ),
+                labels: pairs(own.chain(of_kind).collect::<Set>()),
                 points: steps.into_iter().map(point).collect(),
             }
         };

@@ -38,6 +38,8 @@ pub fn routes() -> Router<Arc<Queries>> {
             "/querier.v1.QuerierService/{method}",
             post(connect::call).layer(tower_http::decompression::RequestDecompressionLayer::new()),
         )
+        .route("/settings.v1.SettingsService/Get", post(connect::empty_answer))
+        .route("/capabilities.v1.FeatureFlagsService/GetFeatureFlags", post(connect::empty_answer))
         .route("/pyroscope/render", get(render::single))
         .route("/pyroscope/render-diff", get(render::double))
 }

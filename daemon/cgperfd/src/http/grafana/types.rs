@@ -1,11 +1,11 @@
 //! Profile types: one for each event of each session with history, and one for its samples.
 
-use cgperf_history::Selector;
-use cgperf_profile::Text;
+use cgperf_history::{Selector, UnixMs};
 use cgperf_profile::export::sample_types;
+use cgperf_profile::{Key, Labels, Text};
 
 use super::Querier;
-use super::querier::v1::{ProfileType, ProfileTypesRequest, ProfileTypesResponse};
+use super::querier::v1::*;
 use crate::error::{Cause, Error};
 use crate::query::{HistoryReader, always_on, profile_name};
 
@@ -13,6 +13,7 @@ pub struct Kind {
     pub described: ProfileType,
     /// `None` for samples.
     pub event: Option<Text>,
+    host: Text,
 }
 
 impl<'a> Querier<'a> {
@@ -36,7 +37,7 @@ impl<'a> Querier<'a> {
                     period_type: period_type.clone(),
                     period_unit: period_unit.into(),
                 };
-                Kind { described, event }
+                Kind { described, event, host: self.context.sessions.env.host.name.as_str().into() }
             };
             let samples = (!is_counting).then(|| (("samples".to_owned(), "count"), None));
             Some((
@@ -60,6 +61,21 @@ impl<'a> Querier<'a> {
                 .flat_map(|(_, kinds)| kinds)
                 .map(|kind| kind.described)
                 .collect(),
+        }
+    }
+
+    /// Profiles Drilldown shows nothing else until this says that there is data.
+    pub fn profile_stats(self, _: GetProfileStatsRequest) -> GetProfileStatsResponse {
+        let (stored, now) = (self.context.sessions.env.history.contents(), UnixMs::now());
+        let histories = self.histories();
+        let start = |name: &str| stored.get(name).map_or(now, |extent| extent.start);
+        match histories.iter().map(|(history, _)| start(&history.name)).min() {
+            Some(oldest) => GetProfileStatsResponse {
+                data_ingested: true,
+                oldest_profile_time: oldest.0 as i64,
+                newest_profile_time: now.0 as i64,
+            },
+            None => GetProfileStatsResponse::default(),
         }
     }
 
@@ -100,26 +116,38 @@ impl<'a> Querier<'a> {
     }
 }
 
-/// The matchers of labels that come from the profile type.
-pub struct TypeSelector([Selector; 2]);
+/// The labels that all series of a profile type have.
+const KIND_LABELS: [&str; 7] = [
+    "host",
+    "__name__",
+    "__profile_type__",
+    "__type__",
+    "__unit__",
+    "__period_type__",
+    "__period_unit__",
+];
 
 impl Kind {
-    pub fn labels(&self) -> [(&'static str, &str); 2] {
-        [("__name__", &self.described.name), ("__profile_type__", &self.described.id)]
+    pub fn labels(&self) -> impl Iterator<Item = (&'static str, &str)> {
+        let ProfileType { id, name, sample_type, sample_unit, period_type, period_unit } =
+            &self.described;
+        let values: [&str; 7] =
+            [&self.host, name, id, sample_type, sample_unit, period_type, period_unit];
+        KIND_LABELS.into_iter().zip(values)
     }
 }
 
+/// The matchers of those labels.
+pub struct TypeSelector([Selector; KIND_LABELS.len()]);
+
 impl TypeSelector {
     pub fn split_from(selector: &mut Selector) -> Self {
-        Self(["__name__", "__profile_type__"].map(|label| selector.split_off(label)))
+        Self(KIND_LABELS.map(|label| selector.split_off(label)))
     }
 
     pub fn passes(&self, kind: &Kind) -> bool {
-        let labels = kind
-            .labels()
-            .into_iter()
-            .map(|(name, value)| (cgperf_profile::Key::fixed(name), value.into()))
-            .collect();
+        let labels: Labels =
+            kind.labels().map(|(name, value)| (Key::fixed(name), value.into())).collect();
         self.0.iter().all(|selector| selector.matches(&labels))
     }
 }

@@ -1,8 +1,12 @@
 //! The daemon's own health.
 
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
+use prometheus::core::Collector;
 use prometheus::process_collector::ProcessCollector;
+use prometheus::proto::MetricFamily;
+use rustix::time::{ClockId, clock_gettime};
 
 use super::{Scrape, Subjects};
 use crate::budget::{Budget, Use};
@@ -182,6 +186,20 @@ impl Scrape {
             failures.with_label_values(&[&name]).inc_by(progress.failures);
             lag.with_label_values(&[&name]).set(progress.lag().as_secs_f64());
         }
-        self.0.register(Box::new(ProcessCollector::new(std::process::id() as i32, "cgperf")))
+        self.gauge("host_info", "Has the name under which its profiles are filed.", &["host"])?
+            .with_label_values(&[&sessions.env.host.name])
+            .set(1.0);
+        let cpu_time = Duration::try_from(clock_gettime(ClockId::ProcessCPUTime));
+        self.seconds("process_cpu", "The daemon's user and system time.", &[])?
+            .with_label_values::<&str>(&[])
+            .inc_by(cpu_time.unwrap_or_default().as_secs_f64());
+        Ok(())
     }
+}
+
+/// The library's, but for its CPU time, which is in whole seconds.
+pub fn of_process() -> Vec<MetricFamily> {
+    let mut families = ProcessCollector::new(std::process::id() as i32, "cgperf").collect();
+    families.retain(|family| family.name() != "cgperf_process_cpu_seconds_total");
+    families
 }

@@ -108,8 +108,9 @@ pub fn render(subjects: &Subjects<'_>) -> prometheus::Result<String> {
     scrape.troubles(&all)?;
     scrape.services(&sessions)?;
     scrape.daemon(subjects)?;
-    let mut families: Vec<_> =
-        scrape.0.gather().into_iter().chain(sessions::latency_histograms(&sessions)).collect();
+    let mut families = scrape.0.gather();
+    families.extend(daemon::of_process());
+    families.extend(sessions::latency_histograms(&sessions));
     let omitted = trim(&mut families, config.limits.metric_series - 1, |name| {
         config.sessions.contains_key(name)
     });

@@ -257,7 +257,7 @@ impl Worker {
         }
         self.describe();
         if let Some(windows) = &mut self.windows {
-            self.env.catalog.read_logs();
+            self.env.catalog.catch_up();
             if !self.is_suspended {
                 windows.close_early(Arc::make_mut(&mut self.sums), &self.accounts, Now::read());
             }

@@ -66,8 +66,7 @@ impl Worker {
         horizon: Timestamp,
         unstamped: &mut Unstamped,
     ) {
-        // Their labels are for good, so a pod of the last second must have its name by now.
-        self.env.catalog.read_logs();
+        self.env.catalog.catch_up();
         while let Some(end) =
             self.windows.as_ref().map(|it| it.timer.end()).filter(|end| *end <= complete)
         {

@@ -1,5 +1,6 @@
 //! What a session has summed since its last window closed.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -65,6 +66,28 @@ fn labels_of(task: &Labels, is_counting: bool, catalog: &Catalog) -> Labels {
     of_cgroup.iter().cloned().chain(of_thread).collect()
 }
 
+/// A pod's own quota holds back its containers, so its throttling goes to the busiest one's service.
+fn with_throttled_service(cgroup: Labels, entries: &[Entry]) -> Labels {
+    if cgroup.text("pod").is_empty() || !cgroup.text("container_id").is_empty() {
+        return cgroup;
+    }
+    let pod = std::path::Path::new(cgroup.text(Key::CGROUP.as_ref()));
+    let mut weights = BTreeMap::<&str, u64>::new();
+    for Entry { task, counts, .. } in entries {
+        if std::path::Path::new(task.text(Key::CGROUP.as_ref())).starts_with(pod) {
+            let weight = weights.entry(task.text(Key::SERVICE.as_ref())).or_default();
+            *weight = weight.saturating_add(counts.weight(Some(0)));
+        }
+    }
+    let Some((busiest, _)) = weights.into_iter().max_by_key(|(_, weight)| *weight) else {
+        return cgroup;
+    };
+    let relabel = |(key, value): &(Key, Value)| {
+        (key.clone(), if *key == Key::SERVICE { busiest.into() } else { value.clone() })
+    };
+    cgroup.iter().map(relabel).collect()
+}
+
 impl OpenWindow {
     /// The clocks drift by a little, so this is the nearest slot within the window.
     fn slot_at(&self, start: Timestamp) -> UnixMs {
@@ -111,15 +134,19 @@ impl OpenWindow {
             event: events[event].clone(),
             generic_name: schema.events[event].generic_name.clone(),
         };
+        let mut starvation = Vec::new();
+        for (cgroup, own) in self.starvation.iter() {
+            let mut labels = catalog.labels_of(cgroup);
+            if own.is_own_throttling() {
+                labels = with_throttled_service(labels, &entries);
+            }
+            starvation.push((labels, *own));
+        }
         Window {
             span: self.span,
             columns: counted.iter().map(column).collect(),
             entries,
-            starvation: self
-                .starvation
-                .iter()
-                .map(|(cgroup, it)| (catalog.labels_of(cgroup), *it))
-                .collect(),
+            starvation,
             losses: self.losses.clone(),
             notes: self.notes.clone(),
         }
