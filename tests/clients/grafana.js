@@ -27,6 +27,10 @@ for (const encoding of ["proto", "json"]) {
   const [largest, ...others] = (await call("selectSeries", { ...query(""), labelSelector: "{}", groupBy: ["service_name"], step: 15, limit: 1n })).series;
   graph = (await call("selectMergeStacktraces", { ...query("web"), maxNodes: 8192n })).flamegraph;
   const changed = named((await call("diff", { left: query("web"), right: query("db") })).flamegraph, "touch", 7);
+  const [host] = (await call("labelValues", { name: "host" })).names;
+  const ofHost = `{host=~"other|${host}", __service_name__="web"}`;
+  const [onHost] = (await call("selectSeries", { ...query(""), labelSelector: ofHost, groupBy: ["host"], step: 15 })).series;
+  const stats = await call("getProfileStats", {});
   answers[encoding] = {
     types: (await call("profileTypes", { start: 1000n, end: 4000n })).profileTypes.map((it) => it.ID),
     labelNames: (await call("labelNames", {})).names,
@@ -37,13 +41,24 @@ for (const encoding of ["proto", "json"]) {
     diff: [changed[2], changed[5]],
     pprof: [sum(await call("selectMergeProfile", query("web"))), sum((await call("selectMergeStacktraces", { ...query("web"), format: 4 })).pprof.profile)],
     errors: [await failure(client.profileTypes({})), await failure(call("selectSeries", { ...query("web"), labelSelector: "{a", step: 15 }))],
-    empty: (await call("selectMergeStacktraces", query("none"))).flamegraph === undefined,
+    empty: [
+      await call("selectMergeStacktraces", query("none")),
+      await call("selectMergeStacktraces", { ...query("web"), spanSelector: ["9a517183f26a089d"] }),
+      await call("selectMergeStacktraces", { ...query("web"), labelSelector: '{host="elsewhere"}' }),
+      await call("selectMergeSpanProfile", {}),
+    ].map(({ flamegraph }) => [flamegraph.names, flamegraph.levels.map((level) => level.values.map(Number))]),
+    hosts: [host, onHost.labels.map((it) => `${it.name}=${it.value}`), Math.round(onHost.points.reduce((total, point) => total + point.value, 0))],
+    hasData: stats.dataIngested && stats.oldestProfileTime > range.start && stats.newestProfileTime >= stats.oldestProfileTime,
   };
 }
 
 const get = async (path, parameters) => (await fetch(`${baseUrl}/pyroscope/${path}?${new URLSearchParams(parameters)}`, { headers })).json();
 const web = `${type}{service_name="web"}`;
-answers.render = [(await get("render", { query: web, from: "now-1h" })).flamebearer.numTicks, (await get("render-diff", { leftQuery: web, rightQuery: web })).metadata.format];
+const rendered = await get("render", { query: web, from: "now-1h" });
+answers.render = [rendered.flamebearer.numTicks, rendered.metadata.units, (await get("render-diff", { leftQuery: web, rightQuery: web })).metadata.format];
+answers.timeline = rendered.timeline.samples.reduce((total, value) => total + value);
+const settings = await fetch(`${baseUrl}/settings.v1.SettingsService/Get`, { method: "POST", body: "{}", headers: { ...headers, "content-type": "application/json" } });
+answers.settings = [settings.status, await settings.json()];
 
 // Grafana's backend finds each node's parent by containment, and hands its component the tree depth first.
 const levels = graph.levels.map((level) => {

@@ -77,6 +77,7 @@ pub struct Pod {
     pub container: Scratch,
     pub cgroup: Scratch,
     pub id: String,
+    pub log_entries: [PathBuf; 2],
 }
 
 impl Pod {
@@ -89,13 +90,12 @@ impl Pod {
             std::iter::repeat_with(|| fastrand::digit(16)).take(digits).collect::<String>()
         };
         let (uid, id) = ([8, 4, 4, 4, 12].map(hex).join("-"), hex(64));
-        for entry in [
-            format!("pods/{namespace}_{pod}_{uid}"),
-            format!("containers/{pod}_{namespace}_{container}-{id}.log"),
-        ] {
-            std::fs::create_dir_all(logs.join(entry)).unwrap();
-        }
+        let log_entries = [
+            logs.join(format!("pods/{namespace}_{pod}_{uid}")),
+            logs.join(format!("containers/{pod}_{namespace}_{container}-{id}.log")),
+        ];
+        log_entries.iter().for_each(|entry| std::fs::create_dir_all(entry).unwrap());
         let cgroup = under.child(&format!("kubepods-burstable-pod{}.slice", uid.replace('-', "_")));
-        Self { container: cgroup.child(&format!("cri-containerd-{id}.scope")), cgroup, id }
+        Self { container: cgroup.child(&format!("cri-containerd-{id}.scope")), cgroup, id, log_entries }
     }
 }

@@ -276,6 +276,35 @@ static void forbid(long call)
 	CHECK(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program) == 0);
 }
 
+/* Adds up a line of fdinfo over all of the host's BPF programs, or maps. */
+static long sum_of_bpf(int next_command, int open_command, const char *format)
+{
+	static union bpf_attr next;
+	long sum = 0;
+
+	for (; syscall(SYS_bpf, next_command, &next, sizeof(next)) == 0; next.start_id = next.next_id) {
+		union bpf_attr wanted;
+		char line[256];
+		long value;
+
+		memset(&wanted, 0, sizeof(wanted));
+		wanted.start_id = next.next_id;
+		int object = syscall(SYS_bpf, open_command, &wanted, sizeof(wanted));
+
+		if (object < 0)
+			continue;
+		snprintf(line, sizeof(line), "/proc/self/fdinfo/%d", object);
+		FILE *facts = fopen(line, "r");
+
+		CHECK(facts);
+		while (fgets(line, sizeof(line), facts))
+			sum += sscanf(line, format, &value) == 1 ? value : 0;
+		fclose(facts);
+		close(object);
+	}
+	return sum;
+}
+
 int main(int count, char **steps)
 {
 	setlinebuf(stdout);
@@ -308,6 +337,8 @@ int main(int count, char **steps)
 		else if (IS("close")) close(number);
 		else if (IS("sleep")) sleep(number);
 		else if (IS("time-bpf")) CHECK(syscall(SYS_bpf, BPF_ENABLE_STATS, &(int){BPF_STATS_RUN_TIME}, sizeof(int)) >= 0);
+		else if (IS("print-bpf-time")) printf("%ld\n", sum_of_bpf(BPF_PROG_GET_NEXT_ID, BPF_PROG_GET_FD_BY_ID, "run_time_ns: %ld"));
+		else if (IS("print-bpf-memory")) printf("%ld\n", sum_of_bpf(BPF_MAP_GET_NEXT_ID, BPF_MAP_GET_FD_BY_ID, "memlock: %ld"));
 		else if (IS("forbid")) forbid(number);
 		else if (IS("exec")) CHECK(execvp(steps[index + 1], steps + index + 1) == 0);
 		else if (IS("exit")) return number;

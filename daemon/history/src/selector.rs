@@ -211,6 +211,11 @@ impl Selector {
             .any(|it| it.label == label && !it.is_negated && matches!(it.test, Test::Equals(_)))
     }
 
+    /// For a label that has two names.
+    pub fn rename(&mut self, label: &str, to: &str) {
+        self.0.iter_mut().filter(|it| it.label == label).for_each(|it| it.label = to.into());
+    }
+
     /// Takes out the matchers of one label.
     pub fn split_off(&mut self, label: &str) -> Self {
         Self(self.0.extract_if(.., |matcher| matcher.label == label).collect())

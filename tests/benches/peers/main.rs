@@ -3,6 +3,7 @@
 mod always_on;
 mod attaching;
 mod fortnight;
+mod host;
 mod importing;
 mod languages;
 mod many_rings;
@@ -121,7 +122,7 @@ impl Perf {
     ) -> Duration {
         let _ = ["ready", "perf.data"].map(|name| std::fs::remove_file(rig.file(name)));
         let line = format!(
-            "record -q -o perf.data -a {options} -G {} -- sh -c 'touch ready; cat'",
+            "record -q -N -B -o perf.data -a {options} -G {} -- sh -c 'touch ready; cat'",
             &cgroup.path[1..]
         );
         let mut recorder =
@@ -163,6 +164,10 @@ fn compare(what: &str, unit: &str, ours: f64, (peer, theirs): (&str, f64)) {
 
 fn main() {
     let parts: &[(&str, fn())] = &[
+        ("host", host::cost),
+        ("idle-cgroups", host::idle_cgroups),
+        ("execs", host::execs_elsewhere),
+        ("small", host::small_session),
         ("dwarf", unwinding::cost),
         ("runtimes", unwinding::runtimes),
         ("spe", importing::spe),
@@ -191,7 +196,9 @@ fn main() {
         ("growth", scaling::growth),
     ];
     let chosen: Vec<_> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
-    if cgperf_tests::has_root() && cgperf_tests::tool("perf").is_some() {
+    if chosen == ["stage-host"] {
+        host::stage();
+    } else if cgperf_tests::has_root() && cgperf_tests::tool("perf").is_some() {
         parts
             .iter()
             .filter(|(name, _)| chosen.is_empty() || chosen.iter().any(|word| word == name))

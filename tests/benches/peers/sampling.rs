@@ -64,7 +64,7 @@ pub fn storm() {
         "aggregates, against record + report",
         "µs a sample",
         || ours("-e page-faults", false).0,
-        |perf| theirs(perf, "report --stdio"),
+        |perf| theirs(perf, "report --stdio --no-children"),
     );
     race(
         "a named stream, against record + script",

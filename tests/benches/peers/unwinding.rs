@@ -33,7 +33,7 @@ pub fn cost() {
             || work(&cgroup),
         );
         Some(
-            (record + perf.cpu_for(&holder, "report --stdio")?).as_secs_f64() * 1e6
+            (record + perf.cpu_for(&holder, "report --stdio --no-children")?).as_secs_f64() * 1e6
                 / perf.samples_in(&holder),
         )
     });

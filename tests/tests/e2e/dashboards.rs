@@ -82,8 +82,9 @@ fn every_query_runs_and_has_data_where_the_host_has_the_feature() {
             .iter()
             .filter_map(|variable| variable["query"].as_str()?.strip_prefix("label_values("))
         {
-            let (metric, label) = query.trim_end_matches(')').split_once(", ").unwrap();
-            eventually(query, || has_data(&format!("{metric}{{{label}!=\"\"}}")).then_some(()));
+            let (metric, label) = query.trim_end_matches(')').rsplit_once(", ").unwrap();
+            let labelled = format!("{metric} unless on ({label}) vector(0)");
+            eventually(query, || has_data(&labelled).then_some(()));
         }
     }
     assert!(queries > 20);

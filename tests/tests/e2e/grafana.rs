@@ -1,7 +1,8 @@
 //! The daemon's HTTP answers, in the hands of real clients.
 
 use cgperf_tests::{
-    Rig, Scratch, Workload, assert_mentions, client, eventually, output_of, repository, tool, words,
+    Rig, Scratch, Workload, assert_mentions, assert_within, client, eventually, number, output_of,
+    repository, tool, words,
 };
 use serde_json::{Value, json};
 
@@ -30,6 +31,7 @@ fn a_connect_client_gets_each_answer_in_both_encodings_and_grafanas_component_dr
     ))
     .unwrap();
 
+    let host = rig.json("info")["host"].as_str().unwrap().to_owned();
     for answers in [&answers["proto"], &answers["json"]] {
         assert_eq!(
             answers["types"],
@@ -49,9 +51,14 @@ fn a_connect_client_gets_each_answer_in_both_encodings_and_grafanas_component_dr
             (&json!(3000), &json!([3000, 1000]), &json!([web, web]))
         );
         assert_eq!(answers["errors"], json!(["Unauthenticated", "InvalidArgument"]));
-        assert_eq!(answers["empty"], true);
+        // As Pyroscope draws nothing.
+        assert_eq!(answers["empty"], json!(vec![json!([["total"], [[0, 0, 0, 0]]]); 4]));
+        assert_eq!(answers["hosts"], json!([host, [format!("host={host}")], web]));
+        assert_eq!(answers["hasData"], true);
     }
-    assert_eq!(answers["render"], json!([web, "double"]));
+    assert_eq!(answers["render"], json!([web, "count", "double"]));
+    assert_within(0.1, number(&answers["timeline"]), web);
+    assert_eq!(answers["settings"], json!([200, {}]));
     assert_mentions(answers["drawn"].as_str().unwrap(), &["touch", "3 K"]);
 }
 

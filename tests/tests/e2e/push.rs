@@ -1,7 +1,7 @@
 //! Pushes, decoded with Pyroscope's and OpenTelemetry's own messages.
 
 use std::io::{BufRead, BufReader, Read, Write};
-use std::net::{SocketAddr, TcpListener};
+use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
 
@@ -98,30 +98,36 @@ fn an_outage_and_a_restart_lose_nothing_and_repeat_nothing() {
     );
 }
 
+/// Its body.
+fn read_request(connection: &TcpStream) -> Option<Vec<u8>> {
+    let (mut reader, mut head) = (BufReader::new(connection), String::new());
+    while reader.read_line(&mut head).ok()? > 2 {}
+    let length =
+        head.to_lowercase().split_once("content-length: ")?.1.lines().next()?.parse().ok()?;
+    let mut body = vec![0; length];
+    reader.read_exact(&mut body).ok().map(|()| body)
+}
+
+fn answer(mut connection: &TcpStream, status: u16, text: &str) {
+    let head =
+        format!("HTTP/1.1 {status} -\r\nConnection: close\r\nContent-Length: {}", text.len());
+    let _ = connection.write_all(format!("{head}\r\n\r\n{text}").as_bytes());
+}
+
 /// Answers 500 to a push with the service `bad` while `is_picky` holds, and tells each one that it takes.
 fn picky_receiver(is_picky: Arc<AtomicBool>) -> (SocketAddr, mpsc::Receiver<String>) {
     let server = TcpListener::bind("127.0.0.1:0").unwrap();
     let (address, (taken, told)) = (server.local_addr().unwrap(), mpsc::channel());
-    let answer = move |connection: std::net::TcpStream| -> Option<()> {
-        let (mut reader, mut head) = (BufReader::new(&connection), String::new());
-        while reader.read_line(&mut head).ok()? > 2 {}
-        let length =
-            head.to_lowercase().split_once("content-length: ")?.1.lines().next()?.parse().ok()?;
-        let mut body = vec![0; length];
-        reader.read_exact(&mut body).ok()?;
+    let serve = move |connection: TcpStream| -> Option<()> {
+        let body = read_request(&connection)?;
         let labels = PushRequest::decode(&body[..]).unwrap().series.remove(0).labels;
         let service = labels.into_iter().find(|label| label.name == "service_name")?.value;
         let is_refused = service == "bad" && is_picky.load(Ordering::SeqCst);
-        let status = if is_refused { 500 } else { 200 };
-        write!(
-            &connection,
-            "HTTP/1.1 {status} -\r\nConnection: close\r\nContent-Length: 0\r\n\r\n"
-        )
-        .ok()?;
+        answer(&connection, if is_refused { 500 } else { 200 }, "");
         if is_refused { None } else { taken.send(service).ok() }
     };
     std::thread::spawn(move || {
-        server.incoming().flatten().for_each(|connection| _ = answer(connection))
+        server.incoming().flatten().for_each(|connection| _ = serve(connection))
     });
     (address, told)
 }
@@ -166,10 +172,12 @@ fn the_collectors_receiver_gets_each_sample_and_one_series_across_a_containers_r
     let sum = |samples: &[Value]| samples.iter().map(|it| number(&it["value"])).sum::<u64>();
     let mut samples =
         eventually("all samples", || Some(collector.samples()).filter(|it| sum(it) == taken));
+    let host = &rig.json("info")["host"];
     let resource = json!({
         "cgperf.session": "s",
         "container.name": "postgres",
-        "host.name": rig.json("info")["host"],
+        "host": host,
+        "host.name": host,
         "k8s.namespace.name": "prod",
         "k8s.pod.name": "db-0",
         "service.name": "prod/postgres",
@@ -179,4 +187,34 @@ fn the_collectors_receiver_gets_each_sample_and_one_series_across_a_containers_r
     }
     samples.retain(|sample| sample["stack"][0] == "touch");
     assert_eq!(sum(&samples), 1000);
+}
+
+#[test]
+fn an_otlp_window_that_a_starting_pyroscope_fails_is_sent_again_and_other_failures_are_not() {
+    let server = TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("http://{}", server.local_addr().unwrap());
+    let Some(rig) = Rig::with_config(&format!("push: {{o: {{protocol: otlp, url: '{url}'}}}}"))
+    else {
+        return;
+    };
+    let cgroup = Scratch::create();
+    let workload = Workload::start(&cgroup, "pause faults=10 pause").paused();
+    rig.run(&format!("start {cgroup} --name s -e page-faults -c 1 --history"));
+    let _workload = workload.resume().paused();
+    rig.run("rm s");
+
+    // It has a sentence for each series, and so can be long.
+    let starting = "push series failed: unknown: rpc error: code = Unavailable; ".repeat(200);
+    server.set_nonblocking(true).unwrap();
+    let fail_next = |text: &str| {
+        let connection = eventually("a push", || server.accept().ok()).0;
+        let request = read_request(&connection).unwrap();
+        answer(&connection, 500, text);
+        request
+    };
+    let first = fail_next(&starting);
+    // The faults may have fallen into two windows.
+    while fail_next("a fault of its own") != first {}
+    let rejected = r#"cgperf_push_windows_total{outcome="rejected",target="o"}"#;
+    eventually("the rejection", || (rig.metric(rejected) >= Some(1.0)).then_some(()));
 }

@@ -1,6 +1,4 @@
-use std::process::Stdio;
-
-use cgperf_tests::{Node, Owned, assert_mentions, repository, skip, tool};
+use cgperf_tests::{Node, assert_mentions, repository, skip, tool};
 
 use crate::{FAULTS, capabilities, metric, samples_by};
 
@@ -104,12 +102,12 @@ fn the_notes_lead_to_a_flame_graph(cluster: &Cluster) {
     assert_mentions(&std::fs::read_to_string(node.file("flames.html")).unwrap(), &["sixty"]);
 
     let script = format!("{}\nexec {forwarding}", steps.join("\n"));
-    let _forwarding = Owned::spawn(node.command(&script).stdout(Stdio::null()));
+    node.run(&format!("({script}) &> forward.log &"));
     let (link, view) = printed.lines().last().unwrap().split_once('#').unwrap();
     let (page, token) = link.split_once("?token=").unwrap();
     node.until(&format!("curl -fsS '{link}'"), |page| page.contains("<canvas"));
     let ask = format!("curl -fsS -H 'Authorization: Bearer {token}' '{page}api/view?{view}'");
-    assert_mentions(&node.run(&ask), &["sixty"]);
+    node.until(&ask, |view| view.contains("sixty"));
 }
 
 /// It also turns on what the later steps need.
@@ -190,13 +188,11 @@ sessions: {{faults: {{cgroup: /kubepods, attach: cgroup, {FAULTS}}}}}"
     node.run(
         "cgperfd --config second.yaml --host-name second --listen 127.0.0.1:7480 --http off --state-dir second &> second.log &
         echo $! > second.pid
-        kubectl -n profiling port-forward daemonset/cgperf 7470 &> forward.log &",
+        # It gives up when a connection is reset.
+        while sleep 0.1; do kubectl -n profiling port-forward daemonset/cgperf 7470 || true; done &> forward.log &",
     );
     let perfctl = "perfctl --config pki/ops.yaml --addr 127.0.0.1,127.0.0.1:7480";
-    assert_mentions(
-        &node.until(&format!("! {perfctl} list 2>&1"), |said| !said.contains("refused")),
-        &["--server-name"],
-    );
+    node.until(&format!("! {perfctl} list 2>&1"), |said| said.contains("--server-name"));
     let perfctl = format!("{perfctl} --server-name cgperf.profiling.svc --json");
     node.until(&format!("{perfctl} show faults"), |shown| shown.contains("second"));
     cluster.apply(&job("both", 1));
@@ -206,8 +202,9 @@ sessions: {{faults: {{cgroup: /kubepods, attach: cgroup, {FAULTS}}}}}"
     });
     node.until("kubectl -n prod get job", str::is_empty);
     assert_eq!(samples_by(&by_host, &["host"]).into_keys().collect::<Vec<_>>(), ["node", "second"]);
-    let parts = samples_by(&node.run(&format!("{report} --by host")), &["host"]);
-    let merged = samples_by(&node.run(&format!("{report} --by container")), &["container"]);
+    let parts = samples_by(&node.until(&format!("{report} --by host"), |_| true), &["host"]);
+    let merged =
+        samples_by(&node.until(&format!("{report} --by container"), |_| true), &["container"]);
     assert_eq!(merged["both"], parts.values().sum::<u64>());
     node.run("kill $(< second.pid)");
 }

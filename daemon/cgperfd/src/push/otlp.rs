@@ -156,9 +156,16 @@ fn attribute((label, value): (&String, &String)) -> KeyValue {
 pub fn encode(origin: &Origin<'_>, series: &[Part<'_>]) -> Vec<u8> {
     let mut tables = Tables::default();
     let session = KeyValue { key: "cgperf.session".into(), value: text(origin.session) };
+    // The dashboards select by it, whatever the protocol.
+    let host = KeyValue { key: "host".into(), value: text(origin.host) };
     let resource = |part: &Part<'_>| ResourceProfiles {
         resource: Some(Resource {
-            attributes: part.labels.iter().map(attribute).chain([session.clone()]).collect(),
+            attributes: part
+                .labels
+                .iter()
+                .map(attribute)
+                .chain([session.clone(), host.clone()])
+                .collect(),
         }),
         scope_profiles: vec![ScopeProfiles {
             scope: Some(Scope { name: "cgperf".into(), version: env!("CARGO_PKG_VERSION").into() }),

@@ -1,5 +1,6 @@
 //! One HTTP request to a store, and what its answer means.
 
+use std::io::Read;
 use std::time::Duration;
 
 use prost::Message;
@@ -28,6 +29,12 @@ pub struct Receiver {
     protocol: Protocol,
 }
 
+/// Over OTLP it answers 500 for these too, and tells them only in words.
+fn is_passing_in_pyroscope(answer: &str) -> bool {
+    let answer = answer.to_lowercase().replace('_', "");
+    ["unavailable", "resourceexhausted", "deadlineexceeded"].iter().any(|it| answer.contains(it))
+}
+
 impl Receiver {
     pub fn new(push: &Push) -> Result<Self, String> {
         let (path, kind) = match push.protocol {
@@ -54,15 +61,9 @@ impl Receiver {
             .agent
             .run(self.request.clone().map(|()| body))
             .map_err(|error| Failure::Outage(error.to_string()))?;
-        let (status, bytes) = (
-            answer.status(),
-            answer
-                .body_mut()
-                .with_config()
-                .limit(MAX_ANSWER_BYTES)
-                .read_to_vec()
-                .unwrap_or_default(),
-        );
+        let (status, mut bytes) = (answer.status(), Vec::new());
+        // The start of a long answer says enough.
+        let _ = answer.body_mut().as_reader().take(MAX_ANSWER_BYTES).read_to_end(&mut bytes);
         let partial = otlp::ExportResponse::decode(&bytes[..])
             .ok()
             .and_then(|it| it.partial_success)
@@ -75,6 +76,7 @@ impl Receiver {
             (200..300, _) => Ok(()),
             (400 | 413 | 422, _) => Err(Failure::Final(why)),
             (502..=504, _) => Err(Failure::Outage(why)),
+            (500, _) if is_passing_in_pyroscope(&why) => Err(Failure::Refused(why)),
             // OTLP forbids sending it again.
             (500.., _) if self.protocol == Protocol::Otlp => Err(Failure::Final(why)),
             // Pyroscope answers 429 for too many series, too.

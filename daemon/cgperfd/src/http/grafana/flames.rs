@@ -31,6 +31,11 @@ struct Merged {
 }
 
 impl Merged {
+    fn flame_graph(&self, max_nodes: Option<i64>) -> FlameGraph {
+        let (names, levels, [total, _], max_self) = flame(&[self], max_nodes);
+        FlameGraph { names, levels, total, max_self }
+    }
+
     fn pprof(&self) -> Profile {
         let start = SystemTime::UNIX_EPOCH + Duration::from_nanos(self.session.start_unix_ns);
         let options = PprofOptions {
@@ -104,23 +109,14 @@ impl Querier<'_> {
                 pprof: Some(PprofProfile { profile: Some(self.merge(&asked)?.pprof()) }),
             }),
             ProfileFormat::Unspecified | ProfileFormat::Flamegraph => {
-                let (names, levels, [total, _], max_self) =
-                    flame(&[&self.merge(&asked)?], asked.max_nodes);
-                Ok(SelectMergeStacktracesResponse {
-                    flamegraph: (total > 0).then_some(FlameGraph {
-                        names,
-                        levels,
-                        total,
-                        max_self,
-                    }),
-                    pprof: None,
-                })
+                let flamegraph = Some(self.merge(&asked)?.flame_graph(asked.max_nodes));
+                Ok(SelectMergeStacktracesResponse { flamegraph, pprof: None })
             }
         }
     }
 
     pub fn merge_spans(_: SelectMergeSpanProfileRequest) -> SelectMergeSpanProfileResponse {
-        SelectMergeSpanProfileResponse::default()
+        SelectMergeSpanProfileResponse { flamegraph: Some(Merged::default().flame_graph(None)) }
     }
 
     pub fn merge_profile(self, asked: SelectMergeProfileRequest) -> Result<Profile, Error> {

@@ -7,7 +7,7 @@ use cgperf_history::{Request, Selector, WINDOW};
 use cgperf_profile::{Key, Value};
 
 use super::querier::v1::*;
-use super::types::{Kind, TypeSelector};
+use super::types::{Kind, SERVICE_ALIAS, TypeSelector};
 use super::{Querier, span_of};
 use crate::error::{Cause, Error};
 use crate::query::Points;
@@ -67,7 +67,9 @@ impl Querier<'_> {
                 for kind in kinds.iter().filter(is_wanted) {
                     let own = task.iter().map(|(key, value)| (key.to_string(), value.to_string()));
                     let of_kind = kind.labels().map(|(name, value)| (name.into(), value.into()));
-                    let set = reduce(own.chain(of_kind).collect());
+                    let service = task.get(&Key::SERVICE);
+                    let alias = service.map(|name| (SERVICE_ALIAS.into(), name.to_string()));
+                    let set = reduce(own.chain(of_kind).chain(alias).collect());
                     sets.extend(Some(set).filter(|_| sets.len() <= MAX_SETS));
                 }
             }

@@ -9,7 +9,7 @@ use cgperf_history::UnixMs;
 use serde_json::{Value as Json, json};
 
 use super::Querier;
-use super::querier::v1::{DiffRequest, Level, SelectMergeStacktracesRequest};
+use super::querier::v1::{DiffRequest, Level, SelectMergeStacktracesRequest, SelectSeriesRequest};
 use crate::auth::Caller;
 use crate::error::{Cause, Error};
 use crate::http::page::{Parameters, json_response};
@@ -71,12 +71,41 @@ fn flamebearer(
     max_self: i64,
 ) -> Json {
     let levels: Vec<_> = levels.into_iter().map(|level| level.values).collect();
-    let rate = if id.split(':').nth(2) == Some("nanoseconds") { 1_000_000_000 } else { 100 };
+    let (units, rate) = match id.split(':').nth(2).unwrap_or_default() {
+        "nanoseconds" => ("samples", 1_000_000_000),
+        other => (other, 100),
+    };
     json!({
         "version": 1,
         "flamebearer": {"names": names, "levels": levels, "numTicks": total, "maxSelf": max_self},
-        "metadata": {"format": format, "name": id.split(':').nth(1), "units": "samples", "sampleRate": rate, "spyName": "cgperf"},
+        "metadata": {"format": format, "name": id.split(':').nth(1), "units": units, "sampleRate": rate, "spyName": "cgperf"},
     })
+}
+
+/// A sum for each step, the empty ones too.
+fn timeline(querier: Querier<'_>, asked: &SelectMergeStacktracesRequest) -> Result<Json, Error> {
+    const SHORTEST_STEP_SECONDS: u64 = 15;
+    const MAX_STEPS: u64 = 1500;
+    let span = super::span_of(asked.start, asked.end);
+    let (start, end) = (span.start.0 / 1000, span.end.0.div_ceil(1000));
+    let step = end.saturating_sub(start).div_ceil(MAX_STEPS).max(SHORTEST_STEP_SECONDS);
+    let answer = querier.select_series(SelectSeriesRequest {
+        profile_type_id: asked.profile_type_id.clone(),
+        label_selector: asked.label_selector.clone(),
+        start: 1000 * start as i64,
+        end: span.end.0 as i64,
+        step: step as f64,
+        ..Default::default()
+    })?;
+    let mut sums = vec![0; end.saturating_sub(start).div_ceil(step) as usize];
+    for point in answer.series.iter().flat_map(|series| &series.points) {
+        // A point is at the end of its step.
+        let steps = (point.timestamp as u64 / 1000).saturating_sub(start) / step;
+        if let Some(sum) = sums.get_mut(steps.saturating_sub(1) as usize) {
+            *sum = point.value.round() as u64;
+        }
+    }
+    Ok(json!({"startTime": start, "durationDelta": step, "samples": sums}))
 }
 
 pub async fn single(
@@ -85,17 +114,15 @@ pub async fn single(
     Query(given): Query<Parameters>,
 ) -> Result<Response, Error> {
     let asked = request(&given, ["query", "from", "until"])?;
-    let id = asked.profile_type_id.clone();
-    let answer =
-        queries.run(move |context| Querier { context, caller: &caller }.merge_stacktraces(asked));
-    let graph = answer.await?.flamegraph.unwrap_or_default();
-    Ok(json_response(&flamebearer(
-        &id,
-        "single",
-        (graph.names, graph.levels),
-        graph.total,
-        graph.max_self,
-    )))
+    let render = move |querier: Querier<'_>| {
+        let (id, timeline) = (asked.profile_type_id.clone(), timeline(querier, &asked)?);
+        let graph = querier.merge_stacktraces(asked)?.flamegraph.unwrap_or_default();
+        let mut json =
+            flamebearer(&id, "single", (graph.names, graph.levels), graph.total, graph.max_self);
+        json["timeline"] = timeline;
+        Ok(json_response(&json))
+    };
+    queries.run(move |context| render(Querier { context, caller: &caller })).await
 }
 
 pub async fn double(

@@ -54,14 +54,8 @@ impl<'a> Querier<'a> {
     }
 
     pub fn profile_types(self, _: ProfileTypesRequest) -> ProfileTypesResponse {
-        ProfileTypesResponse {
-            profile_types: self
-                .histories()
-                .into_iter()
-                .flat_map(|(_, kinds)| kinds)
-                .map(|kind| kind.described)
-                .collect(),
-        }
+        let kinds = self.histories().into_iter().flat_map(|(_, kinds)| kinds);
+        ProfileTypesResponse { profile_types: kinds.map(|kind| kind.described).collect() }
     }
 
     /// Profiles Drilldown shows nothing else until this says that there is data.
@@ -116,6 +110,8 @@ impl<'a> Querier<'a> {
     }
 }
 
+/// Pyroscope's other name for `service_name`.
+pub const SERVICE_ALIAS: &str = "__service_name__";
 /// The labels that all series of a profile type have.
 const KIND_LABELS: [&str; 7] = [
     "host",
@@ -141,7 +137,9 @@ impl Kind {
 pub struct TypeSelector([Selector; KIND_LABELS.len()]);
 
 impl TypeSelector {
+    /// What is left is in the history's own labels.
     pub fn split_from(selector: &mut Selector) -> Self {
+        selector.rename(SERVICE_ALIAS, Key::SERVICE.as_ref());
         Self(KIND_LABELS.map(|label| selector.split_off(label)))
     }
 
