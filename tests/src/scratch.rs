@@ -96,6 +96,11 @@ impl Pod {
         ];
         log_entries.iter().for_each(|entry| std::fs::create_dir_all(entry).unwrap());
         let cgroup = under.child(&format!("kubepods-burstable-pod{}.slice", uid.replace('-', "_")));
-        Self { container: cgroup.child(&format!("cri-containerd-{id}.scope")), cgroup, id, log_entries }
+        Self {
+            container: cgroup.child(&format!("cri-containerd-{id}.scope")),
+            cgroup,
+            id,
+            log_entries,
+        }
     }
 }

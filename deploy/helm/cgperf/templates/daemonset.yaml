@@ -50,9 +50,12 @@ spec:
           {{- $scheme := ternary "HTTPS" "HTTP" (eq (toString .Values.config.listeners.http_tls) "true") }}
           livenessProbe:
             httpGet: {path: /healthz, port: http, scheme: {{ $scheme }}}
+            # A busy node is when its profile is wanted most.
+            timeoutSeconds: 10
             failureThreshold: 6
           readinessProbe:
             httpGet: {path: /readyz, port: http, scheme: {{ $scheme }}}
+            timeoutSeconds: 10
           volumeMounts:
             - {name: config, mountPath: /etc/cgperf/config, readOnly: true}
             - {name: state, mountPath: /var/lib/cgperf}

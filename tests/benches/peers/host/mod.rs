@@ -53,7 +53,9 @@ impl Running {
         for line in smaps.lines() {
             let mut fields = line.split_whitespace();
             match fields.next().unwrap() {
-                field if field == counted => kibibytes += fields.next().unwrap().parse::<u64>().unwrap(),
+                field if field == counted => {
+                    kibibytes += fields.next().unwrap().parse::<u64>().unwrap()
+                }
                 field if field.ends_with(':') => {}
                 _ if line.ends_with("[perf_event]") => counted = "Size:",
                 _ if line.ends_with("bpf-map") => counted = "",
@@ -72,13 +74,19 @@ impl Profiler {
                 "-collection-agent {} -disable-tls -samples-per-second {FREQUENCY} -reporter-interval 10s",
                 collector.grpc
             );
-            let mut peer = Command::new(program);
+            // It needs tracefs, which only it gets to see.
+            let script = "mount -t tracefs none /sys/kernel/tracing; exec \"$0\" \"$@\"";
+            let mut peer = Command::new("unshare");
+            peer.args(["--mount", "sh", "-c", script, program]);
             return Running::Peer(Owned::spawn(peer.args(words(&options)).stderr(Stdio::null())));
         }
         let mut config = shipped_config(&host.top)
             .replace("log_dir: /var/log", &format!("log_dir: {}", host.logs().display()));
         if *self == Self::CpuProfile {
-            config.replace_range(config.find("  waits:").unwrap()..config.find("listeners:").unwrap(), "");
+            config.replace_range(
+                config.find("  waits:").unwrap()..config.find("listeners:").unwrap(),
+                "",
+            );
         }
         config += &format!("push: {{o: {{protocol: otlp, url: 'http://{}'}}}}", collector.http);
         Running::Ours(Rig::with_config(&config).unwrap())
@@ -146,17 +154,23 @@ fn measure(profiler: &Profiler, host: &Host, build: &BuildJob) -> Cost {
         compile,
     };
     let (all, in_handlers) = received(&collector.samples());
-    println!("  {profiler:?} sent {all} samples; in Go's, Python's, Java's and Node's handlers {in_handlers:?}");
+    println!(
+        "  {profiler:?} sent {all} samples; in Go's, Python's, Java's and Node's handlers {in_handlers:?}"
+    );
     assert!(all > 0, "it profiled nothing");
     cost
 }
 
 pub fn cost() {
-    let peer = std::env::var("OTEL_PROFILER").ok().map(|program| Profiler::OpenTelemetry { program });
+    let peer =
+        std::env::var("OTEL_PROFILER").ok().map(|program| Profiler::OpenTelemetry { program });
     if peer.is_none() {
-        println!("There is no peer; set OTEL_PROFILER to the OpenTelemetry eBPF profiler's program.");
+        println!(
+            "There is no peer; set OTEL_PROFILER to the OpenTelemetry eBPF profiler's program."
+        );
     }
-    let profilers: Vec<_> = peer.into_iter().chain([Profiler::CpuProfile, Profiler::ShippedConfig]).collect();
+    let profilers: Vec<_> =
+        peer.into_iter().chain([Profiler::CpuProfile, Profiler::ShippedConfig]).collect();
     let (host, _timing) = (Host::prepare(), Workload::outside("time-bpf pause").paused());
     let (mut costs, mut unprofiled) = (vec![Vec::new(); profilers.len()], Vec::new());
     host.run(|build| {
@@ -168,7 +182,10 @@ pub fn cost() {
             }
         }
     });
-    println!("a host of 200 containers; unprofiled, a compile takes {} ms", summarize(unprofiled).1);
+    println!(
+        "a host of 200 containers; unprofiled, a compile takes {} ms",
+        summarize(unprofiled).1
+    );
     let figures: [(&str, fn(&Cost) -> f64); 5] = [
         ("CPU, % of the machine", |it| it.process + it.bpf),
         ("  of that in BPF", |it| it.bpf),
@@ -177,7 +194,8 @@ pub fn cost() {
         ("a compile, ms", |it| it.compile),
     ];
     for (what, figure) in figures {
-        let all: Vec<_> = costs.iter().map(|it| summarize(it.iter().map(figure).collect())).collect();
+        let all: Vec<_> =
+            costs.iter().map(|it| summarize(it.iter().map(figure).collect())).collect();
         println!("{what}:");
         for (profiler, (median, text)) in profilers.iter().zip(&all) {
             println!("  {profiler:?}: {text}; ratio {:.3}", median / all[0].0);
@@ -226,13 +244,17 @@ pub fn execs_elsewhere() {
 }
 
 pub fn small_session() {
-    crate::series("a session with default options on a small C program, peak MB", &["with rings"], |_| {
-        let (rig, cgroup) = (Rig::start().unwrap(), Scratch::create());
-        rig.run(&format!("start {cgroup} --name s"));
-        Workload::run(&cgroup, "split=2000 faults=20000");
-        let rings = rig.ring_bytes();
-        rig.run("stop s");
-        cgperf_tests::assert_mentions(&rig.run("report s"), &["sixty"]);
-        (rig.peak_resident_bytes() + rings) as f64 / 1e6
-    });
+    crate::series(
+        "a session with default options on a small C program, peak MB",
+        &["with rings"],
+        |_| {
+            let (rig, cgroup) = (Rig::start().unwrap(), Scratch::create());
+            rig.run(&format!("start {cgroup} --name s"));
+            Workload::run(&cgroup, "split=2000 faults=20000");
+            let rings = rig.ring_bytes();
+            rig.run("stop s");
+            cgperf_tests::assert_mentions(&rig.run("report s"), &["sixty"]);
+            (rig.peak_resident_bytes() + rings) as f64 / 1e6
+        },
+    );
 }

@@ -132,7 +132,8 @@ impl Host {
             let _ = all_started.recv();
             let progress = self.files.path().join("compiled");
             let output = std::fs::File::create(&progress).unwrap().into();
-            let container = self.start("build", &self.files.path().join("image-0"), "/build", output);
+            let container =
+                self.start("build", &self.files.path().join("image-0"), "/build", output);
             let outcome = observe(&BuildJob { container, progress });
             drop(stop);
             outcome
