@@ -22,6 +22,13 @@ impl Mount {
         mount
     }
 
+    /// A file system with a disk of its own. `size` is like `32M`.
+    pub fn ext4(size: &str) -> Self {
+        let disk = tempfile::NamedTempFile::new().unwrap();
+        output_of(Command::new("mkfs.ext4").arg("-qF").arg(disk.path()).arg(size));
+        Self::new(&format!("-o loop {}", disk.path().display()))
+    }
+
     pub fn path(&self) -> &Path {
         self.0.path()
     }

@@ -310,6 +310,11 @@ impl Schema {
         self.layouts.iter().filter(|layout| !layout.is_census())
     }
 
+    /// Whether its samples tell of each cgroup whose threads run, or wait to.
+    pub fn sees_every_cgroup(&self) -> bool {
+        self.samplers().any(|layout| layout.is_census() || Software::is_clock(&layout.attr))
+    }
+
     /// Whether its samples come with the frames of interpreters.
     pub fn has_companions(&self) -> bool {
         self.is_census() || self.kernel_layouts().any(|layout| layout.has_companions)

@@ -35,6 +35,7 @@ mod tables;
 #[cfg(test)]
 mod tests;
 mod text;
+mod units;
 
 pub use binary::{Segment, build_id_in_notes, has_build_id};
 pub use cfi::{CfaRule, RegisterRule, Rules};
@@ -46,10 +47,10 @@ pub use function_code::{FunctionCode, ProgramCode, find_program};
 pub use interrupts::interrupt_code;
 pub use kallsyms::KernelSymbols;
 pub use lines::Call;
-pub use load::{DebugServer, Download, Opener};
+pub use load::{DebugServer, Download, Opener, needs_own_root};
 pub use names::{CodeName, Variable};
 pub use past::{PastCode, SearchRoot};
-pub use source::{Contents, FileIdentity};
+pub use source::{Contents, FileIdentity, LayerFile};
 pub use steps::Step;
 pub use store::{FileKey, Loaded, Need, Scope, Store};
 pub use table::name_at;

@@ -14,6 +14,7 @@ use parking_lot::Mutex;
 use crate::Missing;
 use crate::binary::Binary;
 use crate::demangle::demangle;
+use crate::units::{Dwarf, Reader, Sections, Units, empty_section};
 
 const MAX_INLINED: usize = 64;
 const MAX_PATH_BYTES: usize = 4096;
@@ -52,9 +53,6 @@ pub struct Call {
     pub function: Option<String>,
     pub source: Option<SourceLine>,
 }
-
-type Reader = EndianReader<LittleEndian, Arc<[u8]>>;
-type Dwarf = gimli::Dwarf<Reader>;
 
 /// The files that hold a binary's debug information.
 pub struct DebugFiles<'a> {
@@ -114,21 +112,24 @@ fn section(
     Ok(EndianReader::new(Arc::from(bytes), LittleEndian))
 }
 
-fn read_whole(file: &Binary, budget: &mut Budget) -> Result<Dwarf, Missing> {
+fn read_whole(file: &Binary, budget: &mut Budget) -> Result<Sections, Missing> {
     budget.spend(file, |id| Some(id.name()), &[])?;
-    let dwarf =
-        Dwarf::load(|id| section(file, id, Some(id.name()), &[])).map_err(|_| Missing::Absent)?;
-    let mut headers = dwarf.units();
+    let mut sections = Sections::default();
+    for (id, _) in SECTIONS {
+        let bytes = section(file, id, Some(id.name()), &[]).map_err(|_| Missing::Absent)?;
+        sections.0.insert(id, bytes);
+    }
+    let mut headers = sections.dwarf().units();
     while let Ok(Some(_)) = headers.next() {
         budget.spend_bytes(UNIT_BYTES)?;
     }
-    Ok(dwarf)
+    Ok(sections)
 }
 
 fn read_package(file: &Binary, budget: &mut Budget) -> Option<gimli::DwarfPackage<Reader>> {
     budget.spend(file, SectionId::dwo_name, &PACKAGE_SECTIONS).ok()?;
-    let empty = EndianReader::new(Arc::default(), LittleEndian);
-    gimli::DwarfPackage::load(|id| section(file, id, id.dwo_name(), &PACKAGE_SECTIONS), empty).ok()
+    let read = |id: SectionId| section(file, id, id.dwo_name(), &PACKAGE_SECTIONS);
+    gimli::DwarfPackage::load(read, empty_section()).ok()
 }
 
 /// The unit from its own `.dwo` file, unless that is from another build.
@@ -155,63 +156,22 @@ fn read_split_unit(
 }
 
 struct Parsed {
-    context: addr2line::Context<Reader>,
+    units: Units,
     package: Option<gimli::DwarfPackage<Reader>>,
+    /// It has room for all units, whether or not they have been parsed.
     budget: Budget,
+    section_bytes: usize,
 }
 
-pub struct Lines {
-    parsed: Mutex<Parsed>,
-    /// Some units are in files of their own, which a lookup may have to read.
-    pub has_split_units: bool,
-    /// It grows as those are read.
-    bytes: AtomicUsize,
-    /// Some file was left unread, for want of memory.
-    is_incomplete: AtomicBool,
-}
-
-fn has_split_units(dwarf: &Dwarf, main: &Binary) -> bool {
-    let mut headers = dwarf.units();
-    while let Ok(Some(header)) = headers.next() {
-        // Before DWARF 5, only split units have a table of addresses.
-        let is_old_skeleton = header.version() < 5 && main.section(".debug_addr").is_some();
-        if is_old_skeleton || matches!(header.type_(), gimli::UnitType::Skeleton(_)) {
-            return true;
-        }
-    }
-    false
-}
-
-impl Lines {
-    pub fn read(files: DebugFiles<'_>, room: u64) -> Result<Self, Missing> {
-        let mut budget = Budget { used: 0, room, is_exceeded: false };
-        let mut dwarf = read_whole(files.main, &mut budget)?;
-        if let Some(supplement) = files.supplement.and_then(|it| read_whole(it, &mut budget).ok()) {
-            dwarf.set_sup(supplement);
-        }
-        let package = files.package.and_then(|file| read_package(file, &mut budget));
-        let has_split_units = has_split_units(&dwarf, files.main);
-        let context = addr2line::Context::from_dwarf(dwarf).map_err(|_| Missing::Absent)?;
-        Ok(Self {
-            has_split_units,
-            bytes: AtomicUsize::new(budget.used as usize),
-            is_incomplete: AtomicBool::new(budget.is_exceeded),
-            parsed: Mutex::new(Parsed { context, package, budget }),
-        })
+impl Parsed {
+    fn bytes(&self) -> usize {
+        let of_all_units = (self.budget.used as usize).saturating_sub(self.section_bytes);
+        self.section_bytes + (of_all_units as f64 * self.units.parsed_share()) as usize
     }
 
-    pub fn bytes(&self) -> usize {
-        self.bytes.load(Relaxed)
-    }
-
-    pub fn is_incomplete(&self) -> bool {
-        self.is_incomplete.load(Relaxed)
-    }
-
-    /// Innermost first. The last is the function that the others were inlined into. `open` is for
-    /// the file of a split unit.
-    pub fn calls_at(&self, address: u64, open: impl Fn(&Path) -> Option<Binary>) -> Vec<Call> {
-        let Parsed { context, package, budget } = &mut *self.parsed.lock();
+    fn calls_at(&mut self, address: u64, open: impl Fn(&Path) -> Option<Binary>) -> Vec<Call> {
+        let Self { units, package, budget, .. } = self;
+        let Some(context) = units.context_for(address) else { return vec![Call::default()] };
         let line = |at: addr2line::Location<'_>| {
             let file = at.file?;
             Some(SourceLine {
@@ -230,8 +190,6 @@ impl Lines {
                             .as_ref()
                             .and_then(|it| it.find_cu(load.dwo_id, &load.parent).ok()?);
                         let unit = packaged.or_else(|| read_split_unit(&load, &open, budget));
-                        self.bytes.store(budget.used as usize, Relaxed);
-                        self.is_incomplete.store(budget.is_exceeded, Relaxed);
                         lookup = continuation.resume(unit.map(Arc::new));
                     }
                 }
@@ -255,5 +213,68 @@ impl Lines {
                 source: context.find_location(address).ok().flatten().and_then(line),
             }]
         })
+    }
+}
+
+pub struct Lines {
+    parsed: Mutex<Parsed>,
+    /// Some units are in files of their own, which a lookup may have to read.
+    pub has_split_units: bool,
+    /// It grows as units are read.
+    bytes: AtomicUsize,
+    /// Some file was left unread, for want of memory.
+    is_incomplete: AtomicBool,
+}
+
+fn has_split_units(dwarf: &Dwarf, main: &Binary) -> bool {
+    let mut headers = dwarf.units();
+    while let Ok(Some(header)) = headers.next() {
+        // Before DWARF 5, only split units have a table of addresses.
+        let is_old_skeleton = header.version() < 5 && main.section(".debug_addr").is_some();
+        if is_old_skeleton || matches!(header.type_(), gimli::UnitType::Skeleton(_)) {
+            return true;
+        }
+    }
+    false
+}
+
+impl Lines {
+    pub fn read(files: DebugFiles<'_>, room: u64) -> Result<Self, Missing> {
+        let mut budget = Budget { used: 0, room, is_exceeded: false };
+        let sections = read_whole(files.main, &mut budget)?;
+        let (mut dwarf, section_bytes) = (sections.dwarf(), sections.bytes());
+        if let Some(supplement) = files.supplement.and_then(|it| read_whole(it, &mut budget).ok()) {
+            dwarf.set_sup(supplement.dwarf());
+        }
+        let package = files.package.and_then(|file| read_package(file, &mut budget));
+        let has_split_units = has_split_units(&dwarf, files.main);
+        let is_in_one_file = !has_split_units && dwarf.sup().is_none();
+        let units = if is_in_one_file { Units::as_needed(sections) } else { Units::all(dwarf) };
+        let parsed =
+            Parsed { units: units.ok_or(Missing::Absent)?, package, budget, section_bytes };
+        Ok(Self {
+            has_split_units,
+            bytes: AtomicUsize::new(parsed.bytes()),
+            is_incomplete: AtomicBool::new(parsed.budget.is_exceeded),
+            parsed: Mutex::new(parsed),
+        })
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes.load(Relaxed)
+    }
+
+    pub fn is_incomplete(&self) -> bool {
+        self.is_incomplete.load(Relaxed)
+    }
+
+    /// Innermost first. The last is the function that the others were inlined into. `open` is for
+    /// the file of a split unit.
+    pub fn calls_at(&self, address: u64, open: impl Fn(&Path) -> Option<Binary>) -> Vec<Call> {
+        let mut parsed = self.parsed.lock();
+        let calls = parsed.calls_at(address, open);
+        self.bytes.store(parsed.bytes(), Relaxed);
+        self.is_incomplete.store(parsed.budget.is_exceeded, Relaxed);
+        calls
     }
 }

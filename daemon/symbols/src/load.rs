@@ -91,6 +91,17 @@ fn open_binary(file: File) -> Result<Binary, FileError> {
     Binary::open(Arc::new(file))
 }
 
+/// Whether files in its process's root may add to its tables. It can block.
+pub fn needs_own_root(opener: &dyn Opener) -> Result<bool, Shortfall> {
+    let Some(main) = optional(Binary::open(opener.open()?))? else { return Ok(false) };
+    let may_be_split =
+        main.section(".debug_addr").is_some() && main.section(".gopclntab").is_none();
+    let roots = Roots { includes_host: false, ..opener.roots() };
+    Ok(may_be_split
+        || SupplementLink::of(&main).is_some()
+        || optional(roots.debug_file(&main, opener.path()))?.is_some())
+}
+
 impl Inputs {
     fn find(
         main: Binary,
@@ -195,7 +206,9 @@ impl Store {
         }
         let is_of_host = matches!(
             file,
-            FileKey::File(Scope::Live | Scope::Past, _) | FileKey::Vdso(Scope::Live)
+            FileKey::File(Scope::Live | Scope::Past, _)
+                | FileKey::InLayer(_)
+                | FileKey::Vdso(Scope::Live)
         );
         let server = self.debug_server.as_deref().filter(|_| is_of_host);
         let mut awaits = None;

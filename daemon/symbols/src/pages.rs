@@ -8,8 +8,8 @@ use hashbrown::HashMap;
 use crate::FileKey;
 
 /// Having another thread open the file costs far more than reading this much of it.
-pub const PAGE_BYTES: u64 = 128 << 10;
-const MAX_PAGES: usize = 64;
+pub const PAGE_BYTES: u64 = 32 << 10;
+const MAX_PAGES: usize = 128;
 const UNUSED_TIME: Duration = Duration::from_secs(30);
 
 struct Page {

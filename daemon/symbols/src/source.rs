@@ -37,6 +37,23 @@ impl FileIdentity {
     }
 }
 
+/// A file in a container image's layer. Each container sees it with a [`FileIdentity`] of its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct LayerFile {
+    place_on_disk: u64,
+    size: u64,
+    /// Unlike the time of modification, no program can set these.
+    changed: (i64, i64),
+    created: std::time::SystemTime,
+}
+
+impl LayerFile {
+    pub fn of(facts: &std::fs::Metadata, place_on_disk: u64) -> Option<Self> {
+        let (changed, created) = ((facts.ctime(), facts.ctime_nsec()), facts.created().ok()?);
+        Some(Self { place_on_disk, size: facts.len(), changed, created })
+    }
+}
+
 /// A file, or an image in memory. Reads copy, so a file that shrinks gives an error and no signal.
 pub trait Contents: Send + Sync {
     fn size(&self) -> io::Result<u64>;

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use crate::lines::Lines;
 use crate::load::Fingerprints;
 use crate::pages::Pages;
-use crate::{DebugServer, FileIdentity, Missing, Shortfall};
+use crate::{DebugServer, FileIdentity, LayerFile, Missing, Shortfall};
 
 /// A table counts as in use for this long after a lookup.
 const IN_USE_TIME: Duration = Duration::from_secs(60);
@@ -37,6 +37,8 @@ pub enum Scope {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum FileKey {
     File(Scope, FileIdentity),
+    /// Of the running host. Its tables owe nothing to the other files of any container.
+    InLayer(LayerFile),
     Build(Scope, BuildId),
     Vdso(Scope),
 }
@@ -45,6 +47,7 @@ impl FileKey {
     fn scope(&self) -> Scope {
         match self {
             Self::File(scope, _) | Self::Build(scope, _) | Self::Vdso(scope) => *scope,
+            Self::InLayer(_) => Scope::Live,
         }
     }
 }

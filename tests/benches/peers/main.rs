@@ -174,6 +174,7 @@ fn main() {
         ("idle", sampling::idle),
         ("storm", sampling::storm),
         ("filter", sampling::filter),
+        ("rejected", sampling::rejected),
         ("import", importing::branches),
         ("attach", attaching::attach),
         ("forks", attaching::forks),

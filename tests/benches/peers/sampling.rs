@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use cgperf_tests::{Owned, Rig, Scratch, Workload, eventually, number};
 
-use crate::{Perf, compare, cpu_of_children, median, race};
+use crate::{Perf, compare, cpu_of_children, median, race, series};
 
 const FAULTS: u64 = 2_000_000;
 
@@ -131,6 +131,19 @@ pub fn slowdown() {
             |perf| Some(under_perf(perf, &rig, fields, 1).0 / alone),
         );
     }
+}
+
+/// What an event costs the workload when the kernel's filter rejects it.
+pub fn rejected() {
+    let alone = median(|| storms(&Scratch::create(), 1));
+    series("a rejected event, µs for the workload, by call graph", &["none", "fp"], |graph| {
+        let (rig, cgroup) = (Rig::start().unwrap(), Scratch::create());
+        let filter = "--filter 'addr == 1' --filter-in kernel";
+        rig.run(&format!(
+            "start {cgroup} --name s -e page-faults -c 1 {filter} --call-graph {graph}"
+        ));
+        (storms(&cgroup, 1) - alone) * 1e6 / FAULTS as f64
+    });
 }
 
 pub fn filter() {

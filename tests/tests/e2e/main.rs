@@ -24,6 +24,7 @@ mod history;
 mod imports;
 mod in_a_vm;
 mod languages;
+mod layers;
 mod lifecycle;
 mod limits;
 mod manual;

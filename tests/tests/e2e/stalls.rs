@@ -99,11 +99,8 @@ fn a_slow_debuginfod_delays_only_names_even_past_the_end_of_the_session() {
 
 #[test]
 fn a_frozen_state_directory_shows_in_the_health_and_loses_no_window() {
-    let (true, Some(mut mkfs)) = (has_root(), tool("mkfs.ext4")) else { return };
-    let image = tempfile::NamedTempFile::new().unwrap();
-    cgperf_tests::output_of(mkfs.arg("-qF").arg(image.path()).arg("32M"));
-    let (disk, cgroup) =
-        (Mount::new(&format!("-o loop {}", image.path().display())), Scratch::create());
+    let (true, Some(_)) = (has_root(), tool("mkfs.ext4")) else { return };
+    let (disk, cgroup) = (Mount::ext4("32M"), Scratch::create());
     let mut daemon = Command::new("sh");
     daemon.args(["-ec", "ln -s \"$0\" state; exec \"$@\""]).arg(disk.path()).arg(binary("cgperfd"));
     let mut rig = Rig::launch(daemon, &always_on(&cgroup));

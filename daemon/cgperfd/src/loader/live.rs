@@ -8,7 +8,9 @@ use std::time::{Duration, Instant};
 
 use cgperf_process::{AddressSpace, Backing, SpaceId, parse_maps_line};
 use cgperf_record::{Inode, Pid, Tid, Timestamp};
-use cgperf_symbols::{Contents, FileError, FileKey, Loaded, Need, Opener, Roots, Scope, Shortfall};
+use cgperf_symbols::{
+    Contents, FileError, FileKey, Loaded, Need, Opener, Roots, Scope, Shortfall, needs_own_root,
+};
 use hashbrown::HashSet;
 use parking_lot::Mutex;
 
@@ -81,6 +83,20 @@ impl MappedFile {
         Ok(self.opened.get_or_init(|| opened))
     }
 
+    /// Containers share a file's tables unless one has debug files of its own for it.
+    fn key(&self) -> Result<FileKey, Shortfall> {
+        let file = &self.opened()?.file;
+        if let Some(key) = self.loader.layer_keys.get(&file.identity) {
+            return Ok(key);
+        }
+        let key = match file.in_layer() {
+            Some(in_layer) if !needs_own_root(self)? => FileKey::InLayer(in_layer),
+            _ => FileKey::File(Scope::Live, file.identity),
+        };
+        self.loader.layer_keys.insert(file.identity, key.clone());
+        Ok(key)
+    }
+
     /// Keeps the file until the sessions have come back for the names that were late.
     fn hold_for_late_names(&self) {
         if let Some(opened) = self.opened.get() {
@@ -101,6 +117,23 @@ impl Opener for MappedFile {
     fn roots(&self) -> Roots {
         let root = self.opened.get().and_then(|opened| opened.root.clone());
         Roots { own: root.into_iter().map(|root| root as _).collect(), includes_host: true }
+    }
+}
+
+/// For tables that containers share, to which none of them may add.
+struct WithoutOwnRoot<'a>(&'a MappedFile);
+
+impl Opener for WithoutOwnRoot<'_> {
+    fn open(&self) -> Result<Arc<dyn Contents>, FileError> {
+        self.0.open()
+    }
+
+    fn path(&self) -> &Path {
+        self.0.path()
+    }
+
+    fn roots(&self) -> Roots {
+        Roots { own: Vec::new(), includes_host: true }
     }
 }
 
@@ -154,6 +187,16 @@ impl Loader {
         if backing.is_our_vdso() {
             return Ok(FileKey::Vdso(Scope::Live));
         }
+        // Overlayfs is among the file systems that have no device of their own.
+        if backing.inode.is_some_and(|inode| inode.major == 0) {
+            return match backing.identity.get().and_then(|file| self.layer_keys.get(file)) {
+                Some(key) => Ok(key),
+                None => {
+                    let tag = ("key", Arc::as_ptr(backing).addr());
+                    self.with_file(space, backing, tag, |file| file.key())
+                }
+            };
+        }
         let identity = match backing.identity.get() {
             Some(identity) => *identity,
             None => self.open_live(space, backing)?.identity,
@@ -177,7 +220,11 @@ impl Loader {
             })?;
         }
         self.with_file(space, backing, (key, need), move |file| {
-            let loaded = file.loader.store.load(&own_key, need, &**file)?;
+            let store = &file.loader.store;
+            let loaded = match own_key {
+                FileKey::InLayer(_) => store.load(&own_key, need, &WithoutOwnRoot(file))?,
+                _ => store.load(&own_key, need, &**file)?,
+            };
             if let (Some(id), Some(debuginfod)) = (&loaded.awaits, &file.loader.debuginfod) {
                 let file = file.clone();
                 debuginfod.when_done(id, Box::new(move || file.hold_for_late_names()));

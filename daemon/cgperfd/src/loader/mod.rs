@@ -10,6 +10,7 @@ mod holds;
 mod jit;
 mod jvm;
 mod kernel;
+mod layers;
 mod live;
 mod lookup;
 mod open;
@@ -31,6 +32,7 @@ use debuginfod::Debuginfod;
 pub use holds::{Holds, Reader};
 use jit::JitAllowance;
 pub use kernel::RunningKernel;
+use layers::LayerKeys;
 use live::GoneFiles;
 pub use lookup::Lookup;
 pub use past::PastLookup;
@@ -48,6 +50,7 @@ pub struct Loader {
     debuginfod: Option<Arc<Debuginfod>>,
     jit_allowance: Arc<JitAllowance>,
     gone: GoneFiles,
+    layer_keys: LayerKeys,
     attach_to_jvms: bool,
     has_own_pid_namespace: bool,
     /// Tables are kept for as long as there is one.
@@ -70,6 +73,7 @@ impl Loader {
             debuginfod,
             jit_allowance,
             gone: GoneFiles::default(),
+            layer_keys: LayerKeys::default(),
             attach_to_jvms: config.attach_to_jvms,
             has_own_pid_namespace: host.has_own_pid_namespace,
             lookups: AtomicUsize::new(0),
@@ -100,12 +104,14 @@ impl Loader {
         self.bytes();
         let available = self.store.bytes() + self.memory.lock().room();
         self.store.tidy(available.clamp(most / 2, most));
+        self.layer_keys.forget_unused();
         self.kernel.notice_module_changes();
         self.bytes();
     }
 
     fn forget_all(&self) {
         self.store.forget(Scope::Live);
+        self.layer_keys.clear();
         self.kernel.forget();
         self.bytes();
     }

@@ -65,6 +65,7 @@ impl Opener for RecordedFile<'_> {
         let Self { files, backing, key } = *self;
         match key {
             FileKey::Vdso(_) => Vdso.open(),
+            FileKey::InLayer(_) => Err(FileError::Absent),
             FileKey::Build(_, id) if backing.is_our_vdso() => of_build(Vdso.open()?, id),
             FileKey::Build(_, id) => files.find_build(backing.as_path(), id),
             FileKey::File(_, identity) => {

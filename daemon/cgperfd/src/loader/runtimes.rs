@@ -12,7 +12,7 @@ use cgperf_programs::{Interpreters, Registration};
 use cgperf_record::companion::NewFrames;
 use cgperf_record::{Pid, Tid, Timestamp};
 use cgperf_runtimes::{Answer, Build, Memory, Probe, Question, Runtime, Walker};
-use cgperf_symbols::{Exports, FileIdentity, Segment, load_bias};
+use cgperf_symbols::{Exports, FileKey, Scope, Segment, load_bias};
 use hashbrown::HashMap;
 use parking_lot::Mutex;
 
@@ -35,7 +35,7 @@ struct KnownFile {
 /// What all processes' runtimes share.
 pub struct Runtimes {
     /// `None` for a file that is no runtime that we know.
-    files: Mutex<HashMap<FileIdentity, Option<Arc<KnownFile>>>>,
+    files: Mutex<HashMap<FileKey, Option<Arc<KnownFile>>>>,
     /// It is there once some session copies stacks with BPF.
     interpreters: Mutex<Weak<Interpreters>>,
     allowance: Arc<JitAllowance>,
@@ -202,7 +202,9 @@ impl Runtimes {
 
     /// The outer `None` is for a file that failed to read. It can block.
     fn read(&self, backing: &Backing, file: &Arc<OpenFile>) -> Option<Option<Arc<KnownFile>>> {
-        if let Some(known) = self.files.lock().get(&file.identity) {
+        let key =
+            file.in_layer().map_or(FileKey::File(Scope::Live, file.identity), FileKey::InLayer);
+        if let Some(known) = self.files.lock().get(&key) {
             return Some(known.clone());
         }
         let runtime = Runtime::of_file(&backing.path())?;
@@ -214,7 +216,7 @@ impl Runtimes {
         if files.len() >= MAX_BUILDS {
             files.clear();
         }
-        files.insert(file.identity, known.clone());
+        files.insert(key, known.clone());
         Some(known)
     }
 }

@@ -15,16 +15,34 @@ use crate::source::Target;
 /// Between the ends of windows, it rests so many times as long as a reading takes.
 const REST_FACTOR: u32 = 5000;
 const SHORTEST_REST: Duration = Duration::from_millis(500);
+/// It leaves out the ends of windows rather than take more than this share of the machine.
+const LARGEST_SHARE: f64 = 0.0003;
+const LONGEST_REST: Duration = Duration::from_secs(55);
 
 pub struct MemoryMeter {
     target: Target,
     pressures: HashMap<CgroupPath, cgroup::Pressure>,
-    rests_until: Instant,
+    cpus: usize,
+    /// When the last reading ended, and its CPU time.
+    last_read: Instant,
+    last_cost: Option<Duration>,
 }
 
 impl MemoryMeter {
-    pub fn new(target: &Target) -> Self {
-        Self { target: target.clone(), pressures: HashMap::new(), rests_until: Instant::now() }
+    pub fn new(target: &Target, cpus: usize) -> Self {
+        let (target, pressures) = (target.clone(), HashMap::new());
+        Self { target, pressures, cpus, last_read: Instant::now(), last_cost: None }
+    }
+
+    fn is_resting(&self, ends_window: bool) -> bool {
+        let Some(cost) = self.last_cost else { return false };
+        let rest = if ends_window {
+            LONGEST_REST.min(cost.div_f64(LARGEST_SHARE * self.cpus.max(1) as f64))
+        } else {
+            SHORTEST_REST.max(cost * REST_FACTOR)
+        };
+        // A short rest must not cost a window its reading.
+        self.last_read.elapsed() < rest && (rest > WINDOW || !ends_window)
     }
 
     /// Without its descendants', so that cgroups add up. `None` for one without processes.
@@ -39,10 +57,10 @@ impl MemoryMeter {
         })
     }
 
-    /// Nothing, unless a window has just ended or it has rested.
+    /// Nothing while it rests.
     pub fn read(&mut self, ends_window: bool) -> Starvations {
         let mut all = Starvations::default();
-        if !ends_window && Instant::now() < self.rests_until {
+        if self.is_resting(ends_window) {
             return all;
         }
         let (cpu_time, now) = (thread_cpu_time(), UnixMs::now());
@@ -78,8 +96,8 @@ impl MemoryMeter {
                 &Starvation { memory, is_above: true, ..Starvation::default() },
             );
         }
-        let cost = thread_cpu_time().saturating_sub(cpu_time);
-        self.rests_until = Instant::now() + SHORTEST_REST.max(cost * REST_FACTOR);
+        self.last_cost = Some(thread_cpu_time().saturating_sub(cpu_time));
+        self.last_read = Instant::now();
         all
     }
 }

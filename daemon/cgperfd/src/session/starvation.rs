@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use cgperf_history::{Pressure, Quota, Starvation, Starvations};
 use cgperf_kernel::cgroup::{self, CgroupPath, Hierarchy, Throttling};
+use cgperf_kernel::thread_cpu_time;
 use cgperf_pipeline::gather::CgroupSelection;
 use cgperf_proto as api;
 use cgperf_record::CgroupId;
@@ -19,6 +20,8 @@ const ALERT_TIME: Duration = Duration::from_secs(5);
 const SHORTEST_POLL: Duration = Duration::from_millis(100);
 /// With many such cgroups, the time between polls grows by this for each.
 const POLL_TIME_EACH: Duration = Duration::from_millis(25);
+/// A search through the target's processes takes one part in so many of the time.
+const SEARCH_REST: u32 = 10_000;
 /// The totals of idle cgroups are checked for removal once there are this many.
 const FEW_CGROUPS: usize = 1024;
 
@@ -47,6 +50,9 @@ pub struct StarvationMeter {
     visited: HashSet<CgroupPath>,
     /// Until when each is read often.
     alert: HashMap<CgroupPath, Instant>,
+    /// The target's counterparts for the CPU controller, with their ancestors.
+    elsewhere: Vec<CgroupPath>,
+    next_search: Instant,
     crowd: usize,
     rises: Starvations,
 }
@@ -93,6 +99,8 @@ impl StarvationMeter {
             active,
             visited,
             alert,
+            elsewhere: Vec::new(),
+            next_search: Instant::now(),
             crowd: FEW_CGROUPS,
             rises,
         };
@@ -201,36 +209,53 @@ impl StarvationMeter {
     /// Any of the busy ones may have been given a quota.
     pub fn review(&mut self) {
         self.busy.extend(self.active.drain());
-        self.busy.retain(|path| self.target.reach.hierarchy.id_of(path).is_some());
         self.read_each(self.busy.iter().cloned().collect(), false);
+        self.busy.retain(|path| self.totals.contains_key(path));
         self.forget_removed();
     }
 
-    pub fn read_all(&mut self) {
-        let hierarchy = self.target.reach.hierarchy.clone();
+    /// With separate hierarchies, the target's quota may be at another path.
+    fn look_for_quotas_elsewhere(&mut self) {
+        let (hierarchy, before) = (&self.target.reach.hierarchy, thread_cpu_time());
+        self.elsewhere.clear();
+        for cgroup in self.target.cgroups().iter().filter(|it| it.path.parent().is_some()) {
+            let other = cgroup.path_for_cpu_controller().filter(|path| *path != cgroup.path);
+            self.elsewhere.extend(other.iter().flat_map(CgroupPath::ancestry));
+        }
+        for path in &self.elsewhere {
+            self.totals
+                .entry(path.clone())
+                .or_insert_with_key(|path| Totals::read(hierarchy, path));
+        }
+        self.next_search = Instant::now() + thread_cpu_time().saturating_sub(before) * SEARCH_REST;
+    }
+
+    /// The busy ones and the target's own, with their pressure.
+    pub fn read_busy(&mut self) {
+        if Instant::now() >= self.next_search {
+            self.look_for_quotas_elsewhere();
+        }
         let mut paths = std::mem::take(&mut self.busy);
         paths.extend(self.active.drain());
+        paths.extend(self.elsewhere.iter().cloned());
         for cgroup in self.target.cgroups() {
             self.visited.insert(cgroup.path.clone());
             paths.extend(cgroup.path.ancestry());
-            if cgroup.path.parent().is_none() {
-                continue;
-            }
-            // Counters take no samples that would tell which of its descendants are busy.
-            if matches!(self.target.part, Part::Whole | Part::Named(_)) {
-                paths.extend(hierarchy.subtree(&cgroup.path));
-            }
-            let elsewhere = cgroup.path_for_cpu_controller().filter(|path| *path != cgroup.path);
-            for path in elsewhere.iter().flat_map(CgroupPath::ancestry) {
-                self.totals
-                    .entry(path.clone())
-                    .or_insert_with_key(|path| Totals::read(&hierarchy, path));
-                paths.insert(path);
-            }
         }
         self.read_each(paths.into_iter().collect(), true);
         self.visited.clear();
         self.forget_removed();
+    }
+
+    /// Also the target's descendants of which no sample has told.
+    pub fn read_all(&mut self) {
+        if matches!(self.target.part, Part::Whole | Part::Named(_)) {
+            for cgroup in self.target.cgroups().iter().filter(|it| it.path.parent().is_some()) {
+                self.busy.extend(self.target.reach.hierarchy.subtree(&cgroup.path));
+            }
+        }
+        self.next_search = Instant::now();
+        self.read_busy();
     }
 
     fn forget_removed(&mut self) {

@@ -278,7 +278,9 @@ impl Tracker {
             let judge = heard.is_none().then(|| self.judge());
             let _ = io_pool::spawn(mount, move || {
                 for of_process in mappings.chunk_by(|a, b| a.space.pid == b.space.pid) {
-                    if judge.as_ref().is_none_or(|judge| judge.is_profiled(of_process[0].space.pid))
+                    let space = &of_process[0].space;
+                    if holds.knows(space)
+                        || judge.as_ref().is_none_or(|judge| judge.is_profiled(space.pid))
                     {
                         of_process.iter().for_each(|it| holds.open_early(&it.space, &it.backing));
                     }

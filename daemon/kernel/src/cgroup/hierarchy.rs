@@ -2,6 +2,7 @@
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use cgperf_record::Pid;
@@ -106,6 +107,11 @@ impl Mount {
             .ok_or(CgroupError::OutsideNamespace(pid))
     }
 
+    /// A directory has a link for each that is in it. That is cheaper to ask for than a cgroup's many files.
+    fn may_have_children(&self, path: &CgroupPath) -> bool {
+        std::fs::metadata(self.directory_of(path)).is_ok_and(|facts| facts.nlink() != 2)
+    }
+
     fn children(&self, path: &CgroupPath) -> Vec<CgroupPath> {
         let entries = std::fs::read_dir(self.directory_of(path)).into_iter().flatten().flatten();
         let directories = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
@@ -199,7 +205,9 @@ impl Hierarchy {
     pub fn subtree(&self, top: &CgroupPath) -> Vec<CgroupPath> {
         let (mut found, mut unvisited) = (Vec::new(), vec![top.clone()]);
         while let Some(path) = unvisited.pop() {
-            unvisited.extend(self.perf.children(&path));
+            if self.perf.may_have_children(&path) {
+                unvisited.extend(self.perf.children(&path));
+            }
             found.push(path);
         }
         found.sort();

@@ -29,7 +29,7 @@ enum Profiler {
 }
 
 enum Running {
-    Ours(Rig),
+    Ours(Box<Rig>),
     Peer(Owned),
 }
 
@@ -89,7 +89,7 @@ impl Profiler {
             );
         }
         config += &format!("push: {{o: {{protocol: otlp, url: 'http://{}'}}}}", collector.http);
-        Running::Ours(Rig::with_config(&config).unwrap())
+        Running::Ours(Rig::with_config(&config).unwrap().into())
     }
 }
 
@@ -186,7 +186,8 @@ pub fn cost() {
         "a host of 200 containers; unprofiled, a compile takes {} ms",
         summarize(unprofiled).1
     );
-    let figures: [(&str, fn(&Cost) -> f64); 5] = [
+    type Figure = fn(&Cost) -> f64;
+    let figures: [(&str, Figure); 5] = [
         ("CPU, % of the machine", |it| it.process + it.bpf),
         ("  of that in BPF", |it| it.bpf),
         ("memory, MB", |it| it.memory + it.maps),
@@ -224,7 +225,7 @@ pub fn idle_cgroups() {
         let before = rig.cpu_time();
         std::thread::sleep(MEASURED);
         let share = 100.0 * (rig.cpu_time() - before).div_duration_f64(MEASURED);
-        let memory = Running::Ours(rig).memory() as f64 / 1e6;
+        let memory = Running::Ours(rig.into()).memory() as f64 / 1e6;
         println!("2,000 idle cgroups, {what}: {share:.3}% of a CPU, {memory:.1} MB");
     }
 }

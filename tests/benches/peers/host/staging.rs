@@ -35,10 +35,12 @@ const COMPILE: &str = r#"
     CGO_ENABLED=0 go build -ldflags "-s -w -B 0x$1" -o go common/service.go
     javac common/Service.java"#;
 
-/// Its root is an overlay of its image on the host's files, which stand for a base image.
+/// Its root is an overlay of its image on the host's files, which stand for a base image. Like most
+/// images it has no debug files.
 const ENTER: &str = r#"
     mount -t overlay -o "lowerdir=$0:$PWD/common:/" none root
     mount -t proc proc root/proc; mount -t tmpfs tmpfs root/tmp; mount --rbind /dev root/dev
+    [ ! -d root/usr/lib/debug ] || mount -t tmpfs tmpfs root/usr/lib/debug
     cd root; pivot_root . mnt; umount -l /mnt; exec "$@""#;
 
 struct Container {
@@ -56,14 +58,14 @@ impl Drop for Container {
 }
 
 pub struct Host {
-    /// Has the images, and the kubelet's logs.
+    /// Has the images, which may not lie within the layer below them, and the kubelet's logs.
     files: Mount,
     pub top: Scratch,
 }
 
 impl Host {
     pub fn prepare() -> Self {
-        let host = Self { files: Mount::new("-t tmpfs none"), top: Scratch::create() };
+        let host = Self { files: Mount::ext4("2G"), top: Scratch::create() };
         let mut shell = Command::new("sh");
         shell.args(["-ec", COMPILE]).arg(repository().join("tests/workload"));
         output_of(shell.arg(hex::encode(BUILD_ID)).current_dir(host.files.path()));
@@ -83,7 +85,9 @@ impl Host {
             let at = program.windows(BUILD_ID.len()).position(|it| it == BUILD_ID).unwrap();
             program[at..at + 8].copy_from_slice(&build.to_le_bytes());
             std::fs::copy(compiled, &own).unwrap();
-            std::fs::write(own, program).unwrap();
+            std::fs::write(&own, program).unwrap();
+            // As a runtime does once it has unpacked an image.
+            std::fs::File::open(own).unwrap().sync_all().unwrap();
         }
         image
     }

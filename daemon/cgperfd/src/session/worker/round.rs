@@ -184,6 +184,9 @@ impl Worker {
             Freshness::Named => {}
             Freshness::Routine if is_review => self.meter.review(),
             Freshness::Routine => self.meter.read_limited(),
+            Freshness::Now if ends_window && self.sums.schema.sees_every_cgroup() => {
+                self.meter.read_busy()
+            }
             Freshness::Now | Freshness::Final => self.meter.read_all(),
         }
         let mut starvation = self.meter.take();

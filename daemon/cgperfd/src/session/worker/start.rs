@@ -174,7 +174,8 @@ impl Start {
             windows,
             taps: Vec::new(),
             meter: StarvationMeter::new(&self.definition.target),
-            memory_meter: keeps_memory.then(|| MemoryMeter::new(&self.definition.target)),
+            memory_meter: keeps_memory
+                .then(|| MemoryMeter::new(&self.definition.target, env.host.cpus.len())),
             starvation: Arc::default(),
             memory: Memory::new(&env.budget, priority, commands.clone()),
             schedule: Schedule::new(),
