@@ -4,6 +4,7 @@
 //! path by then. But a held file keeps its volume from being unmounted, and the kernel does not tell
 //! of unmapping. So every hold is short, unless its review finds a reason to keep it.
 
+use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Instant;
@@ -74,6 +75,8 @@ pub(super) struct State {
     pub processes: HashMap<SpaceId, HeldProcess>,
     /// Those that the next sweep looks at.
     pub due: HashSet<SpaceId>,
+    /// Those that have ended and keep no mount busy, with when. They go as their samples are named.
+    pub lingering: VecDeque<(Timestamp, SpaceId)>,
     pub readers: Vec<Weak<Reader>>,
     pub last_hurried: Option<Instant>,
 }

@@ -24,34 +24,42 @@ pub const HOST_ROOTS: [&str; 2] = ["/", "/proc/1/root"];
 
 const BTRFS_MAGIC: u32 = 0x9123_683e;
 
+/// The kernel's number for a mount, which no other has while something in it is open.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct MountId(u64);
+
 /// A process's root directory.
-pub struct Root(Closing<OwnedFd>);
+pub struct Root {
+    directory: Closing<OwnedFd>,
+    pub mount: MountId,
+}
 
 impl AsFd for Root {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        self.directory.as_fd()
     }
 }
 
 /// Equal for processes that have one root.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct RootPlace {
-    mount: u64,
+    mount: MountId,
     inode: u64,
     device: Resource,
 }
 
-pub fn place_of(root: &OwnedFd) -> Result<RootPlace, FileError> {
+pub fn place_of(root: impl AsFd) -> Result<RootPlace, FileError> {
     // A network file system need not be asked for these.
     let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
     let place = rustix::fs::statx(root, "", flags, StatxFlags::INO | StatxFlags::MNT_ID)?;
     let device = Resource::Mount { major: place.stx_dev_major, minor: place.stx_dev_minor };
-    Ok(RootPlace { mount: place.stx_mnt_id, inode: place.stx_ino, device })
+    Ok(RootPlace { mount: MountId(place.stx_mnt_id), inode: place.stx_ino, device })
 }
 
 pub struct OpenFile {
     pub identity: FileIdentity,
     pub file: Closing<File>,
+    pub mount: MountId,
     /// Btrfs gives mappings one device for all subvolumes, whose inode numbers repeat.
     has_unique_inode: bool,
     /// Mappings from this time on had its present contents.
@@ -68,6 +76,7 @@ impl OpenFile {
             has_unique_inode: inode.major != 0
                 || rustix::fs::fstatfs(&file).is_ok_and(|it| it.f_type as u32 != BTRFS_MAGIC),
             settled: FileTimes::of(&facts).settled,
+            mount: place_of(&file)?.mount,
             file: Closing::new(Resource::mount_of(inode), file),
             root: Weak::new(),
         })
@@ -194,7 +203,8 @@ impl OpenFiles {
         if let Some(shared) = known.upgrade() {
             return Ok(shared);
         }
-        let shared = Arc::new(Root(Closing::new(place.device, root)));
+        let shared =
+            Arc::new(Root { directory: Closing::new(place.device, root), mount: place.mount });
         *known = Arc::downgrade(&shared);
         Ok(shared)
     }

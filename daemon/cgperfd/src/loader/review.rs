@@ -1,8 +1,11 @@
-//! Lets go of held files within half a second of their last unmapping.
+//! Lets go of held files within half a second of their last unmapping, if they keep a mount busy.
 //!
 //! A program is held until its process ends, which a record tells. A library that its path leads to
 //! is let go after a moment, and opened again when needed. Only the rest, such as one that was
 //! deleted, is watched for its unmapping.
+//!
+//! A file on the mount of a running process's root is in nobody's way. No session is hurried for it, and
+//! the next program of a build finds it still open.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -12,7 +15,7 @@ use cgperf_record::{Pid, Timestamp};
 use cgperf_symbols::FileIdentity;
 use hashbrown::HashMap;
 
-use super::holds::{HeldProcess, Holds, State, Term};
+use super::holds::{HeldFile, HeldProcess, Holds, State, Term};
 use super::open::{self, Root};
 use crate::io_pool::{self, Resource};
 use crate::procfs;
@@ -66,9 +69,59 @@ impl HeldProcess {
             _ => Some(true),
         }
     }
+
+    fn is_outside_its_root(&self, held: &HeldFile) -> bool {
+        self.root.as_ref().is_none_or(|root| root.mount != held.file.mount)
+    }
+
+    /// When the last file began to leave that may keep a mount busy.
+    fn latest_urgent_leaving(&self) -> Option<Timestamp> {
+        let leaving = |held: &HeldFile| match held.term {
+            Term::Leaving(time) if self.is_outside_its_root(held) => Some(time),
+            _ => None,
+        };
+        self.files.iter().filter_map(leaving).max()
+    }
 }
 
 impl State {
+    fn is_root_of_a_running_process(&self, root: &Arc<Root>) -> bool {
+        let mut running = self.processes.values().filter(|process| process.ended.is_none());
+        running.any(|process| process.root.as_ref().is_some_and(|it| Arc::ptr_eq(it, root)))
+    }
+
+    /// Of processes that have ended, lets those linger that keep no mount busy. Returns when the last of
+    /// the others ended.
+    fn sort_out(&mut self, ended: Vec<(Timestamp, SpaceId)>) -> Option<Timestamp> {
+        let (mut roots_in_use, mut latest_urgent) = (HashMap::new(), None);
+        for (time, id) in ended {
+            let Some(process) = self.processes.get(&id) else { continue };
+            let is_in_use = |root: &Arc<Root>| {
+                let search = || self.is_root_of_a_running_process(root);
+                *roots_in_use.entry(Arc::as_ptr(root)).or_insert_with(search)
+            };
+            if process.jit.is_none()
+                && !process.files.iter().any(|held| process.is_outside_its_root(held))
+                && process.root.as_ref().is_none_or(is_in_use)
+            {
+                self.due.remove(&id);
+                self.lingering.push_back((time, id));
+            } else {
+                latest_urgent = latest_urgent.max(Some(time));
+            }
+        }
+        latest_urgent
+    }
+
+    fn forget_lingering(&mut self, named_until: Timestamp) {
+        while let Some((time, id)) = self.lingering.pop_front_if(|(time, _)| *time <= named_until) {
+            // One whose late samples have asked for more time is due again.
+            if self.processes.get(&id).is_some_and(|process| process.ended == Some(time)) {
+                self.processes.remove(&id);
+            }
+        }
+    }
+
     fn named_until(&self) -> Timestamp {
         let readers = self.readers.iter().filter_map(|reader| reader.upgrade());
         let slowest = readers.map(|reader| reader.named_until()).min().unwrap_or(Timestamp::MAX);
@@ -103,7 +156,7 @@ impl State {
         let is_watched =
             matches!(verdict, Verdict::Watch) && (review.is_watched || self.may_watch(review.file));
         let Some(process) = self.processes.get_mut(&review.space) else { return };
-        let is_it = |held: &super::holds::HeldFile| {
+        let is_it = |held: &HeldFile| {
             Arc::ptr_eq(&held.backing, &review.backing) && held.term == Term::UnderReview
         };
         let Some(index) = process.files.iter().position(is_it) else { return };
@@ -136,8 +189,10 @@ impl Holds {
 
     /// Finds the processes whose end no record has told of.
     pub(super) fn review_all(&self) {
-        let State { processes, due, .. } = &mut *self.state.lock();
-        for (id, process) in &*processes {
+        let state = &mut *self.state.lock();
+        state.forget_lingering(state.named_until());
+        let State { processes, due, .. } = state;
+        for (id, process) in processes.iter().filter(|(_, process)| process.ended.is_none()) {
             if process.space.upgrade().is_none_or(|space| space.is_superseded()) {
                 due.insert(*id);
             }
@@ -151,7 +206,8 @@ impl Holds {
         let mut state = self.state.lock();
         let named_until = state.named_until();
         let mut reviews = HashMap::<Resource, Vec<Review>>::new();
-        let mut latest_leaving = None;
+        let (mut latest_leaving, mut all_ended) = (None, Vec::new());
+        state.forget_lingering(named_until);
         let State { processes, due, .. } = &mut *state;
         due.retain(|&id| {
             let Some(process) = processes.get_mut(&id) else { return false };
@@ -163,15 +219,15 @@ impl Holds {
                     processes.remove(&id);
                     return false;
                 }
-                latest_leaving = latest_leaving.max(Some(ended));
+                all_ended.push((ended, id));
                 return true;
             }
             process
                 .files
                 .retain(|held| !matches!(held.term, Term::Leaving(time) if time <= named_until));
+            latest_leaving = latest_leaving.max(process.latest_urgent_leaving());
             for held in &mut process.files {
                 match (held.term, held.backing.inode) {
-                    (Term::Leaving(time), _) => latest_leaving = latest_leaving.max(Some(time)),
                     (Term::Until(time) | Term::WhileMapped(time), Some(inode)) if time <= now => {
                         reviews.entry(Resource::mount_of(inode)).or_default().push(Review {
                             space: id,
@@ -188,7 +244,7 @@ impl Holds {
             }
             has_ended.is_some() || process.files.iter().any(|held| held.term != Term::UntilExit)
         });
-        if let Some(time) = latest_leaving {
+        if let Some(time) = latest_leaving.max(state.sort_out(all_ended)) {
             state.hurry(time, now);
         }
         drop(state);
@@ -206,12 +262,9 @@ impl Holds {
                 let verdict = review.verdict();
                 let mut state = holds.state.lock();
                 state.apply(review, verdict);
-                let files = state.processes.get(&review.space).into_iter().flat_map(|it| &it.files);
-                for held in files {
-                    if let Term::Leaving(time) = held.term {
-                        latest_leaving = latest_leaving.max(Some(time));
-                    }
-                }
+                let process = state.processes.get(&review.space);
+                latest_leaving =
+                    latest_leaving.max(process.and_then(HeldProcess::latest_urgent_leaving));
             }
             // This saves waiting for the next sweep.
             if let Some(time) = latest_leaving {

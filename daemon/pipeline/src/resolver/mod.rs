@@ -41,6 +41,8 @@ use crate::{EventLayout, Schema};
 
 const UNKNOWN: &str = "[unknown]";
 const MAX_CACHED_NAMES: usize = 1 << 16;
+/// On a host with many services, most are sampled only every few seconds.
+const MAX_IDLE_SWEEPS: u32 = 15;
 /// A frame or two with their names, and the rules for unwinding.
 const BYTES_FOR_EACH_NAME: usize = 512;
 
@@ -73,7 +75,8 @@ pub struct Image {
     variables: BTreeMap<Address, KnownVariable>,
     /// Where copies of its stacks have stopped since the last sweep.
     absent_pages: HashSet<u64>,
-    in_use: bool,
+    /// Since its last sample.
+    idle_sweeps: u32,
 }
 
 impl Image {
@@ -87,6 +90,14 @@ impl Image {
         if self.used_starts.insert(region.start) {
             self.used_regions.push((layer, region.clone()));
         }
+    }
+
+    /// Whether its process runs on with the mappings that it has had `since`.
+    fn is_current(&self, since: Timestamp) -> bool {
+        let has_ended = self.space.is_superseded() || self.space.has_lost_leader();
+        !has_ended
+            && self.late_maps.is_none()
+            && self.space.unchanged_around(Timestamp::MAX).from == since
     }
 
     fn meet(&mut self, processes: &Processes) {
@@ -198,12 +209,12 @@ impl Resolver {
                 has_data: false,
                 variables: BTreeMap::new(),
                 absent_pages: HashSet::new(),
-                in_use: true,
+                idle_sweeps: 0,
             };
             image.meet(&self.processes);
             image
         });
-        image.in_use = true;
+        image.idle_sweeps = 0;
         if self.images_made != made_before {
             self.update_runtime(id, true);
         }
@@ -220,14 +231,18 @@ impl Resolver {
         self.unnamed_jit.name_late(is_thorough, rename);
     }
 
-    /// Forgets what was not used since the last sweep, or everything if too much is cached.
+    /// Forgets what has not been used lately, or everything if too much is cached.
     pub(crate) fn sweep(&mut self) {
         let version = self.lookup.kernel_version();
         if version != self.kernel_version {
             self.kernel_version = version;
             self.in_kernel.clear();
         }
-        self.images.retain(|_, image| std::mem::take(&mut image.in_use));
+        self.images.retain(|&(_, since), image| {
+            image.idle_sweeps += 1;
+            image.idle_sweeps == 1
+                || image.idle_sweeps <= MAX_IDLE_SWEEPS && image.is_current(since)
+        });
         self.images.values_mut().for_each(|image| image.absent_pages.clear());
         self.tasks.retain(|_, task| std::mem::take(&mut task.in_use));
         if self.is_full() {

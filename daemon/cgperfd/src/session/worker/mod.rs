@@ -170,7 +170,7 @@ impl Worker {
         match command {
             Command::Wake => self.update(Freshness::Routine),
             Command::Hurry => {
-                // Every session gets this at any profiled exit, so it publishes nothing.
+                // Every session gets this when a profiled container ends, so it publishes nothing.
                 self.round(Freshness::Named);
                 Ok(())
             }
