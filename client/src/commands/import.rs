@@ -96,7 +96,7 @@ pub fn tell_of(session: &api::Session, json: bool) -> io::Result<()> {
 }
 
 /// Reads the subject from a daemon, or from a file that is a session for that long.
-pub async fn reading(
+pub async fn with_subject(
     connection: &Connection,
     subject: api::QueryRequest,
     file: Option<PathBuf>,

@@ -73,14 +73,14 @@ pub async fn dispatch(
             let (file, report) =
                 (subject.recording(reading.input.as_ref())?, Report::prepare(&report, json)?);
             let read = async |fleet: &Fleet, request| report.write(fleet, &request).await.map(drop);
-            return import::reading(&connection, request, file, json, read).await;
+            return import::with_subject(&connection, request, file, json, read).await;
         }
         Command::Annotate(asked) => {
             let (subject, reading) = (asked.subject()?, &asked.reading);
             let read = async |fleet: &Fleet, request| {
                 annotate::annotate(fleet, &request, &asked, json).await
             };
-            return import::reading(
+            return import::with_subject(
                 &connection,
                 reading.request(&subject),
                 subject.recording(reading.input.as_ref())?,
@@ -93,7 +93,7 @@ pub async fn dispatch(
             let read = async |fleet: &Fleet, request| {
                 stream::samples(fleet, request, u64::MAX, json).await
             };
-            return import::reading(
+            return import::with_subject(
                 &connection,
                 subject.request(),
                 subject.recording(input.as_ref())?,

@@ -81,7 +81,7 @@ impl<'a> Report<'a> {
             by.extend(by.is_empty().then(|| Key::COMM.to_string()));
         }
         by.extend((self.format != Format::Table).then(|| Key::STACK.to_string()));
-        let is_text = self.format == Format::Table && !self.json;
+        let is_text = self.is_text();
         let subject = api::QueryRequest {
             lines: subject.lines || matches!(self.format, Format::Pprof | Format::Html),
             with_files: is_text,
@@ -91,6 +91,10 @@ impl<'a> Report<'a> {
         let is_plain = is_text && !no_children && grouping.about_relatives().is_none();
         let has_totals = is_plain || *children || grouping.ranks_by_total();
         fleet.query(&subject, &by, self.format == Format::Table && has_totals).await
+    }
+
+    fn is_text(&self) -> bool {
+        self.format == Format::Table && !self.json
     }
 
     pub async fn check(&self, fleet: &Fleet, subject: &api::QueryRequest) -> Result<(), Failure> {
@@ -111,8 +115,7 @@ impl<'a> Report<'a> {
                 let (table, mut session) = self.query(fleet, subject).await?;
                 // The default for SPE reads better as two histograms than as their product.
                 let mut tables = vec![table];
-                if self.format == Format::Table
-                    && !self.json
+                if self.is_text()
                     && self.options.grouping.keys().is_empty()
                     && tables[0].keys.contains(&Key::SPE_EVENT)
                 {
@@ -148,7 +151,7 @@ impl<'a> Report<'a> {
         session.notes.extend(tables[0].too_few_samples(weight));
         session.notes.extend(render::topdown::verdict(&tables[0]));
         let session = &*session;
-        if self.format == Format::Table && !self.json && grouping.keys().is_empty() {
+        if self.is_text() && grouping.keys().is_empty() {
             tables.iter_mut().for_each(rows::mark_frames);
         }
         tables.iter_mut().for_each(|table| grouping.sort(table, weight));

@@ -257,6 +257,7 @@ impl Fleet {
         self.each(Absence::IsNormal, remove).await.map(drop)
     }
 
+    /// With `callers`, each row also gets the total of all stacks that have it.
     pub async fn query(
         &self,
         subject: &api::QueryRequest,

@@ -13,7 +13,7 @@ use timed::Pass;
 
 use crate::analysis::growth::Inspection;
 use crate::analysis::{Context, Event};
-use crate::gather::{Batch, Tick};
+use crate::gather::{Batch, SlotCount};
 use crate::held::Held;
 use crate::totals::Place;
 use crate::unwinding::unwind_ahead;
@@ -59,10 +59,10 @@ fn tell(
     }
 }
 
-/// `ticks` say when they were taken, and may lack some.
+/// `slot_counts` say when they were taken, and may lack some.
 fn add_summed<'a>(
     summed: Summed<'_>,
-    ticks: impl Iterator<Item = &'a Tick>,
+    slot_counts: impl Iterator<Item = &'a SlotCount>,
     sums: &mut Sums,
     resolver: &mut Resolver,
 ) {
@@ -75,11 +75,11 @@ fn add_summed<'a>(
     let detail = sums.details[summed.layout as usize].unseen.clone();
     let row = sums.totals.row(Place { event, task: summed.task, stack, cpu: summed.cpu, detail });
     let (mut samples, mut period) = (summed.samples, summed.period);
-    for tick in ticks {
-        sums.totals.set_slot(Some(tick.slot));
-        sums.totals.add(row, tick.samples.into(), [Count { event, value: tick.period }]);
-        samples -= u64::from(tick.samples);
-        period = period.wrapping_sub(tick.period);
+    for count in slot_counts {
+        sums.totals.set_slot(Some(count.slot));
+        sums.totals.add(row, count.samples.into(), [Count { event, value: count.period }]);
+        samples -= u64::from(count.samples);
+        period = period.wrapping_sub(count.period);
     }
     if samples > 0 {
         sums.totals.set_slot(None);
@@ -109,7 +109,7 @@ fn add_rows(held: &mut Held, before: Timestamp, sums: &mut Sums, resolver: &mut 
                 samples: row.samples,
                 period: row.period,
             };
-            add_summed(summed, held.batch.ticks_of(&row), sums, resolver);
+            add_summed(summed, held.batch.slot_counts_of(&row), sums, resolver);
         }
     }
     for ((_, layout), overflow) in held.batch.overflow.extract_if(|&(window, _), _| is_due(window))

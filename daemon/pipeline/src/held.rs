@@ -16,7 +16,7 @@ const MAX_ROUNDS_HELD: u32 = 8;
 
 /// The place of a timed sample among all that are held.
 #[derive(Clone, Copy)]
-pub struct Turn {
+pub struct TimedRef {
     pub time: Timestamp,
     pub batch: u32,
     pub index: u32,
@@ -70,12 +70,12 @@ impl Held {
     }
 
     /// Gives the timed samples up to `horizon` their turns. `batch` is its own number.
-    pub fn release(&mut self, batch: u32, horizon: Timestamp, turns: &mut Vec<Turn>) {
+    pub fn release(&mut self, batch: u32, horizon: Timestamp, turns: &mut Vec<TimedRef>) {
         let horizon = if self.rounds > MAX_ROUNDS_HELD { Timestamp::MAX } else { horizon };
         self.waiting.retain(|&index| {
             let time = self.batch.timed[index as usize].time;
             if time <= horizon {
-                turns.push(Turn { time, batch, index });
+                turns.push(TimedRef { time, batch, index });
             }
             time > horizon
         });

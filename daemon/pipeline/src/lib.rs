@@ -1,8 +1,8 @@
 //! From batches of records to sums and named samples. Live rings and recordings take the same path:
 //!
 //! ```text
-//! records -> Router -> Batch -> Aggregator -> unwind -> Resolver -> analyses -+-> Sums
-//!            (on a collector)   (on the session's worker)                     +-> Sink
+//! records -> Router -> Batch -> Aggregator -> unwind -> Resolver -+-> Sums
+//!            (on a collector)   (on the session's worker)         +-> analyses -> Sink
 //! ```
 //!
 //! Nothing here starts a thread, reads a clock or opens a file. Those come in through [`Threads`],

@@ -6,7 +6,7 @@
 use cgperf_record::{RawRecord, Sample};
 
 use crate::gather::{TimedKind, slice};
-use crate::held::{Held, Turn};
+use crate::held::{Held, TimedRef};
 use crate::resolver::{Copied, Unwound};
 use crate::{EventLayout, Resolver, Schema};
 
@@ -40,7 +40,7 @@ pub fn can_unwind(architecture: &str) -> bool {
 }
 
 /// `None` for a turn without a copy of its stack.
-fn copied<'a>(turn: Turn, held: &'a [Held], schema: &Schema) -> Option<Copied<'a>> {
+fn copied<'a>(turn: TimedRef, held: &'a [Held], schema: &Schema) -> Option<Copied<'a>> {
     let held = &held[turn.batch as usize];
     let timed = &held.batch.timed[turn.index as usize];
     let layout = &schema.layouts[timed.layout as usize];
@@ -58,7 +58,7 @@ fn copied<'a>(turn: Turn, held: &'a [Held], schema: &Schema) -> Option<Copied<'a
 
 /// One for each turn, where that has been done: by other threads, or with a runtime's help.
 pub fn unwind_ahead(
-    turns: &[Turn],
+    turns: &[TimedRef],
     held: &mut [Held],
     schema: &Schema,
     resolver: &mut Resolver,
@@ -80,7 +80,7 @@ pub fn unwind_ahead(
     }
     let held = &*held;
     let mut results = spread(turns, held, schema, resolver, threads);
-    let has_runtime = |turn: &Turn| {
+    let has_runtime = |turn: &TimedRef| {
         let held = &held[turn.batch as usize];
         let timed = &held.batch.timed[turn.index as usize];
         matches!(timed.kind, TimedKind::Sample { .. })
@@ -99,7 +99,7 @@ pub fn unwind_ahead(
 
 /// One for each turn, or none at all where spreading would not pay.
 fn spread(
-    turns: &[Turn],
+    turns: &[TimedRef],
     held: &[Held],
     schema: &Schema,
     resolver: &Resolver,

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use cgperf_kernel::{Host, PerfEvent, Ring, Scope, now};
-use cgperf_pipeline::gather::{RingHistory, Router, SessionInput};
+use cgperf_pipeline::gather::{RingState, Router, SessionInput};
 use cgperf_pipeline::{
     Aggregator, CodeLookup, NamedSample, OneThread, Resolver, Sink, SumLimits, Sums,
 };
@@ -61,15 +61,15 @@ impl CodeLookup for NoNames {
 }
 
 struct Collector {
-    rings: Vec<(Ring, RingHistory)>,
+    rings: Vec<(Ring, RingState)>,
     router: Router,
 }
 
 impl Collector {
     fn drain(&mut self) {
         self.router.begin_drain();
-        for (ring, history) in &mut self.rings {
-            ring.drain(ring.head(), |raw| self.router.record(raw, Some(0), history)).unwrap();
+        for (ring, ring_state) in &mut self.rings {
+            ring.drain(ring.head(), |raw| self.router.record(raw, Some(0), ring_state)).unwrap();
         }
         self.router.end_drain();
     }
@@ -121,7 +121,7 @@ pub fn sample_faults(threads: &[(Tid, CpuId)], in_order: bool, work: impl FnOnce
         let mut rings = Vec::new();
         for &(tid, cpu) in threads {
             let event = PerfEvent::open(&attr, Scope::Thread(tid), cpu, None).unwrap();
-            rings.push((Ring::map(event, RING_BYTES).unwrap(), RingHistory::default()));
+            rings.push((Ring::map(event, RING_BYTES).unwrap(), RingState::default()));
         }
         collectors.push(Mutex::new(Collector { rings, router }));
     }

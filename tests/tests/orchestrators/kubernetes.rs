@@ -232,7 +232,8 @@ fn it_does_as_much_without_privilege(cluster: &Cluster) {
 #[test]
 fn the_chart_profiles_a_cluster() {
     let Some(cluster) = Cluster::start() else { return };
-    let steps: [(&str, fn(&Cluster)); _] = [
+    type Step = fn(&Cluster);
+    let steps: [(&str, Step); _] = [
         ("Pod Security", pod_security_is_named),
         ("the chart's notes", the_notes_lead_to_a_flame_graph),
         ("an upgrade", an_upgrade_keeps_the_history),

@@ -51,7 +51,7 @@ impl Collectors {
     }
 
     /// Shares the rings out. They are drained for as long as the returned readers exist.
-    pub fn drain(
+    pub fn add_rings(
         &self,
         rings: Vec<CpuRing>,
         schema: &Arc<Schema>,

@@ -13,7 +13,7 @@ use hashbrown::{HashMap, HashSet};
 use super::TracedCpu;
 use crate::tracker::{SampleRings, Tracker};
 use cgperf_pipeline::Schema;
-use cgperf_pipeline::gather::{LayoutsById, RingHistory, Router};
+use cgperf_pipeline::gather::{LayoutsById, RingState, Router};
 use cgperf_profile::Counter;
 
 const LARGEST_RECORD: usize = 1 << 16;
@@ -43,7 +43,7 @@ impl CpuRing {
 }
 
 pub struct RingReader {
-    rings: Vec<(CpuId, Ring, RingHistory)>,
+    rings: Vec<(CpuId, Ring, RingState)>,
     /// The events that BPF programs write through, by CPU, and where their credit is given back.
     outputs: HashMap<CpuId, (EventId, Arc<Tallies>)>,
     traced: Vec<TracedCpu>,
@@ -70,7 +70,7 @@ impl RingReader {
         let (mut rings, mut traced) = (Vec::new(), Vec::new());
         for ring in all {
             match ring {
-                CpuRing::Sampled(cpu, ring) => rings.push((cpu, ring, RingHistory::default())),
+                CpuRing::Sampled(cpu, ring) => rings.push((cpu, ring, RingState::default())),
                 CpuRing::Traced(cpu) => traced.push(*cpu),
             }
         }
@@ -116,7 +116,7 @@ impl RingReader {
     pub fn cpus_that_may_hide_loss(&self) -> Vec<CpuId> {
         self.rings
             .iter()
-            .filter(|(.., history)| history.may_hide_loss)
+            .filter(|(.., ring_state)| ring_state.may_hide_loss)
             .map(|(cpu, ..)| *cpu)
             .collect()
     }
@@ -162,16 +162,16 @@ impl RingReader {
         self.tracker.catch_up();
         self.router.begin_drain();
         self.traced.iter_mut().for_each(|traced| traced.drain(&mut self.router));
-        for ((cpu, ring, history), &head) in self.rings.iter_mut().zip(&self.heads) {
+        for ((cpu, ring, ring_state), &head) in self.rings.iter_mut().zip(&self.heads) {
             let (losses, nearly_full) =
-                (history.losses, ring.free_bytes() < LARGEST_RECORD.min(ring.size() / 2));
+                (ring_state.losses, ring.free_bytes() < LARGEST_RECORD.min(ring.size() / 2));
             let was_empty = ring.is_empty();
             let (output, mut position) = (self.outputs.get(cpu), None);
             let framed = ring.drain(head, |raw| {
                 if output.is_some_and(|(id, _)| raw.identifier() == Some(*id)) {
-                    position = self.router.output_record(raw, history).or(position);
+                    position = self.router.output_record(raw, ring_state).or(position);
                 } else {
-                    self.router.record(raw, self.layouts.of(raw, &self.schema), history);
+                    self.router.record(raw, self.layouts.of(raw, &self.schema), ring_state);
                 }
             });
             if let (Some((_, tallies)), Some(position)) = (output, position) {
@@ -180,8 +180,8 @@ impl RingReader {
             if framed.is_err() {
                 self.router.count(Counter::Malformed, 1);
             }
-            history.may_hide_loss = nearly_full || history.may_hide_loss && was_empty;
-            self.close_calls += u64::from(nearly_full || history.losses != losses);
+            ring_state.may_hide_loss = nearly_full || ring_state.may_hide_loss && was_empty;
+            self.close_calls += u64::from(nearly_full || ring_state.losses != losses);
         }
         self.router.end_drain();
     }

@@ -9,7 +9,7 @@ use cgperf_record::{
     Attr, AuxFlags, CpuId, Pid, RawRecord, Record, RecordKind, Sample, Tid, Timestamp,
 };
 
-use cgperf_pipeline::gather::{RingHistory, Router, Runner, Trace};
+use cgperf_pipeline::gather::{RingState, Router, Runner, Trace};
 use cgperf_profile::{Counter, Counters};
 
 pub struct TracedCpu {
@@ -88,7 +88,7 @@ impl TracedCpu {
                     origin.time =
                         Timestamp(origin.time.0.wrapping_sub(ours.0).wrapping_add(monotonic.0));
                     if let Ok((raw, _)) = RawRecord::split(&record.as_sample(&origin)) {
-                        router.record(raw, Some(0), &mut RingHistory::default());
+                        router.record(raw, Some(0), &mut RingState::default());
                     }
                 },
             );

@@ -231,8 +231,8 @@ impl<'a> HistoryReader<'a> {
             .into_iter()
             .chain(damage)
             .chain(symbols.into_notes());
-        let mut session = self.describe(&coverage, notes);
-        super::describe(
+        let mut session = self.status_of(&coverage, notes);
+        super::fit_status_to_table(
             &table,
             &mut session,
             !request.selector.is_everything()
@@ -242,7 +242,7 @@ impl<'a> HistoryReader<'a> {
         Ok((table, session))
     }
 
-    fn describe(&self, coverage: &Coverage, notes: impl Iterator<Item = String>) -> api::Session {
+    fn status_of(&self, coverage: &Coverage, notes: impl Iterator<Item = String>) -> api::Session {
         let stored = || api::Session {
             name: self.name.clone(),
             state: State::Stopped.into(),
@@ -276,22 +276,22 @@ impl<'a> HistoryReader<'a> {
         }
     }
 
+    /// Checks the question's keys against those that the history keeps, and sums by them.
     pub(super) fn answer(
         &self,
         question: &Question,
         span: Span,
     ) -> Result<(Table, api::Session), Error> {
-        let of_counts = self.columns().1.then_some(Key::CGROUP);
-        if of_counts.is_some() {
+        let (_, is_counting) = self.columns();
+        if is_counting {
             question.selection.check_has_no_task("a counting session has no pids")?;
         }
         if question.selection.thread.is_some() {
-            return Err(Cause::Precondition.at(
-        "thread",
-        "the history has no tids; use -p for its process and --by comm for its threads' names, \
-         or `perfctl record -t`",
-    ));
+            let message = "the history has no tids; use -p for its process and --by comm for its \
+                           threads' names, or `perfctl record -t`";
+            return Err(Cause::Precondition.at("thread", message));
         }
+        let of_counts = is_counting.then_some(Key::CGROUP);
         let of_waits = self.is_of_waits().then_some([Key::FUNCTION, Key::WAIT_KIND]);
         let keys = of_counts
             .into_iter()

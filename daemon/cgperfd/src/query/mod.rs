@@ -133,7 +133,7 @@ impl Queries {
 }
 
 /// Makes the accounting and the notes those of the table's own samples.
-fn describe(table: &Table, session: &mut api::Session, is_part: bool) {
+fn fit_status_to_table(table: &Table, session: &mut api::Session, is_part: bool) {
     let remarks = &table.remarks;
     let it = session.accounting.get_or_insert_default();
     it.unattributed.values_mut().for_each(|count| *count = 0);

@@ -156,7 +156,7 @@ impl Narrowing {
             });
             table.sort(None);
         }
-        super::describe(&table, &mut session, self.is_part());
+        super::fit_status_to_table(&table, &mut session, self.is_part());
         self.caller.mask_table(&mut table);
         (table, session)
     }

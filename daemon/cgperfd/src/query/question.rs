@@ -96,7 +96,7 @@ impl Question {
         context.turn.reserve(session.published().query_bytes());
         context.turn.outcome()?;
         let mut snapshot = session.snapshot(&|| context.turn.proceeds())?;
-        if snapshot.has_rolled {
+        if snapshot.keeps_only_open_window {
             return Ok(None);
         }
         let env = &context.sessions.env;
@@ -113,6 +113,7 @@ impl Question {
         Ok(Some(narrowing.apply(answer)))
     }
 
+    /// From a snapshot where that has the answer, and else from the history.
     pub fn ask(
         &self,
         context: &Context<'_>,
@@ -121,7 +122,9 @@ impl Question {
         let sessions = context.sessions;
         let name = name_of(sessions, &self.name)?;
         let session = sessions.find(&name);
-        if let Some(session) = session.as_ref().filter(|session| !session.published().has_rolled) {
+        if let Some(session) =
+            session.as_ref().filter(|session| !session.published().keeps_only_open_window)
+        {
             caller.check_sums(&session.published().session)?;
             if let Some(answer) = self.ask_snapshot(context, caller, session)? {
                 return Ok(answer);
@@ -131,14 +134,14 @@ impl Question {
             let message = "the history has no single samples to filter; use `perfctl record --filter`, or a session with --keep-samples";
             return Err(Cause::Precondition.at("filter", message));
         }
-        let whole = match session {
+        let default_span = match session {
             _ if sessions.config().sessions.contains_key(&name) => {
                 Span { start: UnixMs::now().minus(DEFAULT_RANGE), end: present() }
             }
             Some(session) => Span { start: session.born, end: UnixMs::MAX },
             None => Span::ALL,
         };
-        HistoryReader::of(context, caller, &name)?.answer(self, self.span.unwrap_or(whole))
+        HistoryReader::of(context, caller, &name)?.answer(self, self.span.unwrap_or(default_span))
     }
 }
 
@@ -167,6 +170,7 @@ fn step_of(request: &api::QueryRequest) -> Result<Option<Duration>, Error> {
     }
 }
 
+/// The `Query` RPC: makes a [`Question`] of the request, asks it, and explains an empty answer.
 pub fn answer(
     context: &Context<'_>,
     caller: &Caller,

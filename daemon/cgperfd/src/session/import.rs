@@ -145,7 +145,7 @@ impl Imported {
         let snapshot = Snapshot {
             sums: sums.clone(),
             status: status.clone(),
-            has_rolled: false,
+            keeps_only_open_window: false,
             open_window: None,
             unwritten_windows: Vec::new(),
             hints: hints.clone(),

@@ -76,7 +76,7 @@ pub struct Published {
     pub slowdown: u64,
     pub misses_cpus: bool,
     /// Its sums have only the open window, and the rest is in the history.
-    pub has_rolled: bool,
+    pub keeps_only_open_window: bool,
     /// How many files' names are late.
     pub late_files: usize,
     /// Its new rows fold for want of memory that others have.

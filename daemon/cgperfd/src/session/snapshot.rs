@@ -19,7 +19,7 @@ pub struct Snapshot {
     pub sums: Arc<Sums>,
     pub status: api::Session,
     /// Its sums have only the open window, and the rest is in the history.
-    pub has_rolled: bool,
+    pub keeps_only_open_window: bool,
     pub open_window: Option<OpenWindow>,
     /// Closed, and waiting for the disk. Some may be in the store by now.
     pub unwritten_windows: Vec<Arc<cgperf_history::Window>>,

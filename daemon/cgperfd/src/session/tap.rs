@@ -124,7 +124,7 @@ impl Session {
                 Some(snapshot) => snapshot,
                 None => self.last_words()?.snapshot,
             };
-        if from_now || snapshot.has_rolled {
+        if from_now || snapshot.keeps_only_open_window {
             tap.take(&mut position, &snapshot.sums);
             position.before = snapshot.status;
         } else {

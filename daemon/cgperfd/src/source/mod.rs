@@ -129,7 +129,8 @@ impl Source {
             events: vec![EventTotal::default(); schema.events.len()],
             ..Totals::default()
         };
-        let readers = collectors.drain(rings, schema, tracker).map_err(Error::out_of_resources)?;
+        let readers =
+            collectors.add_rings(rings, schema, tracker).map_err(Error::out_of_resources)?;
         if let Some(Programs { outputs, tallies, .. }) = &programs {
             for (cpu, event) in outputs {
                 let mut readers =

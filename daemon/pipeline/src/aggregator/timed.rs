@@ -180,13 +180,13 @@ impl<'a> Pass<'a> {
         let words = is_told_by_words.then(|| (batch_row, words_of(&sample)));
         let plain = held.rows[batch_row as usize].filter(|_| is_plain);
         let known = plain.or_else(|| held.detailed_rows.get(&words?).copied());
-        let is_summed_here = has_copy || layout.is_summed_singly();
-        let row = (is_summed_here && !layout.is_summed_by_analysis())
+        let is_summed_by_worker = has_copy || layout.is_summed_singly();
+        let row = (is_summed_by_worker && !layout.is_summed_by_analysis())
             .then(|| known.unwrap_or_else(|| find_row(&named, timed.layout, self.sums)));
         if let Some(row) = row {
             self.sums.totals.add(row, 1, named.values());
         }
-        if is_summed_here {
+        if is_summed_by_worker {
             self.sums.remark(named.task, named.stack, 1);
         }
 

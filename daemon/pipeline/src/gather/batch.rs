@@ -42,13 +42,13 @@ pub struct Row {
     /// Of the samples that the collector summed.
     pub samples: u64,
     pub period: u64,
-    /// The last of those samples' ticks, in a session with history.
-    pub last_tick: Option<u32>,
+    /// The last of those samples' slot counts, in a session with history.
+    pub last_slot_count: Option<u32>,
 }
 
 /// Some of a row's summed samples, all from one slot.
 #[derive(Clone, Copy, Debug)]
-pub struct Tick {
+pub struct SlotCount {
     pub slot: Timestamp,
     pub period: u64,
     pub samples: u32,
@@ -136,7 +136,7 @@ pub struct CgroupCounts {
 pub struct Batch {
     pub(crate) tasks: Vec<BatchTask>,
     pub(crate) rows: Vec<Row>,
-    ticks: Vec<Tick>,
+    slot_counts: Vec<SlotCount>,
     pub(crate) timed: Vec<TimedSample>,
     pub(crate) bytes: Vec<u8>,
     pub(crate) deltas: Vec<u64>,
@@ -179,7 +179,7 @@ impl Batch {
         self.bytes.capacity()
             + self.deltas.capacity() * size_of::<u64>()
             + self.timed.capacity() * size_of::<TimedSample>()
-            + self.ticks.capacity() * size_of::<Tick>()
+            + self.slot_counts.capacity() * size_of::<SlotCount>()
             + self.rows.capacity() * (size_of::<Row>() + 16)
             + self.tasks.capacity() * (size_of::<BatchTask>() + 32)
     }
@@ -188,7 +188,7 @@ impl Batch {
         self.bytes.len()
             + size_of_val(&self.deltas[..])
             + size_of_val(&self.timed[..])
-            + size_of_val(&self.ticks[..])
+            + size_of_val(&self.slot_counts[..])
             + size_of_val(&self.rows[..])
             + size_of_val(&self.tasks[..])
     }
@@ -222,36 +222,36 @@ impl Batch {
         let start = self.bytes.len();
         self.bytes.extend_from_slice(chain);
         let chain = start..self.bytes.len();
-        self.rows.push(Row { key, chain, time, samples: 0, period: 0, last_tick: None });
+        self.rows.push(Row { key, chain, time, samples: 0, period: 0, last_slot_count: None });
         self.row_index.insert_unique(hash, (hash, index), |(hash, _)| *hash);
         Some(index)
     }
 
     /// Notes when one of a row's samples was taken, if there is room as for [`Self::row`].
     #[inline]
-    pub(super) fn add_tick(
+    pub(super) fn add_to_slot(
         &mut self,
         row: u32,
         slot: Timestamp,
         period: u64,
         may_grow: impl FnOnce(usize) -> bool,
     ) {
-        let earlier = self.rows[row as usize].last_tick;
-        if let Some(tick) =
-            earlier.map(|it| &mut self.ticks[it as usize]).filter(|it| it.slot == slot)
+        let earlier = self.rows[row as usize].last_slot_count;
+        if let Some(count) =
+            earlier.map(|it| &mut self.slot_counts[it as usize]).filter(|it| it.slot == slot)
         {
-            tick.samples += 1;
-            tick.period = tick.period.wrapping_add(period);
+            count.samples += 1;
+            count.period = count.period.wrapping_add(period);
         } else if may_grow(self.size()) {
-            self.rows[row as usize].last_tick = Some(self.ticks.len() as u32);
-            self.ticks.push(Tick { slot, period, samples: 1, earlier });
+            self.rows[row as usize].last_slot_count = Some(self.slot_counts.len() as u32);
+            self.slot_counts.push(SlotCount { slot, period, samples: 1, earlier });
         }
     }
 
     /// Latest first.
-    pub(crate) fn ticks_of(&self, row: &Row) -> impl Iterator<Item = &Tick> {
-        let tick = |index: Option<u32>| index.map(|index| &self.ticks[index as usize]);
-        std::iter::successors(tick(row.last_tick), move |later| tick(later.earlier))
+    pub(crate) fn slot_counts_of(&self, row: &Row) -> impl Iterator<Item = &SlotCount> {
+        let count = |index: Option<u32>| index.map(|index| &self.slot_counts[index as usize]);
+        std::iter::successors(count(row.last_slot_count), move |later| count(later.earlier))
     }
 
     /// `timed`'s ranges are filled in here.
@@ -320,7 +320,7 @@ impl Batch {
         Self {
             tasks: emptied(self.tasks),
             rows: emptied(self.rows),
-            ticks: emptied(self.ticks),
+            slot_counts: emptied(self.slot_counts),
             timed: emptied(self.timed),
             bytes: emptied(self.bytes),
             deltas: emptied(self.deltas),

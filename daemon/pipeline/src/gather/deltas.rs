@@ -4,7 +4,7 @@ use cgperf_process::ProcessTable;
 use cgperf_record::{AttrFlags, CounterRead, EventId, PmuType, Sample, Tid, Timestamp};
 use hashbrown::HashMap;
 
-use super::RingHistory;
+use super::RingState;
 use crate::schema::EventLayout;
 
 /// A group's counters on one CPU, which for an inherited group are one thread's.
@@ -44,7 +44,7 @@ impl Deltas {
         sample: &Sample<'_>,
         read: CounterRead<'_>,
         layout: &EventLayout,
-        ring: &RingHistory,
+        ring: &RingState,
         thread: impl FnOnce() -> (Tid, Timestamp),
     ) -> bool {
         let leader = read.values().next().and_then(|value| value.id).or(sample.id);

@@ -12,10 +12,10 @@ mod throttles;
 mod trace;
 
 pub use batch::{Batch, BatchTask, SchedulerEvent};
-pub(crate) use batch::{Tick, TimedKind, TimedSample, slice};
+pub(crate) use batch::{SlotCount, TimedKind, TimedSample, slice};
 pub use input::{
     BoundFilter, CgroupSelection, Claim, InputOwner, SessionInput, TaskClaim, WindowGrid,
 };
 pub use layouts::LayoutsById;
-pub use router::{RingHistory, Router};
+pub use router::{RingState, Router};
 pub use trace::{Runner, Trace};

@@ -217,6 +217,8 @@ impl Route {
         }
     }
 
+    /// Sums the sample into its row, unless the worker is to. `Pass::add_sample` must agree on which
+    /// those are.
     #[inline]
     pub fn add(&mut self, arrival: &Arrival<'_>, within: u64, processes: &Processes) {
         let Arrival { sample, layout, .. } = *arrival;
@@ -256,7 +258,7 @@ impl Route {
         if let Some(row) = row {
             if let Some(grid) = &self.input.windows {
                 let may_grow = |size| self.room.allows(&self.input, size, true);
-                self.batch.add_tick(row, grid.slot_start(arrival.time), period, may_grow);
+                self.batch.add_to_slot(row, grid.slot_start(arrival.time), period, may_grow);
             }
             let row = &mut self.batch.rows[row as usize];
             row.samples += 1;

@@ -29,7 +29,7 @@ pub(super) const UNKNOWN_TASK: (Pid, Tid) = (Pid(u32::MAX), Tid::RELEASED);
 
 /// What one ring's earlier records say about its later ones.
 #[derive(Clone, Debug, Default)]
-pub struct RingHistory {
+pub struct RingState {
     pub losses: u64,
     pub last_loss: Timestamp,
     /// It was nearly full when last drained, and the kernel tells of a loss only with its next record.
@@ -134,7 +134,7 @@ impl Router {
 
     /// `layout` is an index into the schema's layouts, or `None` if the record's id is not known.
     #[inline]
-    pub fn record(&mut self, raw: RawRecord<'_>, layout: Option<u32>, ring: &mut RingHistory) {
+    pub fn record(&mut self, raw: RawRecord<'_>, layout: Option<u32>, ring: &mut RingState) {
         let understood = match (raw.kind, layout) {
             (RecordKind::SAMPLE, Some(layout)) => {
                 let understood = self.sample(raw, layout, ring);
@@ -150,7 +150,7 @@ impl Router {
     }
 
     /// For a record of the event that programs write through. Returns a companion's position.
-    pub fn output_record(&mut self, raw: RawRecord<'_>, ring: &mut RingHistory) -> Option<u64> {
+    pub fn output_record(&mut self, raw: RawRecord<'_>, ring: &mut RingState) -> Option<u64> {
         let attr = companion::output_attr(0);
         if let Ok((Record::Lost { count }, trailer)) = Record::parse(raw, &attr) {
             self.note_loss(count, trailer.time, ring);
@@ -166,17 +166,17 @@ impl Router {
         Some(part.position)
     }
 
-    fn note_loss(&mut self, count: u64, time: Option<Timestamp>, ring: &mut RingHistory) {
+    fn note_loss(&mut self, count: u64, time: Option<Timestamp>, ring: &mut RingState) {
         let (losses, last_loss) = (ring.losses + 1, time.unwrap_or_default());
         let companions = std::mem::take(&mut ring.companions).after_loss();
-        *ring = RingHistory { losses, last_loss, companions, ..RingHistory::default() };
+        *ring = RingState { losses, last_loss, companions, ..RingState::default() };
         self.count(Counter::Lost, count);
     }
 
     /// For a record that a census has made.
     pub fn census_sample(&mut self, record: &[u8], companion: Option<Vec<u8>>) {
         let layout = self.schema.layouts.iter().position(EventLayout::is_census);
-        let mut ring = RingHistory::default();
+        let mut ring = RingState::default();
         if let (Some(layout), Some(companion)) = (layout, companion) {
             ring.companions = Companions::of_one(layout, companion);
         }
@@ -196,7 +196,7 @@ impl Router {
             .for_each(|route| route.add_scheduler_event(tid, scheduler_event, time));
     }
 
-    fn end_throttles(&mut self, stream: EventId, now: Timestamp, ring: &mut RingHistory) {
+    fn end_throttles(&mut self, stream: EventId, now: Timestamp, ring: &mut RingState) {
         for Stop { layout, ns } in ring.throttles.end(stream, now, self.schema.tick) {
             for route in &mut self.routes {
                 for &event in &self.schema.layouts[layout as usize].stops_with {
@@ -207,7 +207,7 @@ impl Router {
     }
 
     #[cold]
-    fn notice(&mut self, raw: RawRecord<'_>, layout: u32, ring: &mut RingHistory) -> Option<()> {
+    fn notice(&mut self, raw: RawRecord<'_>, layout: u32, ring: &mut RingState) -> Option<()> {
         let writer = self.schema.layouts.get(layout as usize)?;
         let (record, trailer) = Record::parse(raw, &writer.attr).ok()?;
 
@@ -241,12 +241,12 @@ impl Router {
 
     #[cold]
     #[inline(never)]
-    fn mended_sample(&mut self, record: &[u8], layout: u32, ring: &RingHistory) -> Option<()> {
+    fn mended_sample(&mut self, record: &[u8], layout: u32, ring: &RingState) -> Option<()> {
         self.sample(RawRecord::split(record).ok()?.0, layout, ring)
     }
 
     #[inline]
-    fn sample(&mut self, raw: RawRecord<'_>, layout_index: u32, ring: &RingHistory) -> Option<()> {
+    fn sample(&mut self, raw: RawRecord<'_>, layout_index: u32, ring: &RingState) -> Option<()> {
         let layout = self.schema.layouts.get(layout_index as usize)?;
         let sample = match Sample::parse(raw, &layout.attr) {
             Ok(sample) => sample,

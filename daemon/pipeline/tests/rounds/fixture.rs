@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use cgperf_filter::Credentials;
-use cgperf_pipeline::gather::{RingHistory, Router, SessionInput};
+use cgperf_pipeline::gather::{RingState, Router, SessionInput};
 use cgperf_pipeline::{
     Aggregator, CodeLookup, EventLayout, NamedSample, OneThread, Resolver, Schema, Sink, SumLimits,
     Sums, Threads,
@@ -161,7 +161,7 @@ pub struct Pipeline {
     pub sink: Times,
     router: Router,
     input: Arc<SessionInput>,
-    ring: RingHistory,
+    ring: RingState,
 }
 
 impl Pipeline {
@@ -178,7 +178,7 @@ impl Pipeline {
             aggregator: Aggregator::new(Resolver::new(host.clone(), processes, &schema), threads),
             sums: Sums::new(&schema, None, SumLimits { bytes: 1 << 26, cgroups: 10 }),
             sink: Times(input.wants_each_sample.load(Ordering::Relaxed).then(Vec::new)),
-            ring: RingHistory::default(),
+            ring: RingState::default(),
             host,
             router,
             input,

@@ -98,7 +98,7 @@ pub struct Worker {
     /// Up to when what has no time of its own has been read: counts, and throttling.
     read_until: Timestamp,
     /// Its sums have only the open window, and the rest is in the history.
-    has_rolled: bool,
+    keeps_only_open_window: bool,
     /// How often it has forgotten its rows.
     generation: u64,
     status: api::Session,
@@ -255,7 +255,7 @@ impl Worker {
         if let Some(spool) = &mut self.sinks.spool {
             spool.flush();
         }
-        self.describe();
+        self.update_status();
         if let Some(windows) = &mut self.windows {
             self.env.catalog.catch_up();
             if !self.is_suspended {

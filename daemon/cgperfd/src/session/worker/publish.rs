@@ -34,7 +34,7 @@ impl Published {
             is_suspended: false,
             slowdown: 1,
             misses_cpus: false,
-            has_rolled: false,
+            keeps_only_open_window: false,
             late_files: 0,
             is_short_of_memory: false,
             ended: None,
@@ -61,8 +61,8 @@ impl Worker {
             .collect()
     }
 
-    /// Brings the status up to date.
-    pub(super) fn describe(&mut self) {
+    /// Also the accounts that a closing window takes.
+    pub(super) fn update_status(&mut self) {
         let history =
             self.windows.as_ref().map(|windows| windows.writer.outcome()).unwrap_or_default();
         let mut counters = self.sums.counters();
@@ -104,13 +104,13 @@ impl Worker {
         self.status.state() == State::Running
     }
 
-    /// Call it after [`Self::describe`].
+    /// Call it after [`Self::update_status`].
     pub(super) fn snapshot(&self) -> Snapshot {
         let open = self.windows.as_ref().filter(|_| self.is_running() && !self.is_suspended);
         Snapshot {
             sums: self.sums.clone(),
             status: self.status.clone(),
-            has_rolled: self.has_rolled,
+            keeps_only_open_window: self.keeps_only_open_window,
             open_window: open.map(|windows| windows.open_window(&self.accounts, Now::read())),
             unwritten_windows: self
                 .windows
@@ -142,7 +142,7 @@ impl Worker {
             footprint: self.live.footprint(),
             slowdown: if self.is_running() { self.live.definition.slowdown } else { 1 },
             misses_cpus: self.is_running() && self.live.misses_cpus,
-            has_rolled: self.has_rolled,
+            keeps_only_open_window: self.keeps_only_open_window,
             late_files: self.aggregator.resolver.late_files().len(),
             is_short_of_memory: self.is_running() && self.memory.is_short,
             ..Published::of(&self.status, &self.sums)
@@ -150,7 +150,7 @@ impl Worker {
     }
 
     pub(super) fn publish(&mut self) {
-        self.describe();
+        self.update_status();
         for subscriber in &mut self.sinks.subscribers {
             subscriber.tell_of_losses(&self.status);
         }
@@ -159,7 +159,7 @@ impl Worker {
 
     /// Publishes the end, tells the streams, and returns the kept samples.
     pub(super) fn publish_end(&mut self) -> Option<Kept> {
-        self.describe();
+        self.update_status();
         let with_streams = self.status.clone();
         let kept = self.sinks.close_spool();
         // A reader that gets its last message may ask for the session at once.
@@ -174,7 +174,7 @@ impl Worker {
     }
 
     pub(super) fn publish_ended(&mut self, kept: Option<Kept>) {
-        self.describe();
+        self.update_status();
         let ended = Some(Ended { snapshot: self.snapshot(), kept });
         self.published.send_replace(Arc::new(Published { ended, ..self.publication() }));
     }

@@ -87,12 +87,12 @@ impl Worker {
             return;
         }
         self.close_events();
-        self.describe();
+        self.update_status();
         if let Some(windows) = &mut self.windows {
             windows.note(format!("Some time is missing, in which {reason}."));
             windows.close_early(Arc::make_mut(&mut self.sums), &self.accounts, Now::read());
         }
-        self.roll();
+        self.forget_closed_windows();
         self.note_gap(UnixMs::now(), reason);
         self.is_suspended = true;
         self.publish();

@@ -180,7 +180,7 @@ impl Start {
             memory: Memory::new(&env.budget, priority, commands.clone()),
             schedule: Schedule::new(),
             read_until: cgperf_kernel::now(),
-            has_rolled: self.spec.history
+            keeps_only_open_window: self.spec.history
                 && (self.definition.is_declared || self.restored.is_some()),
             generation: 0,
             accounts: Accounts::default(),
@@ -244,7 +244,7 @@ impl Worker {
             SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
         let rises = self.meter.take();
         self.add_starvation(&rises);
-        self.describe();
+        self.update_status();
         for first in &mut self.sinks.subscribers {
             first.announce(&self.status);
         }

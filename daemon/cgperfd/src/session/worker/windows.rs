@@ -79,14 +79,14 @@ impl Worker {
                 worker.aggregator.advance(end, horizon, sums, &mut worker.sinks);
                 worker.aggregator.checkpoint(end, members, sums, &mut worker.sinks);
             });
-            self.describe();
+            self.update_status();
             if let Some(windows) = &mut self.windows {
                 if is_late {
                     windows.note(LATE_NOTE.into());
                 }
                 windows.close_at_end(Arc::make_mut(&mut self.sums), &self.accounts, Now::read());
             }
-            self.roll();
+            self.forget_closed_windows();
         }
     }
 
@@ -95,7 +95,7 @@ impl Worker {
         if !self.windows.as_ref().is_some_and(|windows| windows.timer.has_jumped(now)) {
             return;
         }
-        self.describe();
+        self.update_status();
         if let Some(windows) = &mut self.windows {
             let span = windows.close_early(Arc::make_mut(&mut self.sums), &self.accounts, now);
             tracing::warn!(
@@ -105,14 +105,16 @@ impl Worker {
                 now.moment.wall
             );
         }
-        self.roll();
+        self.forget_closed_windows();
     }
 
-    /// Once a window has closed, a session that would outgrow its memory forgets what the history has.
-    pub(super) fn roll(&mut self) {
+    /// Forgets what the history has: from the start in a declared or restored session, and in others
+    /// once the sums are half full.
+    pub(super) fn forget_closed_windows(&mut self) {
         let Some(windows) = &mut self.windows else { return };
-        self.has_rolled |= self.sums.is_half_full() && windows.writer.outcome().trouble.is_none();
-        if self.has_rolled {
+        self.keeps_only_open_window |=
+            self.sums.is_half_full() && windows.writer.outcome().trouble.is_none();
+        if self.keeps_only_open_window {
             self.taps.retain(|tap| {
                 tap.upgrade().map(|tap| tap.add_forgotten(self.generation, &self.sums)).is_some()
             });

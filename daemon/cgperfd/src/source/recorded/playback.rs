@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use cgperf_pipeline::gather::{BoundFilter, RingHistory, Router, SessionInput};
+use cgperf_pipeline::gather::{BoundFilter, RingState, Router, SessionInput};
 use cgperf_pipeline::{Aggregator, EventLayout, OneThread, Resolver, Schema, Sink, Sums};
 use cgperf_process::Processes;
 use cgperf_profile::Counter;
@@ -81,7 +81,7 @@ pub struct Playback<'a> {
     processes: Processes,
     router: Router,
     input: Arc<SessionInput>,
-    history: RingHistory,
+    ring_state: RingState,
     traces: RecordedTraces,
     aggregator: Aggregator,
     /// The older, and the one that is being filled.
@@ -147,7 +147,7 @@ impl<'a> Playback<'a> {
             processes,
             router,
             input,
-            history: RingHistory::default(),
+            ring_state: RingState::default(),
             traces: RecordedTraces::default(),
             windows: Default::default(),
             sideband: Vec::new(),
@@ -307,7 +307,7 @@ impl<'a> Playback<'a> {
             .chain(std::iter::repeat(Some(self.schema.layouts.len() as u32 - 1)))
         {
             let Ok((raw, after)) = RawRecord::split(rest) else { break };
-            self.router.record(raw, layout, &mut self.history);
+            self.router.record(raw, layout, &mut self.ring_state);
             rest = after;
         }
         self.router.end_drain();
