@@ -50,8 +50,9 @@ fn why_leads_with_the_cause_of_each_incident_and_finds_nothing_in_a_steady_servi
     let _ = std::fs::write(top.directory.join("cgroup.subtree_control"), "+cpu");
     assert!(rig.reload(&shipped_config(&top)));
 
-    // So many services on so few CPUs would else be each other's noisy neighbours.
-    let steady = Service::start(&top, "steady", &format!("taskset -c {calm} nice -n -20"));
+    // So many services on so few CPUs would else be each other's noisy neighbours. No nice
+    // value spares a thread that wakes from waiting out the slice of the one that runs.
+    let steady = Service::start(&top, "steady", &format!("taskset -c {calm} chrt --fifo 2"));
     let ahead = format!("taskset -c {calm} nice -n -10");
     let [lock, peer, leak, mut quota] =
         ["lock", "peer", "leak", "quota"].map(|name| Service::start(&top, name, &ahead));
