@@ -131,14 +131,13 @@ impl Soak<'_> {
         sleep_ms(random.u64(..1500));
         let (session, report) = (
             self.rig.json(&format!("stop {name}")),
-            self.rig.json(&format!("report {name} --by event")),
+            self.rig.json(&format!("report {name} --by event --idle")),
         );
         let count = |key: &str| number(&session["accounting"][key]);
-        assert_eq!(
-            (&session["state"], total(&report, "/samples"), count("malformed")),
-            (&"stopped".into(), count("samples"), 0),
-            "{session}"
-        );
+        assert_eq!((&session["state"], count("malformed")), (&"stopped".into(), 0), "{session}");
+        // A session that is short of memory is reported from its history, whose disk may be full.
+        let missing = count("samples") - total(&report, "/samples");
+        assert!([0, count("history_dropped")].contains(&missing), "{missing} of {session}");
         if options.contains("-c 1") {
             let counted = session["accounting"]["counted"]
                 .as_object()
