@@ -30,6 +30,13 @@ impl Scratch {
         Self::at(format!("{}/{name}", self.path), self.directory.join(name))
     }
 
+    /// Lets its children have CPU quotas. Where that controller is apart, returns its counterpart there.
+    pub fn allow_quotas_below(&self) -> Option<Self> {
+        let apart = self.for_controller("cpu");
+        let _ = std::fs::write(self.directory.join("cgroup.subtree_control"), "+cpu");
+        apart
+    }
+
     /// Its namesake where the controller is apart from perf events, as on hybrid and v1 hosts.
     pub fn for_controller(&self, controller: &str) -> Option<Self> {
         let directory =

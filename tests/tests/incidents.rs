@@ -46,8 +46,7 @@ fn why_leads_with_the_cause_of_each_incident_and_finds_nothing_in_a_steady_servi
         return skip("it needs root and two CPUs").unwrap_or_default();
     };
     let top = Scratch::create();
-    let _top_apart = top.for_controller("cpu");
-    let _ = std::fs::write(top.directory.join("cgroup.subtree_control"), "+cpu");
+    let _top_apart = top.allow_quotas_below();
     assert!(rig.reload(&shipped_config(&top)));
 
     // So many services on so few CPUs would else be each other's noisy neighbours. No nice

@@ -57,8 +57,7 @@ fn a_starved_cgroup_shows_its_quota_and_throttled_time() {
 fn a_containers_throttling_shows_in_its_pod_and_in_the_open_window_after_it_is_gone() {
     let Some(rig) = Rig::start() else { return };
     let top = Scratch::create();
-    let _top_apart = top.for_controller("cpu");
-    let _ = std::fs::write(top.directory.join("cgroup.subtree_control"), "+cpu");
+    let _top_apart = top.allow_quotas_below();
     let (name, calm) = (format!("{}.service", &top.path[1..]), top.child("calm"));
     let Some(limited) = Limited::new(top.child(&name)) else { return };
     assert!(rig.reload(&always_on(&top)));
@@ -95,8 +94,7 @@ fn a_process_is_held_back_by_the_quota_of_the_cgroup_that_it_moves_to() {
 fn a_pods_own_throttling_goes_to_the_service_of_its_container() {
     let Some(rig) = Rig::start() else { return };
     let top = Scratch::create();
-    let _top_apart = top.for_controller("cpu");
-    let _ = std::fs::write(top.directory.join("cgroup.subtree_control"), "+cpu");
+    let _top_apart = top.allow_quotas_below();
     let Pod { container, cgroup, .. } =
         Pod::create(&top, &rig.file("logs"), ["prod", "web-1", "app"]);
     let Some(limited) = Limited::new(cgroup) else { return };
