@@ -6,6 +6,7 @@ mod collector;
 mod container;
 mod faults;
 pub mod languages;
+pub mod large_host;
 mod needs;
 mod node;
 mod rig;

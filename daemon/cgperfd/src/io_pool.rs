@@ -5,7 +5,9 @@
 //! while. The job goes on, and leaves its result wherever the next try will look. Jobs queue by what
 //! they depend on, so one stalled mount holds up a few threads, and nobody else.
 
+mod closing;
 mod queue;
+mod relay;
 #[cfg(test)]
 mod tests;
 
@@ -15,7 +17,7 @@ use std::collections::VecDeque;
 use std::hash::{BuildHasher, Hash};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, LazyLock, OnceLock};
+use std::sync::{Arc, LazyLock, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use cgperf_record::{Inode, Pid};
@@ -23,7 +25,10 @@ use cgperf_symbols::Shortfall;
 use hashbrown::HashMap;
 use parking_lot::{Condvar, Mutex};
 
+pub use closing::Closing;
 use queue::Queue;
+use relay::Backlog;
+pub use relay::call_each;
 
 const MAX_THREADS: usize = 256;
 const IDLE_TIME: Duration = Duration::from_secs(20);
@@ -115,6 +120,8 @@ struct Job {
     /// Equal for jobs that would do the same.
     tag: Option<u64>,
     work: Mutex<Option<Work>>,
+    /// Where its thread finds its next job.
+    backlog: Weak<Backlog>,
     /// The `stat` file of the thread that has taken it.
     thread: OnceLock<Arc<Path>>,
     progress: Mutex<Progress>,
@@ -126,8 +133,17 @@ impl Job {
         tag: Option<u64>,
         work: impl FnOnce() -> T + Send + 'static,
     ) -> Arc<Self> {
+        Self::with_backlog(tag, Weak::new(), work)
+    }
+
+    fn with_backlog<T: Send + 'static>(
+        tag: Option<u64>,
+        backlog: Weak<Backlog>,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> Arc<Self> {
         Arc::new(Self {
             tag,
+            backlog,
             work: Mutex::new(Some(Box::new(move || Box::new(work())))),
             thread: OnceLock::new(),
             progress: Mutex::default(),
@@ -153,6 +169,21 @@ struct State {
     idle_threads: usize,
 }
 
+impl State {
+    fn queue_of(&mut self, resource: Resource) -> &mut Queue {
+        let new = || Queue::new(resource.patience(), Instant::now());
+        self.queues.entry(resource).or_insert_with(new)
+    }
+}
+
+/// Who starts a job.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Starter {
+    Caller,
+    /// It has just ended one, and takes the next itself.
+    PoolThread,
+}
+
 #[derive(Default)]
 struct Pool {
     state: Mutex<State>,
@@ -163,8 +194,6 @@ struct Pool {
 static POOL: LazyLock<Pool> = LazyLock::new(Pool::default);
 
 thread_local! {
-    /// What the present job depends on, on a thread of the pool.
-    static WORKING_ON: Cell<Option<Resource>> = const { Cell::new(None) };
     /// How long this thread has waited for blocked jobs, and since when.
     static BLOCKED: Cell<(Duration, Instant)> = Cell::new((Duration::ZERO, Instant::now()));
 }
@@ -181,7 +210,7 @@ fn charge_thread(time: Duration) -> bool {
 
 impl Pool {
     /// Starts those of the resource's jobs whose turn has come.
-    fn dispatch(&'static self, state: &mut State, resource: Resource) {
+    fn dispatch(&'static self, state: &mut State, resource: Resource, by: Starter) {
         while let Some(job) =
             state.queues.get_mut(&resource).and_then(|queue| queue.start_next(Instant::now()))
         {
@@ -191,8 +220,7 @@ impl Pool {
                 state.ready.push_back((resource, job));
             }
             if state.idle_threads >= state.ready.len() {
-                // A thread that has just ended a job for it takes the next itself.
-                if WORKING_ON.get() != Some(resource) || state.ready.len() > 1 {
+                if by == Starter::Caller || state.ready.len() > 1 {
                     self.has_work.notify_one();
                 }
             } else if state.threads < MAX_THREADS || resource.is_own() {
@@ -231,14 +259,18 @@ impl Pool {
             if let Some(queue) = state.queues.get_mut(&resource) {
                 queue.finish(&job, Instant::now());
             }
-            WORKING_ON.set(Some(resource));
-            self.dispatch(&mut state, resource);
-            WORKING_ON.set(None);
-            state.queues.retain(|_, queue| !queue.is_forgettable(Instant::now()));
+            self.dispatch(&mut state, resource, Starter::PoolThread);
+            let backlog = job.backlog.upgrade();
+            if let Some(backlog) = &backlog {
+                self.start_next_of(&mut state, backlog, Starter::PoolThread);
+            }
+            let now = Instant::now();
+            state.queues.retain(|_, queue| !queue.is_forgettable(now));
             // A result that nobody takes is dropped here, and may have files to close.
             parking_lot::MutexGuard::unlocked(&mut state, move || {
                 *job.progress.lock() = Progress { has_ended: true, result, is_given_up: false };
                 job.ended.notify_all();
+                drop(backlog);
             });
         }
     }
@@ -252,10 +284,7 @@ impl Pool {
         is_droppable: bool,
     ) -> Result<Arc<Job>, Stalled> {
         let mut state = self.state.lock();
-        let queue = state
-            .queues
-            .entry(resource)
-            .or_insert_with(|| Queue::new(resource.patience(), Instant::now()));
+        let queue = state.queue_of(resource);
         let outcome = match job.tag.and_then(|tag| queue.find(tag)) {
             Some(equal) => Ok(equal),
             None if is_droppable && queue.is_full() => Err(Stalled),
@@ -264,7 +293,7 @@ impl Pool {
                 Ok(job.clone())
             }
         };
-        self.dispatch(&mut state, resource);
+        self.dispatch(&mut state, resource, Starter::Caller);
         drop(state);
         outcome
     }
@@ -322,7 +351,11 @@ pub fn call<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,
 ) -> Result<T, Stalled> {
     let job = POOL.submit(resource, Job::new(None, work), true)?;
-    POOL.wait(resource, &job)?;
+    take_result(resource, &job)
+}
+
+fn take_result<T: 'static>(resource: Resource, job: &Arc<Job>) -> Result<T, Stalled> {
+    POOL.wait(resource, job)?;
     let result = job.progress.lock().result.take().ok_or(Stalled)?;
     result.downcast().map(|result| *result).map_err(|_| Stalled)
 }
@@ -363,32 +396,4 @@ pub fn overdue() -> Vec<Resource> {
         std::iter::repeat_n(*resource, queue.overdue(Instant::now()))
     };
     state.queues.iter().flat_map(of_queue).collect()
-}
-
-/// Holds a descriptor, and has the pool close it, since closing can hang as well.
-pub struct Closing<T: Send + 'static> {
-    resource: Resource,
-    /// Taken only by `drop`.
-    value: Option<T>,
-}
-
-impl<T: Send + 'static> Closing<T> {
-    pub fn new(resource: Resource, value: T) -> Self {
-        Self { resource, value: Some(value) }
-    }
-}
-
-impl<T: Send + 'static> std::ops::Deref for Closing<T> {
-    type Target = T;
-
-    fn deref(&self) -> &T {
-        self.value.as_ref().expect("it is there until it is dropped")
-    }
-}
-
-impl<T: Send + 'static> Drop for Closing<T> {
-    fn drop(&mut self) {
-        let value = self.value.take();
-        let _ = POOL.submit(self.resource, Job::new(None, move || drop(value)), false);
-    }
 }

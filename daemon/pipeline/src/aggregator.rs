@@ -237,11 +237,9 @@ impl Aggregator {
         let schema = sums.schema.clone();
         let mut pass = Pass::new(&schema, sums, &mut self.resolver, sink);
         for turns in turns.chunks(SAMPLES_AT_ONCE) {
-            let mut unwound =
-                unwind_ahead(turns, &mut self.held, &schema, pass.resolver, &*self.threads)
-                    .into_iter();
-            for turn in turns {
-                pass.add(&mut self.held[turn.batch as usize], turn.index, unwound.next().flatten());
+            let turns = unwind_ahead(turns, &mut self.held, &schema, pass.resolver, &*self.threads);
+            for (turn, progress) in turns {
+                pass.add(&mut self.held[turn.batch as usize], turn.index, progress);
             }
         }
     }

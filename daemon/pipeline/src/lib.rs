@@ -18,6 +18,7 @@ mod sample;
 mod schema;
 mod slots;
 mod sums;
+mod threads;
 mod totals;
 mod unwinding;
 
@@ -26,11 +27,12 @@ pub use analysis::growth::{AnonymousPage, Inspection, Inspector, MAX_HITS};
 pub use detail::{Exposure, field_value, flag_for};
 pub use resolver::{
     CodeLookup, DataPlace, Image, ImageId, JitNames, NamedTask, Resolver, RuntimeSupport,
-    RuntimeWalker, frames_of,
+    RuntimeWalker, Visit, frames_of,
 };
 pub use sample::{Count, NamedSample, Sink};
 pub use schema::{EventLayout, GrowthRole, NamedEvent, OffCpuRole, Schema};
 pub use slots::Slots;
 pub use sums::{SumLimits, Sums};
+pub use threads::{Job, OneThread, Threads};
 pub use totals::{CgroupSums, CgroupTotals, LATENCY_BUCKETS};
-pub use unwinding::{Job, OneThread, Threads, can_unwind};
+pub use unwinding::can_unwind;

@@ -1,8 +1,8 @@
 //! One program image of one process: its mappings, and when each held.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, LazyLock};
 
 use cgperf_record::{Address, FileOffset, Mapping, Pid, Timestamp};
 use parking_lot::Mutex;
@@ -84,6 +84,10 @@ struct Regions {
 }
 
 impl Regions {
+    fn whole_at(whole_at: Option<Timestamp>, live: Arc<BTreeMap<Address, Region>>) -> Self {
+        Self { live, replaced: VecDeque::new(), forgotten_before: Timestamp(0), whole_at }
+    }
+
     fn overlapping(&self, new: &Region) -> Vec<Region> {
         let below_end = self.live.range(..new.end).rev().map(|(_, region)| region);
         below_end.take_while(|region| region.end > new.start).cloned().collect()
@@ -189,18 +193,15 @@ impl AddressSpace {
     }
 
     pub(crate) fn after_exec(pid: Pid, time: Timestamp) -> Self {
-        let empty = || Mutex::new(Regions { whole_at: Some(time), ..Regions::default() });
+        static NONE: LazyLock<Arc<BTreeMap<Address, Region>>> = LazyLock::new(Arc::default);
+        let empty = || Mutex::new(Regions::whole_at(Some(time), NONE.clone()));
         Self::new(pid, [empty(), empty()], false)
     }
 
     pub(crate) fn forked(&self, pid: Pid) -> Self {
         let layers = self.layers.each_ref().map(|layer| {
             let layer = layer.lock();
-            Mutex::new(Regions {
-                live: layer.live.clone(),
-                whole_at: layer.whole_at,
-                ..Regions::default()
-            })
+            Mutex::new(Regions::whole_at(layer.whole_at, layer.live.clone()))
         });
         Self::new(pid, layers, false)
     }

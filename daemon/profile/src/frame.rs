@@ -275,12 +275,22 @@ pub struct Stack {
     has_hints: bool,
 }
 
+impl From<Vec<Arc<Frame>>> for Stack {
+    fn from(frames: Vec<Arc<Frame>>) -> Self {
+        Self::of_shared(frames.into())
+    }
+}
+
 impl Stack {
     pub fn new(frames: &[Arc<Frame>]) -> Self {
+        Self::of_shared(frames.into())
+    }
+
+    fn of_shared(frames: Arc<[Arc<Frame>]>) -> Self {
         Self {
-            hash: FixedState::default().hash_one(frames),
-            frames: frames.into(),
+            hash: FixedState::default().hash_one(&*frames),
             has_hints: frames.iter().any(|frame| frame.hint.is_some()),
+            frames,
         }
     }
 

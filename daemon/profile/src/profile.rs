@@ -266,14 +266,24 @@ impl Profile {
     }
 
     fn add_stack(&mut self, stack: &Stack) -> usize {
-        let share = |frame: &Arc<Frame>| {
-            let (index, new) = self.frames.insert_full(frame.clone());
-            self.bytes += if new { frame.bytes() } else { 0 };
-            self.frames[index].clone()
+        let mut is_shared_already = true;
+        for frame in stack.frames() {
+            match self.frames.get(frame) {
+                Some(known) => is_shared_already &= Arc::ptr_eq(known, frame),
+                None => {
+                    self.bytes += frame.bytes();
+                    self.frames.insert(frame.clone());
+                }
+            }
+        }
+        self.bytes += 96 + size_of_val(stack.frames());
+        let stack = if is_shared_already {
+            stack.clone()
+        } else {
+            let shared = stack.frames().iter().map(|frame| self.frames.get(frame).unwrap_or(frame));
+            Stack::from(shared.cloned().collect::<Vec<_>>())
         };
-        let frames: Vec<_> = stack.frames().iter().map(share).collect();
-        self.bytes += 96 + size_of_val(&frames[..]);
-        self.stacks.insert_full(Stack::new(&frames)).0
+        self.stacks.insert_full(stack).0
     }
 
     /// For code whose name became known only after it was sampled.

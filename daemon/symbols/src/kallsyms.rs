@@ -26,10 +26,13 @@ pub(crate) fn parse_line(line: &str) -> Option<(u64, &str, &str)> {
 impl KernelSymbols {
     /// kallsyms has no sizes, so only addresses in the kernel's text or in a module are named:
     /// code made at run time would otherwise take the name of whatever lies before it.
-    pub fn read(kallsyms: impl BufRead, modules: &str) -> Self {
+    pub fn read(mut kallsyms: impl BufRead, modules: &str) -> Self {
         let (mut symbols, mut strings, mut text) = (Vec::new(), Vec::new(), 0..0);
         let mut image_start = 0;
-        for line in kallsyms.lines().map_while(Result::ok) {
+        let mut line = String::new();
+        loop {
+            line.clear();
+            let Ok(1..) = kallsyms.read_line(&mut line) else { break };
             let Some((start, kind, name)) = parse_line(&line) else { continue };
             let rank = match (name, kind) {
                 ("_stext", _) => {
@@ -50,7 +53,8 @@ impl KernelSymbols {
                 _ => continue,
             };
             symbols.push(Symbol::new(start, 0, strings.len() as u32, rank));
-            strings.extend(name.bytes().chain([0]));
+            strings.extend_from_slice(name.as_bytes());
+            strings.push(0);
         }
         let modules = modules.lines().filter_map(|line| {
             let [name, size, _, _, _, start, ..] = line.split(' ').collect::<Vec<_>>()[..] else {

@@ -7,7 +7,7 @@ use zstd::bulk::Decompressor;
 
 use crate::table::name_at;
 
-const BLOCK_BYTES: usize = 8 << 10;
+const BLOCK_BYTES: usize = 4 << 10;
 /// Up to here names stay as they are, which spares the libraries that every program uses.
 const PLAIN_BYTES: usize = 128 << 10;
 const FASTEST_LEVEL: i32 = 1;
@@ -20,6 +20,17 @@ struct Block {
     unpacked_size: Option<u32>,
     bytes: Box<[u8]>,
 }
+
+/// It keeps its last block, since an address is looked up for its name and then for its unwind step.
+#[derive(Default)]
+struct Unpacker {
+    zstd: Decompressor<'static>,
+    packed: Vec<u8>,
+    names: Vec<u8>,
+}
+
+/// Making one takes as long as a block does.
+static UNPACKER: LazyLock<Mutex<Unpacker>> = LazyLock::new(Mutex::default);
 
 #[derive(Debug, Default)]
 pub struct PackedNames(Vec<Block>);
@@ -78,10 +89,13 @@ impl PackedNames {
         let Some(size) = block.unpacked_size else {
             return name_at(&block.bytes, offset - block.start).to_vec();
         };
-        // Making one takes as long as a block does.
-        static DECOMPRESSOR: LazyLock<Mutex<Decompressor<'static>>> = LazyLock::new(Mutex::default);
-        let names = DECOMPRESSOR.lock().decompress(&block.bytes, size as usize).unwrap_or_default();
-        name_at(&names, offset - block.start).to_vec()
+        let unpacker = &mut *UNPACKER.lock();
+        if unpacker.packed != *block.bytes {
+            unpacker.names =
+                unpacker.zstd.decompress(&block.bytes, size as usize).unwrap_or_default();
+            unpacker.packed = block.bytes.to_vec();
+        }
+        name_at(&unpacker.names, offset - block.start).to_vec()
     }
 
     pub fn bytes(&self) -> usize {

@@ -18,11 +18,9 @@ use crate::{DebugServer, FileIdentity, LayerFile, Missing, Shortfall};
 
 /// A table counts as in use for this long after a lookup.
 const IN_USE_TIME: Duration = Duration::from_secs(60);
-const UNUSED_TIME: Duration = Duration::from_secs(300);
 /// Paced loads take a hundredth of the time.
 const PAUSE_FOR_EACH_LOAD: u32 = 100;
 const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
-const MAX_LINKS: usize = 1 << 15;
 const LINK_BYTES: usize = 256;
 
 /// Whose files these are: the running host's, one recording's, or those found for the history.
@@ -191,6 +189,11 @@ impl State {
 }
 
 impl Store {
+    /// A table that has not been used for so long is forgotten.
+    pub const UNUSED_TIME: Duration = Duration::from_secs(300);
+    /// Each of a file's tables counts.
+    pub const MAX_FILES: usize = 1 << 15;
+
     pub fn new(budget: usize, debug_server: Option<Arc<dyn DebugServer>>) -> Self {
         Self::with_clock(budget, debug_server, Box::new(Instant::now))
     }
@@ -226,7 +229,10 @@ impl Store {
         let mut state = self.state.lock();
         state.budget = budget;
         state.pages.forget_unused(now);
-        if state.links.extract_if(|_, link| now.duration_since(link.used) >= UNUSED_TIME).count()
+        if state
+            .links
+            .extract_if(|_, link| now.duration_since(link.used) >= Self::UNUSED_TIME)
+            .count()
             > 0
         {
             state.forget_unlinked();
@@ -303,7 +309,7 @@ impl Store {
         let id = id_of(Arc::as_ptr(&content));
         let (need, bytes) = (content.need, content.current_bytes());
         let is_displacing = !state.contents.contains_key(&id) && !state.fits(need, bytes, now);
-        if state.links.len() >= MAX_LINKS {
+        if state.links.len() >= Self::MAX_FILES {
             state.links.retain(|_, link| now.duration_since(link.used) < IN_USE_TIME / 10);
             state.forget_unlinked();
         }
@@ -315,7 +321,7 @@ impl Store {
         }
         if is_displacing {
             let pause = now.duration_since(began) * PAUSE_FOR_EACH_LOAD;
-            state.next_paced_load = now + pause.clamp(SHORTEST_PAUSE, UNUSED_TIME);
+            state.next_paced_load = now + pause.clamp(SHORTEST_PAUSE, Self::UNUSED_TIME);
         }
         state.keep_to_budget(Some(id), now);
     }

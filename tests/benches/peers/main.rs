@@ -194,6 +194,7 @@ fn main() {
         ("fortnight", fortnight::run),
         ("floor", scaling::floor),
         ("rings", scaling::rings),
+        ("large-host", scaling::large_host),
         ("growth", scaling::growth),
     ];
     let chosen: Vec<_> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();

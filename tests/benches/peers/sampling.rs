@@ -5,9 +5,11 @@ use std::time::{Duration, Instant};
 
 use cgperf_tests::{Owned, Rig, Scratch, Workload, eventually, number};
 
-use crate::{Perf, compare, cpu_of_children, median, race, series};
+use crate::{Perf, compare, cpu_of_children, median, race, summarize};
 
 const FAULTS: u64 = 2_000_000;
+/// Its samples still fill a ring several times.
+const SHORT_STORM: u64 = 250_000;
 
 fn per_sample(time: Duration) -> f64 {
     time.as_secs_f64() * 1e6 / FAULTS as f64
@@ -96,10 +98,9 @@ fn under_ours(count: usize) -> (f64, f64) {
     (storms(&cgroup, count), number(&rig.json("stop s")["accounting"]["samples"]) as f64)
 }
 
-fn under_perf(perf: &Perf, rig: &Rig, fields: &str, count: usize) -> (f64, f64) {
+fn under_perf(perf: &Perf, rig: &Rig, count: usize) -> (f64, f64) {
     let (cgroup, mut seconds) = (Scratch::create(), 0.0);
-    let options = format!("-g -m 8M {fields} -e page-faults -c 1");
-    perf.record(rig, &cgroup, &options, || seconds = storms(&cgroup, count));
+    perf.record(rig, &cgroup, "-g -m 8M -e page-faults -c 1", || seconds = storms(&cgroup, count));
     (seconds, perf.samples_in(rig))
 }
 
@@ -115,35 +116,80 @@ pub fn highest_rate() {
         "the highest rate, against record alone",
         "s for a million kept samples",
         || per_million("cgperf", under_ours(cpus)),
-        |perf| Some(per_million(&perf.name(), under_perf(perf, &rig, "", cpus))),
+        |perf| Some(per_million(&perf.name(), under_perf(perf, &rig, cpus))),
     );
 }
 
-pub fn slowdown() {
-    let (rig, alone) = (Rig::start().unwrap(), median(|| storms(&Scratch::create(), 1)));
-    for (what, fields) in [("the same", "--all-cgroups -k monotonic"), ("its default", "")] {
-        race(
-            &format!(
-                "the workload's time with every fault sampled, against perf with {what} fields"
-            ),
-            "times unprofiled",
-            || under_ours(1).0 / alone,
-            |perf| Some(under_perf(perf, &rig, fields, 1).0 / alone),
+/// Its name, and what runs a short storm in a cgroup and returns the seconds.
+type Case<'a> = (&'a str, &'a dyn Fn(&Scratch) -> f64);
+
+/// The machine's speed drifts within seconds by more than what is measured here. So the cases take many
+/// short turns, and each is set against the first case of its own turn.
+fn in_short_turns(what: &str, cases: &[Case<'_>]) {
+    const TURNS: usize = 15;
+    let turn = |_| cases.iter().map(|(_, seconds)| seconds(&Scratch::create())).collect();
+    let turns: Vec<Vec<f64>> = (0..TURNS).map(turn).collect();
+    println!("{what}, µs a fault:");
+    for (index, (name, _)) in cases.iter().enumerate() {
+        let times = turns.iter().map(|turn| turn[index] * 1e6 / SHORT_STORM as f64);
+        let ratios = turns.iter().map(|turn| turn[index] / turn[0]);
+        println!(
+            "  {name}: {}; ratio {}",
+            summarize(times.collect()).1,
+            summarize(ratios.collect()).1
         );
     }
 }
 
+fn short_storm(cgroup: &Scratch) -> f64 {
+    let began = Instant::now();
+    Workload::run(cgroup, &format!("storm={SHORT_STORM}"));
+    began.elapsed().as_secs_f64()
+}
+
+fn short_storm_under(rig: &Rig, options: &str, cgroup: &Scratch) -> f64 {
+    rig.run(&format!("start {cgroup} --name s -e page-faults -c 1 {options}"));
+    let seconds = short_storm(cgroup);
+    rig.run("stop s");
+    rig.run("rm s");
+    seconds
+}
+
+pub fn slowdown() {
+    let (rig, perf) = (Rig::start().unwrap(), &Perf::all()[0]);
+    let under_perf = |cgroup: &Scratch| {
+        let (options, mut seconds) =
+            ("-g -m 8M --all-cgroups -k monotonic -e page-faults -c 1", 0.0);
+        perf.record(&rig, cgroup, options, || seconds = short_storm(cgroup));
+        seconds
+    };
+    in_short_turns(
+        "the workload's time with every fault sampled",
+        &[
+            ("perf, with the same fields", &under_perf),
+            ("cgperf", &|cgroup| short_storm_under(&rig, "--call-graph fp", cgroup)),
+            ("perf again, which shows the noise", &under_perf),
+            ("unprofiled", &short_storm),
+        ],
+    );
+}
+
 /// What an event costs the workload when the kernel's filter rejects it.
 pub fn rejected() {
-    let alone = median(|| storms(&Scratch::create(), 1));
-    series("a rejected event, µs for the workload, by call graph", &["none", "fp"], |graph| {
-        let (rig, cgroup) = (Rig::start().unwrap(), Scratch::create());
-        let filter = "--filter 'addr == 1' --filter-in kernel";
-        rig.run(&format!(
-            "start {cgroup} --name s -e page-faults -c 1 {filter} --call-graph {graph}"
-        ));
-        (storms(&cgroup, 1) - alone) * 1e6 / FAULTS as f64
-    });
+    let rig = Rig::start().unwrap();
+    let filtered = |graph: &str, cgroup: &Scratch| {
+        let options = format!("--filter 'addr == 1' --filter-in kernel --call-graph {graph}");
+        short_storm_under(&rig, &options, cgroup)
+    };
+    in_short_turns(
+        "the workload's time with every fault rejected in the kernel",
+        &[
+            ("unprofiled", &short_storm),
+            ("no stack", &|cgroup| filtered("none", cgroup)),
+            ("frame pointers", &|cgroup| filtered("fp", cgroup)),
+            ("auto", &|cgroup| filtered("auto", cgroup)),
+        ],
+    );
 }
 
 pub fn filter() {

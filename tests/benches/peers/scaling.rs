@@ -6,6 +6,7 @@ use std::time::Duration;
 use cgperf_kernel::event::resolve;
 use cgperf_kernel::{Host, PerfEvent, Ring, Scope};
 use cgperf_record::{Attr, AttrFlags, CpuId, Rate, SampleFields as F, Tid};
+use cgperf_tests::large_host::{LargeHost, Times};
 use cgperf_tests::{Owned, Rig, Scratch, Workload, eventually, number};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::time::{ClockId, clock_gettime};
@@ -100,6 +101,27 @@ pub fn rings() {
                 });
                 spent.as_secs_f64() * 1e6 / kept as f64
             },
+        );
+    }
+}
+
+/// Each stage's time for one second of a host with 256 busy CPUs at 999 Hz, once its code is known.
+pub fn large_host() {
+    const SECONDS: u32 = 4;
+    println!("256 CPUs at 999 Hz, ms of CPU in a second:");
+    for threads in [1, 2, 4, 8] {
+        let (mut host, mut times) = (LargeHost::new(256, 200, threads), Times::default());
+        (0..20).for_each(|_| host.round(100, &mut Times::default()));
+        (0..10 * SECONDS).for_each(|_| host.round(100, &mut times));
+        let Times { collectors, helpers, worker } = times;
+        let ms = |time: Duration| (time / SECONDS).as_millis();
+        println!(
+            "  {threads} threads: collectors {} (the busiest {}); helpers {} (the busiest {}); worker {}",
+            ms(collectors.all),
+            ms(collectors.longest),
+            ms(helpers.all),
+            ms(helpers.longest),
+            ms(worker)
         );
     }
 }

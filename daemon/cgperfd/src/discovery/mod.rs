@@ -239,6 +239,9 @@ impl CgroupSelection for Membership {
 
     /// `None` if that depends on names that have not been learnt.
     fn includes(&self, path: &CgroupPath) -> Option<bool> {
+        if self.is_everything() {
+            return Some(true);
+        }
         let knowledge = &mut *self.catalog.knowledge.lock();
         let (labels, pending) = knowledge.labels_of(&path.to_string());
         let awaits = |label: &str| match label {

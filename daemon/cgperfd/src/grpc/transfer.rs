@@ -56,8 +56,8 @@ pub async fn import(
     let modified = modified_unix_ns.map(|ns| SystemTime::UNIX_EPOCH + Duration::from_nanos(ns));
     let (client, _waiting) = oneshot::channel::<()>();
     Ok(blocking(move || {
-        let upload = Upload { file: &file, written: modified, filter: &filter };
-        sessions.import(&caller, &name, &upload, || client.is_closed())
+        let upload = Upload { file, written: modified, filter };
+        sessions.import(&caller, &name, upload, || client.is_closed())
     })
     .await?)
 }

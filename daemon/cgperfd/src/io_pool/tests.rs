@@ -62,3 +62,22 @@ fn a_slow_resource_cannot_keep_callers_waiting_all_the_time() {
     assert_eq!(waits.count(), 49);
     assert!(queue.charge_wait(TICK, origin + SECOND * 10));
 }
+
+#[test]
+fn a_job_that_stalls_among_many_holds_up_none_of_those_after_it() {
+    let (release, released) = mpsc::channel::<()>();
+    let released = Arc::new(Mutex::new(released));
+    let job = |number: u32| {
+        let released = released.clone();
+        let work = move || {
+            if number == 1 {
+                let _ = released.lock().recv();
+            }
+            number
+        };
+        (Resource::Process(Pid(number)), work)
+    };
+    assert_eq!(call_each((0..4).map(job), 1), [Ok(0), Err(Stalled), Ok(2), Ok(3)]);
+    assert!(overdue().contains(&Resource::Process(Pid(1))));
+    drop(release);
+}

@@ -35,12 +35,18 @@ struct Downloads {
     next_wait: Instant,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum SetbackKind {
+    /// The server lacks the file.
+    Absence,
+    Failure,
+}
+
 /// Why a server is not asked just now, for anything or for one file.
 struct Setback {
     until: Instant,
     backoff: Backoff,
-    /// It does not have the file, so nobody waits for it.
-    is_absence: bool,
+    kind: SetbackKind,
 }
 
 enum Failure {
@@ -124,11 +130,11 @@ impl Debuginfod {
         callback();
     }
 
-    /// `Some` while it is not to be asked for the file, with whether that is because it lacks it.
-    fn setback(&self, server: &Server, id: &BuildId) -> Option<bool> {
+    /// `Some` while it is not to be asked for the file.
+    fn setback(&self, server: &Server, id: &BuildId) -> Option<SetbackKind> {
         let setbacks = self.setbacks.lock();
         let both = [&url_of(server, id), &server.url].map(|url| setbacks.get(url));
-        both.into_iter().flatten().find(|it| Instant::now() < it.until).map(|it| it.is_absence)
+        both.into_iter().flatten().find(|it| Instant::now() < it.until).map(|it| it.kind)
     }
 
     fn is_worth_asking(&self, server: &Server, id: &BuildId) -> bool {
@@ -137,7 +143,7 @@ impl Debuginfod {
 
     /// Some server that may have it has failed, and is to be asked again later.
     fn awaits_retry(&self, id: &BuildId) -> bool {
-        self.servers.iter().any(|server| self.setback(server, id) == Some(false))
+        self.servers.iter().any(|server| self.setback(server, id) == Some(SetbackKind::Failure))
     }
 
     fn note_outcome(&self, server: &Server, id: &BuildId, failure: Option<Failure>) {
@@ -157,7 +163,8 @@ impl Debuginfod {
             tracing::warn!("debuginfod failed, and is asked again later: {url}: {why}");
         }
         let wait = if why.is_some() { backoff.fail() } else { ABSENCE_TIME };
-        setbacks.insert(url, Setback { until: now + wait, backoff, is_absence: why.is_none() });
+        let kind = if why.is_none() { SetbackKind::Absence } else { SetbackKind::Failure };
+        setbacks.insert(url, Setback { until: now + wait, backoff, kind });
     }
 
     fn open(&self, id: &BuildId) -> Result<File, FileError> {
@@ -166,7 +173,10 @@ impl Debuginfod {
 
     fn ask_each_server(&self, id: &BuildId) {
         let has_come = self.servers.iter().any(|server| self.download(server, id));
-        let is_absent = self.servers.iter().all(|server| self.setback(server, id) == Some(true));
+        let is_absent = self
+            .servers
+            .iter()
+            .all(|server| self.setback(server, id) == Some(SetbackKind::Absence));
         let mut downloads = self.downloads.lock();
         if has_come || is_absent {
             downloads.owed.remove(id);

@@ -2,18 +2,15 @@
 //!
 //! Overlayfs shows each container a file of its own. Only its place on the disk tells that they are one.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use cgperf_symbols::{FileIdentity, FileKey, LayerFile};
+use cgperf_symbols::{FileIdentity, FileKey, LayerFile, Store};
 use hashbrown::HashMap;
 use parking_lot::Mutex;
 
 use super::open::OpenFile;
 
 const OVERLAYFS_MAGIC: u32 = 0x794c_7630;
-/// As long as the store keeps a table.
-const UNUSED_TIME: Duration = Duration::from_secs(300);
-const MAX_KEYS: usize = 1 << 15;
 
 impl OpenFile {
     /// `None` outside overlayfs, whose layers do not change: it copies a file that is written to.
@@ -45,7 +42,7 @@ impl LayerKeys {
 
     pub fn insert(&self, file: FileIdentity, key: FileKey) {
         let mut all = self.0.lock();
-        if all.len() >= MAX_KEYS {
+        if all.len() >= Store::MAX_FILES {
             all.clear();
         }
         all.insert(file, KnownKey { key, used: Instant::now() });
@@ -53,7 +50,7 @@ impl LayerKeys {
 
     pub fn forget_unused(&self) {
         let now = Instant::now();
-        self.0.lock().retain(|_, known| now.duration_since(known.used) < UNUSED_TIME);
+        self.0.lock().retain(|_, known| now.duration_since(known.used) < Store::UNUSED_TIME);
     }
 
     pub fn clear(&self) {

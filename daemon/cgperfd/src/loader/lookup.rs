@@ -4,10 +4,10 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use cgperf_pipeline::{CodeLookup, JitNames, RuntimeSupport};
+use cgperf_pipeline::{CodeLookup, JitNames, RuntimeSupport, Visit};
 use cgperf_process::{AddressSpace, Backing, Region};
 use cgperf_record::{Address, BuildId, CodeAddress, Hint, Pid};
-use cgperf_runtimes::Runtime;
+use cgperf_runtimes::{Answer as WalkerAnswer, Runtime};
 use cgperf_symbols::{Answer, CodeName, FileKey, Scope, Shortfall, Step, Tables, Variable};
 
 use super::{Loader, RecordedFiles, jvm};
@@ -207,6 +207,12 @@ impl CodeLookup for Lookup {
             Some(_) => RuntimeSupport::Absent,
             None => self.loader.holds.runtime_of(space, may_search),
         }
+    }
+
+    fn ask_walkers(&self, visits: Vec<Visit>, threads: usize) -> Vec<Option<Vec<WalkerAnswer>>> {
+        let jobs =
+            visits.into_iter().map(|visit| (Resource::Process(visit.pid), || visit.answer()));
+        io_pool::call_each(jobs, threads).into_iter().map(Result::ok).collect()
     }
 
     fn ask_for_jit_names(&self, space: &Arc<AddressSpace>, runtime: Runtime) {

@@ -5,6 +5,7 @@
 
 mod copies;
 mod debuginfod;
+mod early;
 mod file_times;
 mod holds;
 mod jit;
@@ -29,6 +30,7 @@ use cgperf_symbols::{DebugServer, Scope, Store};
 use parking_lot::Mutex;
 
 use debuginfod::Debuginfod;
+pub use early::{EarlyOpener, IsProfiled};
 pub use holds::{Holds, Reader};
 use jit::JitAllowance;
 pub use kernel::RunningKernel;

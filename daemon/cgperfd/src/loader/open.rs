@@ -5,6 +5,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::{FileExt, MetadataExt};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 
 use cgperf_process::Backing;
@@ -22,6 +23,9 @@ use crate::procfs;
 /// Ours, and the host's where we run in a container.
 pub const HOST_ROOTS: [&str; 2] = ["/", "/proc/1/root"];
 
+/// A file that has not changed for this long is not one that a build rewrites from run to run.
+const OLD_NS: u64 = 10_000_000_000;
+
 const BTRFS_MAGIC: u32 = 0x9123_683e;
 
 /// The kernel's number for a mount, which no other has while something in it is open.
@@ -32,6 +36,8 @@ pub struct MountId(u64);
 pub struct Root {
     directory: Closing<OwnedFd>,
     pub mount: MountId,
+    /// When a process with this root last ended, another was still running.
+    pub is_in_use: AtomicBool,
 }
 
 impl AsFd for Root {
@@ -203,8 +209,11 @@ impl OpenFiles {
         if let Some(shared) = known.upgrade() {
             return Ok(shared);
         }
-        let shared =
-            Arc::new(Root { directory: Closing::new(place.device, root), mount: place.mount });
+        let shared = Arc::new(Root {
+            directory: Closing::new(place.device, root),
+            mount: place.mount,
+            is_in_use: false.into(),
+        });
         *known = Arc::downgrade(&shared);
         Ok(shared)
     }
@@ -226,6 +235,18 @@ impl OpenFiles {
             None => file.has_unique_inode && backing.is_since(file.settled),
         };
         (is_same && file.is_unchanged()).then_some(file)
+    }
+
+    /// The mapping's file, if that is open already and keeps no mount busy. It does not block, and so
+    /// cannot tell whether the file has just been rewritten.
+    pub fn familiar(&self, backing: &Backing) -> Option<Opened> {
+        let file = self.by_inode.lock().get(&backing.inode?)?.upgrade()?;
+        let root = file.root.upgrade()?;
+        let is_familiar = file.has_unique_inode
+            && file.settled.0.saturating_add(OLD_NS) < backing.mapped_at?.0
+            && file.mount == root.mount
+            && root.is_in_use.load(Ordering::Relaxed);
+        is_familiar.then_some(Opened { file, root: Some(root) })
     }
 
     fn share(&self, file: OpenFile, inode: Inode) -> Arc<OpenFile> {

@@ -8,6 +8,7 @@
 //! the next program of a build finds it still open.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use cgperf_process::{Backing, SpaceId};
@@ -98,11 +99,13 @@ impl State {
             let Some(process) = self.processes.get(&id) else { continue };
             let is_in_use = |root: &Arc<Root>| {
                 let search = || self.is_root_of_a_running_process(root);
-                *roots_in_use.entry(Arc::as_ptr(root)).or_insert_with(search)
+                let is_in_use = *roots_in_use.entry(Arc::as_ptr(root)).or_insert_with(search);
+                root.is_in_use.store(is_in_use, Ordering::Relaxed);
+                is_in_use
             };
-            if process.jit.is_none()
+            if process.root.as_ref().is_none_or(is_in_use)
+                && process.jit.is_none()
                 && !process.files.iter().any(|held| process.is_outside_its_root(held))
-                && process.root.as_ref().is_none_or(is_in_use)
             {
                 self.due.remove(&id);
                 self.lingering.push_back((time, id));

@@ -11,7 +11,7 @@ use cgperf_process::{AddressSpace, Backing, Layer};
 use cgperf_programs::{Interpreters, Registration};
 use cgperf_record::companion::NewFrames;
 use cgperf_record::{Pid, Tid, Timestamp};
-use cgperf_runtimes::{Answer, Build, Memory, Probe, Question, Runtime, Walker};
+use cgperf_runtimes::{Answer, Build, Language, Memory, Probe, Question, Runtime, Walker};
 use cgperf_symbols::{Exports, FileKey, Scope, Segment, load_bias};
 use hashbrown::HashMap;
 use parking_lot::Mutex;
@@ -114,6 +114,10 @@ impl ProcessRuntime {
         Arc::new(Self { loaded, pid, space, walker: Mutex::default(), allowance })
     }
 
+    fn build(&self) -> &Build {
+        &self.loaded.file.build
+    }
+
     /// It can block.
     fn with_walker<T>(&self, thread: Tid, work: impl FnOnce(&mut Walker, &dyn Memory) -> T) -> T {
         let mut kept = self.walker.lock();
@@ -157,22 +161,22 @@ impl Drop for ProcessRuntime {
 }
 
 impl RuntimeWalker for ProcessRuntime {
-    fn build(&self) -> &Build {
-        &self.loaded.file.build
+    fn language(&self) -> Language {
+        self.build().language()
+    }
+
+    fn stack_bytes(&self) -> usize {
+        self.build().stack_bytes()
     }
 
     fn probe(&self) -> Option<Probe> {
         self.build().probe(self.loaded.bias)
     }
 
-    fn answer(self: Arc<Self>, thread: Tid, questions: Vec<Question>) -> Option<Vec<Answer>> {
-        let resource = Resource::Process(self.pid);
-        let ask = move || {
-            self.with_walker(thread, |walker, memory| {
-                walker.answer(&questions, memory, cgperf_kernel::now())
-            })
-        };
-        io_pool::call(resource, ask).ok()
+    fn answer(&self, thread: Tid, questions: &[Question]) -> Vec<Answer> {
+        self.with_walker(thread, |walker, memory| {
+            walker.answer(questions, memory, cgperf_kernel::now())
+        })
     }
 }
 
@@ -221,7 +225,7 @@ impl Runtimes {
     }
 }
 
-fn may_have_walker(backing: &Backing) -> bool {
+pub(super) fn may_have_walker(backing: &Backing) -> bool {
     Runtime::of_file(&backing.path()).and_then(Runtime::symbol_prefixes).is_some()
 }
 

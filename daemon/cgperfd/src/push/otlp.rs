@@ -1,9 +1,11 @@
 //! OTLP's profiles: a resource for each series, and one dictionary for the request.
 
 use std::hash::Hash;
+use std::sync::Arc;
 
 use cgperf_profile::export::sample_types;
 use cgperf_profile::{Frame, Row, Table, Value};
+use hashbrown::HashMap;
 use indexmap::IndexSet;
 use prost::Message;
 
@@ -12,11 +14,11 @@ use super::series::{Origin, Part};
 use crate::query::PROCESS_CPU;
 
 /// Its first entry is the zero value, as OTLP wants of every table.
-struct Interned<T>(IndexSet<T>);
+struct Interned<T>(IndexSet<T, foldhash::fast::RandomState>);
 
 impl<T: Default + Hash + Eq> Default for Interned<T> {
     fn default() -> Self {
-        Self([T::default()].into())
+        Self([T::default()].into_iter().collect())
     }
 }
 
@@ -35,6 +37,7 @@ struct Tables {
     /// Each with its mapping, address and function.
     locations: Interned<(i32, u64, i32)>,
     stacks: Interned<Stack>,
+    location_of_frame: HashMap<Arc<Frame>, i32>,
 }
 
 fn text(value: &str) -> Option<AnyValue> {
@@ -55,7 +58,10 @@ fn common_period(table: &Table, mean: u64) -> u64 {
 }
 
 impl Tables {
-    fn location(&mut self, frame: &Frame) -> i32 {
+    fn location(&mut self, frame: &Arc<Frame>) -> i32 {
+        if let Some(&known) = self.location_of_frame.get(frame) {
+            return known;
+        }
         let build_id = frame.dso.build_id.iter().map(|id| {
             self.attributes.index(Attribute {
                 key_strindex: self.strings.index("process.executable.build_id.gnu"),
@@ -68,7 +74,9 @@ impl Tables {
         };
         let function =
             self.functions.index(Function { name_strindex: self.strings.index(&*frame.name) });
-        self.locations.index((self.mappings.index(mapping), frame.offset, function))
+        let location = self.locations.index((self.mappings.index(mapping), frame.offset, function));
+        self.location_of_frame.insert(frame.clone(), location);
+        location
     }
 
     fn stack(&mut self, row: &Row) -> i32 {

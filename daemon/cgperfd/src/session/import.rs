@@ -1,87 +1,61 @@
 //! From a recording to a session that has ended.
 
-use std::fs::File;
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use cgperf_history::UnixMs;
-use cgperf_pipeline::Sums;
+use cgperf_pipeline::{EventLayout, Sums};
 use cgperf_profile::Counter;
 use cgperf_proto::{self as api, FilterPlace, State};
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, watch};
 
+use super::upload::{ImportedSamples, Reading, Upload};
 use super::worker::{set_counters, sum_limits};
 use super::{Ended, Environment, Published, Session, Snapshot};
 use crate::auth::Caller;
 use crate::budget::{Priority, Share, Use};
-use crate::error::{Cause, Error};
-use crate::loader::Lookup;
+use crate::error::Error;
 use crate::plan;
-use crate::sinks::recording::{Kept, Spool};
 use crate::source::bind_filter;
-use crate::source::recorded::{Destination, Playback, RecordedSource};
-
-pub struct Upload<'a> {
-    pub file: &'a File,
-    /// When the client's file was last changed.
-    pub written: Option<SystemTime>,
-    pub filter: &'a str,
-}
 
 /// All of a session but its name.
 pub struct Imported {
     sums: Sums,
     memory: Share,
-    kept: Kept,
+    samples: ImportedSamples,
     status: api::Session,
 }
 
 /// `is_abandoned` is asked now and then.
 pub fn import(
-    env: &Environment,
-    upload: &Upload<'_>,
+    env: &Arc<Environment>,
+    upload: Upload,
     is_abandoned: impl Fn() -> bool,
 ) -> Result<Imported, Error> {
     let config = env.config();
-    let filter = bind_filter(upload.filter, "filter", false)?;
-    let mut source =
-        RecordedSource::open(upload.file, upload.written, &env.host.refreshed(), &config)?;
-    let schema = source.schema.clone();
+    let filter = bind_filter(&upload.filter, "filter", false)?;
+    let mut open = upload.open(env, &config)?;
+    let schema = open.source.schema.clone();
     if let Some(bound) = &filter {
         plan::check_recorded_fields(&bound.filter, &schema, false)?;
     }
     let filter_in = if filter.is_some() { FilterPlace::Daemon } else { FilterPlace::Unspecified };
 
-    let lookup = Lookup::recorded(&env.loader, &source.files);
-    // Each sample gains an id, each segment its own side-band, and an SPE record can double.
-    let mut spool = Spool::new(
-        &schema,
-        lookup.clone(),
-        source.files.clone(),
-        &env.disk,
-        config.limits.upload.0 * 4,
-    )?;
-    spool.is_patient = true;
     let mut limits = sum_limits(&schema, &config.limits);
     limits.bytes = limits.bytes.min(env.budget.limits().largest_sums());
     let mut sums = Sums::new(&schema, None, limits);
     let mut memory = env.budget.share(Use::Sums, Priority::Ordinary);
-    let to = Destination { sums: &mut sums, memory: &mut memory, sink: &mut spool };
-    let mut playback = Playback::new(&source.header, &source.files, lookup, filter, to);
-    source.play(&mut playback, is_abandoned)?;
-    let played = playback.finish();
+    // Its stacks are kept unwound, which takes a fraction of the room, and needs no binary later.
+    let keeps_samples = schema.samplers().any(EventLayout::copies_stacks);
+    let Reading { played, span_ns, kept } =
+        open.read(&mut sums, &mut memory, keeps_samples, is_abandoned)?;
+    let source = open.source;
     sums.settle(&[]);
-    spool.kernel = Some(played.kernel);
-    let kept = spool.kept();
-    if let Some(trouble) = spool.trouble.take() {
-        return Err(Cause::Limit.at("", trouble));
-    }
 
     let mut counters = sums.counters();
     counters.add(Counter::Lost, counters[Counter::PmuDropped]);
     counters[Counter::Lost] = counters[Counter::Lost].max(played.final_lost);
-    counters[Counter::SpoolDropped] = spool.dropped;
+    counters[Counter::SpoolDropped] = kept.as_ref().map_or(0, |kept| kept.dropped);
     let mut accounting = api::Accounting { samples: sums.samples(), ..api::Accounting::default() };
     set_counters(&mut accounting, &counters);
     for (index, event) in
@@ -120,19 +94,19 @@ pub fn import(
         state: State::Stopped.into(),
         reason: source.damage().unwrap_or("it was imported".into()),
         filter_in: filter_in.into(),
-        elapsed_ns: spool.span_ns(),
+        elapsed_ns: span_ns,
         events: schema.events.iter().map(|event| event.name.to_string()).collect(),
         keys: sums.keys().iter().map(ToString::to_string).collect(),
         notes,
         accounting: Some(accounting),
         ..api::Session::default()
     };
-    Ok(Imported { sums, memory, kept, status })
+    Ok(Imported { sums, memory, samples: ImportedSamples::new(env, upload, kept), status })
 }
 
 impl Imported {
     pub fn into_session(self, name: String, owner: &Caller, env: &Environment) -> Arc<Session> {
-        let Self { sums, memory, kept, status } = self;
+        let Self { sums, memory, samples, status } = self;
         let (config, born) = (env.config(), UnixMs::now());
         let status = api::Session {
             name: name.clone(),
@@ -156,7 +130,7 @@ impl Imported {
             // The others' arithmetic depends on the CPU that made the recording.
             top_down: Some(plan::TopDown::SlotKinds),
         };
-        let ended = Some(Ended { snapshot, kept: Some(kept) });
+        let ended = Some(Ended { snapshot, kept: None });
         let published = Published { passing_notes: hints, ended, ..Published::of(&status, &sums) };
         Arc::new(Session {
             name,
@@ -172,6 +146,7 @@ impl Imported {
             published: watch::channel(Arc::new(published)).1,
             progress: Arc::default(),
             history: None,
+            imported: Some(samples),
             stream_queues: Mutex::default(),
             is_removed: watch::Sender::new(false),
             _sums_memory: Arc::new(Mutex::new(memory)),

@@ -15,6 +15,7 @@ mod snapshot;
 mod starvation;
 mod streams;
 mod tap;
+mod upload;
 mod worker;
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -31,7 +32,7 @@ use tokio::sync::{Semaphore, watch};
 
 pub use dump::dump_threads;
 pub use environment::Environment;
-pub use import::{Upload, import};
+pub use import::import;
 pub use live::Footprint;
 pub use memory_use::describe_memory;
 pub use ratios::RatioRules;
@@ -39,6 +40,7 @@ pub use snapshot::Snapshot;
 pub use starvation::describe_starvation;
 pub use streams::live_reader;
 pub use tap::{Interval, Tap};
+pub use upload::Upload;
 use worker::Command;
 pub use worker::{Pause, Restored, Start};
 
@@ -128,6 +130,7 @@ pub struct Session {
     published: watch::Receiver<Arc<Published>>,
     progress: Arc<Progress>,
     history: Option<Arc<HistoryWriter>>,
+    imported: Option<upload::ImportedSamples>,
     stream_queues: Mutex<Vec<Weak<Queue>>>,
     is_removed: watch::Sender<bool>,
     _sums_memory: Arc<Mutex<Share>>,

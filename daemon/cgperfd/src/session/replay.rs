@@ -73,6 +73,7 @@ impl Session {
 
         let (counters, it) = (sums.counters(), snapshot.status.accounting.get_or_insert_default());
         it.samples = sums.samples();
+        it.spool_dropped = kept.dropped;
         it.filtered += counters[Counter::Filtered];
         it.undecided += counters[Counter::Undecided];
         it.folded = counters[Counter::Folded];

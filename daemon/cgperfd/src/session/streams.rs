@@ -39,9 +39,12 @@ impl Session {
 
     /// Its kept samples so far.
     pub fn kept(&self) -> Result<(Kept, api::Session), Error> {
-        let (kept, state) = match self.ask(Command::Kept, &|| true)? {
-            Some(kept) => (kept, "keeps"),
-            None => (self.last_words()?.kept, "has ended and kept"),
+        let (kept, state) = match (&self.imported, self.ask(Command::Kept, &|| true)?) {
+            (Some(samples), _) => {
+                (samples.kept(&self.config, || *self.is_removed.borrow())?, "keeps")
+            }
+            (None, Some(kept)) => (kept, "keeps"),
+            (None, None) => (self.last_words()?.kept, "has ended and kept"),
         };
         let message = || {
             format!(
@@ -50,7 +53,10 @@ impl Session {
                 self.name
             )
         };
-        Ok((kept.ok_or_else(|| Cause::Precondition.at("name", message()))?, self.status()))
+        let kept = kept.ok_or_else(|| Cause::Precondition.at("name", message()))?;
+        let mut status = self.status();
+        status.accounting.get_or_insert_default().spool_dropped = kept.dropped;
+        Ok((kept, status))
     }
 
     /// From this moment on or, once the session has ended, a replay of its kept samples.

@@ -239,7 +239,7 @@ impl Sessions {
         self: &Arc<Self>,
         caller: &Caller,
         name: &str,
-        upload: &Upload<'_>,
+        upload: Upload,
         is_abandoned: impl Fn() -> bool,
     ) -> Result<api::Session, Error> {
         admission::check_room_for_sums(&self.env.budget, Priority::Ordinary)?;

@@ -45,14 +45,13 @@ impl Cgroups {
     /// Removal is silent, and a creation record can be lost.
     pub fn scan(&self, processes: &Processes) {
         let seen = now();
-        let mut found = Vec::new();
-        for path in self.hierarchy.subtree(&CgroupPath::root()) {
-            found.extend(self.hierarchy.id_of(&path).map(|id| (id, KnownCgroup { path, seen })));
-        }
+        let root = CgroupPath::root();
+        let mut found = self.hierarchy.descendants_with_ids(&root);
+        found.extend(self.hierarchy.id_of(&root).map(|id| (root, id)));
         let known = &mut processes.table().cgroups;
         let previous_scan =
             known.values().filter(|it| it.path.parent().is_none()).map(|it| it.seen).max();
-        known.extend(found);
+        known.extend(found.into_iter().map(|(path, id)| (id, KnownCgroup { path, seen })));
         // One that the previous scan saw may have been removed only just now.
         let oldest = previous_scan.unwrap_or_default().0.saturating_sub(KEPT_AFTER_REMOVAL_NS);
         known.retain(|_, it| it.seen.0 >= oldest);

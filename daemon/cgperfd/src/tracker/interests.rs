@@ -22,7 +22,7 @@ use rustix::io::Errno;
 use super::Tracker;
 use super::sideband::attr;
 use crate::discovery::Membership;
-use crate::io_pool::{self, Resource};
+use crate::loader::{EarlyOpener, IsProfiled};
 use crate::plan::prompt_ring_bytes;
 
 /// The scheduler switches each one's events in and out, so more are covered by one for the host.
@@ -258,35 +258,23 @@ impl Tracker {
     }
 
     /// Has the pool open what profiled processes have mapped. Returns whether to look again soon.
-    pub(super) fn open_new_files(&self) -> bool {
+    pub(super) fn open_new_files(&self, opener: &mut EarlyOpener) -> bool {
         let heard = self.interests.prompts.lock().read();
         self.catch_up();
         self.learn_new_frames();
-        let mut by_mount = HashMap::<Resource, Vec<NewMapping>>::new();
         let mut new = self.interests.new_mappings.lock();
-        for mapping in std::mem::take(&mut *new) {
-            let Some(inode) = mapping.backing.inode else { continue };
-            if heard.as_ref().is_none_or(|pids| pids.contains(&mapping.space.pid)) {
-                by_mount.entry(Resource::mount_of(inode)).or_default().push(mapping);
-            } else if !mapping.was_passed_over {
-                new.push(NewMapping { was_passed_over: true, ..mapping });
-            }
-        }
+        let is_heard =
+            |it: &NewMapping| heard.as_ref().is_none_or(|pids| pids.contains(&it.space.pid));
+        let of_profiled: Vec<_> = new.extract_if(.., |it| is_heard(it)).collect();
+        new.retain_mut(|it| !std::mem::replace(&mut it.was_passed_over, true));
         drop(new);
-        for (mount, mappings) in by_mount {
-            let holds = self.holds.clone();
-            let judge = heard.is_none().then(|| self.judge());
-            let _ = io_pool::spawn(mount, move || {
-                for of_process in mappings.chunk_by(|a, b| a.space.pid == b.space.pid) {
-                    let space = &of_process[0].space;
-                    if holds.knows(space)
-                        || judge.as_ref().is_none_or(|judge| judge.is_profiled(space.pid))
-                    {
-                        of_process.iter().for_each(|it| holds.open_early(&it.space, &it.backing));
-                    }
-                }
-            });
+        for NewMapping { space, backing, .. } in of_profiled {
+            opener.add(&self.holds, space, backing);
         }
+        opener.start(&self.holds, || -> IsProfiled {
+            let judge = heard.is_none().then(|| self.judge());
+            Arc::new(move |pid| judge.as_ref().is_none_or(|judge| judge.is_profiled(pid)))
+        });
         !self.interests.prompts.lock().earlier.is_empty()
     }
 }

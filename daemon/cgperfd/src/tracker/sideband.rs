@@ -1,13 +1,14 @@
 //! The host-wide side-band rings, merged into time order.
 
 use std::io;
+use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
 
 use cgperf_kernel::event::Software;
 use cgperf_kernel::{CLOCK, CpuList, PerfEvent, Ring, Scope, now};
 use cgperf_process::Span;
 use cgperf_record::{
-    Attr, AttrFlags as A, CpuId, Rate, RawRecord, Record, SampleFields, Timestamp,
+    Attr, AttrFlags as A, CpuId, Rate, RawRecord, Record, RecordKind, SampleFields, Timestamp,
 };
 use rustix::event::epoll;
 
@@ -15,6 +16,9 @@ use crate::plan::sideband_ring_bytes;
 
 /// A path of PATH_MAX and the rest of its record.
 const LARGEST_RECORD: usize = 4096 + 128;
+
+/// More than this is not kept from one read to the next.
+const USUAL_BYTES: usize = 256 << 10;
 
 pub enum News<'a> {
     Record(Record<'a>, Timestamp),
@@ -36,7 +40,9 @@ pub struct Sideband {
     /// Events that add mappings of data, while a session needs them.
     data_events: Vec<PerfEvent>,
     /// Read, but later than the time up to which every ring has been.
-    waiting: Vec<(Timestamp, Vec<u8>)>,
+    waiting: Vec<(Timestamp, Range<usize>)>,
+    /// Those records, and the ones that are being read.
+    bytes: Vec<u8>,
     pub lost: u64,
 }
 
@@ -49,6 +55,11 @@ pub fn attr(reports: A) -> Attr {
         clock: CLOCK,
         ..Software::Dummy.attr()
     }
+}
+
+/// With the fields of [`attr`], a record ends in its time.
+fn time_of(raw: RawRecord<'_>) -> Option<Timestamp> {
+    raw.body().last_chunk().map(|word| Timestamp(u64::from_le_bytes(*word)))
 }
 
 impl Sideband {
@@ -67,7 +78,7 @@ impl Sideband {
             Ok(CpuRing { cpu, ring, whole_until: now(), awaits_notice: false })
         };
         let rings = cpus.iter().map(open).collect::<io::Result<_>>()?;
-        Ok(Self { rings, data_events: Vec::new(), waiting: Vec::new(), lost: 0 })
+        Ok(Self { rings, data_events: Vec::new(), waiting: Vec::new(), bytes: Vec::new(), lost: 0 })
     }
 
     pub fn follow_data(&mut self, wanted: bool) -> io::Result<()> {
@@ -83,6 +94,17 @@ impl Sideband {
         Ok(())
     }
 
+    fn keep_only_waiting(&mut self) {
+        let read = self.bytes.len();
+        for (_, place) in &mut self.waiting {
+            let start = self.bytes.len() - read;
+            self.bytes.extend_from_within(place.clone());
+            *place = start..self.bytes.len() - read;
+        }
+        self.bytes.drain(..read);
+        self.bytes.shrink_to(USUAL_BYTES);
+    }
+
     /// Tells of all that happened before this call. What a record depends on was published
     /// before its time, so holding back the later ones keeps causes before their effects.
     pub fn read(&mut self, mut hear: impl FnMut(News<'_>)) {
@@ -91,18 +113,18 @@ impl Sideband {
         for CpuRing { ring, whole_until, awaits_notice, .. } in &mut self.rings {
             // The kernel says what it lost only with its next record, which may be long in coming.
             let overflowed = ring.free_bytes() < LARGEST_RECORD;
-            let framed = ring.drain(ring.head(), |raw| match Record::parse(raw, &attr) {
-                Ok((Record::Lost { count }, _)) => {
+            let framed = ring.drain(ring.head(), |raw| {
+                if raw.kind != RecordKind::LOST {
+                    (*whole_until, *awaits_notice) = (time_of(raw).unwrap_or(horizon), false);
+                    let start = self.bytes.len();
+                    self.bytes.extend_from_slice(raw.bytes());
+                    self.waiting.push((*whole_until, start..self.bytes.len()));
+                } else if let Ok((Record::Lost { count }, _)) = Record::parse(raw, &attr) {
                     self.lost += count;
                     if !std::mem::take(awaits_notice) {
                         gap_start = Some(gap_start.unwrap_or(horizon).min(*whole_until));
                     }
                 }
-                Ok((_, trailer)) => {
-                    (*whole_until, *awaits_notice) = (trailer.time.unwrap_or(horizon), false);
-                    self.waiting.push((*whole_until, raw.bytes().to_vec()));
-                }
-                Err(_) => self.lost += 1,
             });
             if overflowed || framed.is_err() {
                 gap_start = Some(gap_start.unwrap_or(horizon).min(*whole_until));
@@ -111,13 +133,15 @@ impl Sideband {
         }
         self.waiting.sort_by_key(|(time, _)| *time);
         let ready = self.waiting.partition_point(|(time, _)| *time <= horizon);
-        for (time, bytes) in self.waiting.drain(..ready) {
-            if let Ok((record, _)) =
-                RawRecord::split(&bytes).and_then(|(raw, _)| Record::parse(raw, &attr))
+        for (time, place) in self.waiting.drain(..ready) {
+            match RawRecord::split(&self.bytes[place])
+                .and_then(|(raw, _)| Record::parse(raw, &attr))
             {
-                hear(News::Record(record, time));
+                Ok((record, _)) => hear(News::Record(record, time)),
+                Err(_) => self.lost += 1,
             }
         }
+        self.keep_only_waiting();
         if let Some(from) = gap_start {
             hear(News::Gap(Span { from, until: now() }));
         }

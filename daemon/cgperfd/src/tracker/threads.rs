@@ -11,11 +11,12 @@ use cgperf_kernel::cgroup::CgroupPath;
 use rustix::event::{EventfdFlags, Timespec, epoll, eventfd};
 
 use super::Tracker;
+use crate::loader::EarlyOpener;
 
 /// In a storm of forks, the rings are read no more often than this.
 const WAKE_INTERVAL: Duration = Duration::from_millis(2);
 /// A process whose files are held may exit outside the profiled cgroups.
-const LONGEST_SLEEP: Timespec = Timespec { tv_sec: 0, tv_nsec: 200_000_000 };
+const LONGEST_SLEEP: Duration = Duration::from_millis(200);
 const TIDY_INTERVAL: Duration = Duration::from_secs(2);
 const TIDIES_PER_SCAN: u64 = 30;
 const MAX_ARRIVALS_WAITING: usize = 64;
@@ -66,15 +67,16 @@ impl Idle {
 }
 
 fn listen(tracker: &Weak<Tracker>, wakeups: &OwnedFd) {
-    let mut ready = Vec::with_capacity(64);
+    let (mut ready, mut opener) = (Vec::with_capacity(64), EarlyOpener::default());
     while let Some(tracker) = tracker.upgrade() {
-        let is_unfinished = tracker.open_new_files();
+        let is_unfinished = tracker.open_new_files(&mut opener);
         let stirred =
             tracker.arrivals.lock().as_ref().map(|arrivals| arrivals.watch.take_notices());
         for cgroup in stirred.unwrap_or_default() {
             let _ = tracker.threads.arrivals.try_send(cgroup);
         }
-        let timeout = (!tracker.interests.is_host_wide()).then_some(LONGEST_SLEEP);
+        let longest = (!tracker.interests.is_host_wide()).then_some(LONGEST_SLEEP);
+        let timeout = opener.time_left().or(longest).and_then(|it| Timespec::try_from(it).ok());
         drop(tracker);
         if is_unfinished || !ready.is_empty() {
             thread::sleep(WAKE_INTERVAL);

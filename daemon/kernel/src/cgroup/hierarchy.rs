@@ -2,11 +2,11 @@
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{DirEntryExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use cgperf_record::Pid;
 use cgperf_record::spelling::suggest;
+use cgperf_record::{CgroupId, Pid};
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat, openat2};
 use rustix::io::Errno;
 
@@ -63,7 +63,7 @@ impl Mount {
     }
 
     pub fn directory_of(&self, path: &CgroupPath) -> PathBuf {
-        self.directory.join(path.relative()).components().collect()
+        path.below_mount(&self.directory)
     }
 
     /// Where a process is in this hierarchy, from the root of our cgroup namespace.
@@ -112,10 +112,20 @@ impl Mount {
         std::fs::metadata(self.directory_of(path)).is_ok_and(|facts| facts.nlink() != 2)
     }
 
-    fn children(&self, path: &CgroupPath) -> Vec<CgroupPath> {
+    /// `None` on v1.
+    fn descendants(&self, path: &CgroupPath) -> Option<usize> {
+        let stat = std::fs::read_to_string(self.directory_of(path).join("cgroup.stat")).ok()?;
+        stat.lines().find_map(|line| line.strip_prefix("nr_descendants ")?.parse().ok())
+    }
+
+    fn children_with_ids(&self, path: &CgroupPath) -> Vec<(CgroupPath, CgroupId)> {
         let entries = std::fs::read_dir(self.directory_of(path)).into_iter().flatten().flatten();
         let directories = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
-        directories.map(|entry| path.child(&entry.file_name())).collect()
+        directories.map(|entry| (path.child(&entry.file_name()), CgroupId(entry.ino()))).collect()
+    }
+
+    fn children(&self, path: &CgroupPath) -> Vec<CgroupPath> {
+        self.children_with_ids(path).into_iter().map(|(path, _)| path).collect()
     }
 }
 
@@ -201,15 +211,28 @@ impl Hierarchy {
         suggest(&typed, close, "`perfctl cgroups` lists those that exist")
     }
 
-    /// `top` and its descendants, sorted.
-    pub fn subtree(&self, top: &CgroupPath) -> Vec<CgroupPath> {
+    /// In no order, and without `top`.
+    pub fn descendants_with_ids(&self, top: &CgroupPath) -> Vec<(CgroupPath, CgroupId)> {
+        /// From so many children on, it pays to ask whether all of them are leaves.
+        const MANY: usize = 4;
         let (mut found, mut unvisited) = (Vec::new(), vec![top.clone()]);
         while let Some(path) = unvisited.pop() {
-            if self.perf.may_have_children(&path) {
-                unvisited.extend(self.perf.children(&path));
+            if !self.perf.may_have_children(&path) {
+                continue;
             }
-            found.push(path);
+            let children = self.perf.children_with_ids(&path);
+            if children.len() < MANY || self.perf.descendants(&path) != Some(children.len()) {
+                unvisited.extend(children.iter().map(|(path, _)| path.clone()));
+            }
+            found.extend(children);
         }
+        found
+    }
+
+    /// `top` and its descendants, sorted.
+    pub fn subtree(&self, top: &CgroupPath) -> Vec<CgroupPath> {
+        let below = self.descendants_with_ids(top).into_iter().map(|(path, _)| path);
+        let mut found: Vec<_> = below.chain([top.clone()]).collect();
         found.sort();
         found
     }

@@ -1,12 +1,20 @@
 use std::ffi::OsStr;
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
 /// A cgroup's place, from the hierarchy's root, without `.` or `..`.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct CgroupPath(Arc<Path>);
+
+impl Hash for CgroupPath {
+    /// It has one spelling, so this need not go by components as `Path` does. It runs for each sample.
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.0.as_os_str().hash(state);
+    }
+}
 
 impl CgroupPath {
     pub fn root() -> Self {
@@ -65,6 +73,15 @@ impl CgroupPath {
 
     pub(super) fn child(&self, name: &OsStr) -> Self {
         Self(self.0.join(name).into())
+    }
+
+    /// Where it is in a hierarchy that is mounted at `mount`.
+    pub(super) fn below_mount(&self, mount: &Path) -> PathBuf {
+        let mut joined = mount.as_os_str().to_owned();
+        if self.0.as_os_str() != "/" {
+            joined.push(&*self.0);
+        }
+        joined.into()
     }
 
     /// Without the leading slash; `.` for the root.

@@ -1,7 +1,7 @@
 //! One timed sample's way through the worker: unwound, named, summed, and shown to all who ask.
 
 use cgperf_profile::{Labels, Stack};
-use cgperf_record::{Address, Privilege, RawRecord, Sample, SampleFields, Timestamp};
+use cgperf_record::{Address, RawRecord, Sample, SampleFields};
 use hashbrown::HashMap;
 
 use super::tell;
@@ -9,20 +9,10 @@ use crate::analysis::{Context, Delivery, Event, GroupRead, ReadCause};
 use crate::detail::words_of;
 use crate::gather::{TimedKind, TimedSample, slice};
 use crate::held::Held;
-use crate::resolver::{Copied, Unwound};
+use crate::resolver::Copied;
 use crate::totals::{Place, Row};
+use crate::unwinding::{ChainKey, Progress};
 use crate::{Count, DataPlace, ImageId, NamedSample, Resolver, Schema, Sink, Sums, field_value};
-
-/// A call chain, and all that its meaning depends on.
-#[derive(PartialEq, Eq, Hash)]
-struct ChainKey {
-    image: ImageId,
-    /// Since when its addresses have had their meanings.
-    since: Timestamp,
-    /// Where the sample was, unless the chain starts there.
-    leaf: Option<(Privilege, Address)>,
-    chain: Vec<u8>,
-}
 
 /// What the timed samples of one window of one round share.
 pub struct Pass<'a> {
@@ -72,8 +62,7 @@ impl<'a> Pass<'a> {
         }
     }
 
-    /// `unwound` is its stack, if another thread has found that.
-    pub fn add(&mut self, held: &mut Held, index: u32, unwound: Option<Unwound>) {
+    pub fn add(&mut self, held: &mut Held, index: u32, progress: Progress) {
         let timed = held.batch.timed[index as usize].clone();
         self.counters.clear();
         self.sums.totals.set_time(timed.time);
@@ -100,7 +89,7 @@ impl<'a> Pass<'a> {
             }));
         }
         if let TimedKind::Sample { row } = timed.kind {
-            self.add_sample(held, &timed, row, image, unwound);
+            self.add_sample(held, &timed, row, image, progress);
         }
     }
 
@@ -115,7 +104,7 @@ impl<'a> Pass<'a> {
         timed: &TimedSample,
         batch_row: u32,
         image: ImageId,
-        ahead: Option<Unwound>,
+        progress: Progress,
     ) -> Option<()> {
         let TimedSample { time, .. } = *timed;
         let layout = &self.schema.layouts[timed.layout as usize];
@@ -132,13 +121,27 @@ impl<'a> Pass<'a> {
         let mut own_chain = None;
         if has_copy {
             let copied = Copied { image, time, sample, companion: held.batch.companion_of(timed) };
-            let unwound = ahead.unwrap_or_else(|| self.resolver.unwind(&copied));
-            let chain = self.resolver.chain_of(unwound, &copied, layout.attr.user_stack_bytes);
-            let leaf = layout.leaf_beside(&sample, &chain);
+            let copy_bytes = layout.attr.user_stack_bytes;
+            let (chain, stack) = match progress {
+                Progress::None => {
+                    let unwound = self.resolver.unwind(&copied);
+                    (self.resolver.chain_of(unwound, &copied, copy_bytes), None)
+                }
+                Progress::Unwound(it) => (self.resolver.chain_of(it, &copied, copy_bytes), None),
+                Progress::Chained(chain) => (chain, None),
+                Progress::Named(chain, stack) => (chain, Some(stack)),
+            };
+            if let Some(addresses) = chain.uncopied {
+                self.resolver.bring_in_stack(image, addresses);
+            }
+            let chain = chain.bytes;
             own_chain = (self.sink.is_open() || layout.off_cpu.is_some()).then(|| chain.clone());
-            let key = ChainKey { image, since: origin.task.span.from, leaf, chain };
-            let name = |key: &ChainKey| self.resolver.stack(image, leaf, &key.chain, time);
-            let stack = self.stacks.entry(key).or_insert_with_key(name).clone();
+            let stack = stack.unwrap_or_else(|| {
+                let leaf = layout.leaf_beside(&sample, &chain);
+                let key = ChainKey { image, since: origin.task.span.from, leaf, chain };
+                let name = |key: &ChainKey| self.resolver.stack(image, leaf, &key.chain, time);
+                self.stacks.entry(key).or_insert_with_key(name).clone()
+            });
             own_stack = Some(Resolver::mark_if_scanned(stack, copied.companion.as_ref()));
         } else if layout.has_companions && self.sink.is_open() {
             // A recording takes all of an event's chains to be checked, or none.

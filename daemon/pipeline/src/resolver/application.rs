@@ -39,8 +39,8 @@ impl Image {
 }
 
 impl Resolver {
-    /// The return address that stands for a frame.
-    pub(super) fn word_for(&mut self, id: ImageId, frame: &AppFrame) -> u64 {
+    /// Makes its address stand for the frame in that image.
+    pub(super) fn learn_frame(&mut self, id: ImageId, frame: &AppFrame) {
         let image = &mut self.images[id.0];
         if !image.code.contains_key(&frame.address) {
             let code =
@@ -50,7 +50,6 @@ impl Resolver {
                 image.note_frame(frame);
             }
         }
-        frame.address.0 + 1
     }
 
     /// `may_search` has its files looked through. Later ones are noticed as they are mapped.
@@ -63,7 +62,7 @@ impl Resolver {
             // Its process has ended, and its last samples are still to be named.
             RuntimeSupport::Absent => return,
             RuntimeSupport::Known(it)
-                if it.build().language() != Language::Java && !self.has_companions =>
+                if it.language() != Language::Java && !self.has_companions =>
             {
                 RuntimeSupport::Absent
             }

@@ -128,8 +128,16 @@ impl Resolver {
     }
 
     pub(super) fn is_jit(&mut self, id: ImageId, address: Address, time: Timestamp) -> bool {
-        let region = self.region(id, address, time);
-        region.is_some_and(|region| self.holds_jit(&self.images[id.0].space, &region))
+        if self.images[id.0].jit.has_region_of(address) {
+            return true;
+        }
+        let Some(region) = self.region(id, address, time) else { return false };
+        let is_jit = self.holds_jit(&self.images[id.0].space, &region);
+        // Until that is set, it may yet turn out to be a copy of a file's code.
+        if is_jit && region.backing.original.get().is_some() {
+            self.images[id.0].jit.add_region(&region);
+        }
+        is_jit
     }
 
     fn look_up(&mut self, id: ImageId, address: Address, time: Timestamp) -> Option<Arc<Code>> {

@@ -1,8 +1,9 @@
 //! Code that a runtime made itself, whose names can change, and can come late.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use cgperf_process::SpaceId;
+use cgperf_process::{Region, SpaceId};
 use cgperf_profile::{Frame, FrameKind};
 use cgperf_record::{Address, Hint, Pid};
 use cgperf_runtimes::Runtime;
@@ -17,6 +18,8 @@ const MAX_UNNAMED: usize = 1 << 16;
 #[derive(Default)]
 pub struct ImageJit {
     pub code: HashMap<Address, Arc<Code>>,
+    /// The end of each mapping that has been found to hold such code, by its start.
+    regions: BTreeMap<Address, Address>,
     names: Option<Arc<dyn JitNames>>,
     /// What their last refresh returned.
     version: u64,
@@ -25,6 +28,20 @@ pub struct ImageJit {
     missed_in: u64,
     /// What would name the code that had no name then.
     hint: Option<Hint>,
+}
+
+impl ImageJit {
+    pub fn code_in_round(&self, address: Address, round: u64) -> Option<&Arc<Code>> {
+        self.code.get(&address).filter(|_| self.read_in == round)
+    }
+
+    pub fn has_region_of(&self, address: Address) -> bool {
+        self.regions.range(..=address).next_back().is_some_and(|(_, &end)| address < end)
+    }
+
+    pub fn add_region(&mut self, region: &Region) {
+        self.regions.insert(region.start, region.end);
+    }
 }
 
 struct UnnamedFrames {
@@ -100,6 +117,16 @@ impl Resolver {
         if version != jit.version {
             jit.version = version;
             jit.code.clear();
+        }
+    }
+
+    /// So that other threads can use the names of this round's processes.
+    pub(crate) fn refresh_sampled_jit(&mut self) {
+        for index in 0..self.images.len() {
+            let image = &self.images[index];
+            if image.sampled_in == self.round && !image.jit.code.is_empty() {
+                self.refresh_jit(ImageId(index));
+            }
         }
     }
 

@@ -46,19 +46,31 @@ impl Resolver {
         )))
     }
 
-    pub(super) fn kernel_frame(&mut self, address: Address, time: Timestamp) -> Arc<Frame> {
-        let frame = self.in_kernel.get(&address).cloned().unwrap_or_else(|| {
-            let frame = self.named_by_kallsyms(address);
-            // One with a hint is to be asked for again.
-            if frame.hint.is_none() {
-                self.in_kernel.insert(address, frame.clone());
-            }
-            frame
-        });
+    /// kallsyms may have had other code at the address than a record tells of.
+    fn unless_generated(&self, frame: Arc<Frame>, address: Address, time: Timestamp) -> Arc<Frame> {
         if is_in_text(&frame) {
             frame
         } else {
             self.generated_frame(address, time).unwrap_or(frame)
         }
+    }
+
+    pub(super) fn known_kernel_frame(
+        &self,
+        address: Address,
+        time: Timestamp,
+    ) -> Option<Arc<Frame>> {
+        Some(self.unless_generated(self.in_kernel.get(&address)?.clone(), address, time))
+    }
+
+    pub(super) fn kernel_frame(&mut self, address: Address, time: Timestamp) -> Arc<Frame> {
+        self.known_kernel_frame(address, time).unwrap_or_else(|| {
+            let frame = self.named_by_kallsyms(address);
+            // One with a hint is to be asked for again.
+            if frame.hint.is_none() {
+                self.in_kernel.insert(address, frame.clone());
+            }
+            self.unless_generated(frame, address, time)
+        })
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use cgperf_process::{AddressSpace, Region};
 use cgperf_record::{Address, BuildId, CodeAddress, Hint, Pid, Tid};
-use cgperf_runtimes::{Answer as WalkerAnswer, Build, Probe, Question, Runtime};
+use cgperf_runtimes::{Answer as WalkerAnswer, Language, Probe, Question, Runtime};
 use cgperf_symbols::{Answer, CodeName, FileKey, Step, Variable};
 
 /// No call waits for long. An answer that would have had to says so.
@@ -72,6 +72,11 @@ pub trait CodeLookup: Send + Sync {
         RuntimeSupport::Absent
     }
 
+    /// The answers of each walker, or `None` where its process has stalled. The work is worth `threads`.
+    fn ask_walkers(&self, visits: Vec<Visit>, _threads: usize) -> Vec<Option<Vec<WalkerAnswer>>> {
+        visits.into_iter().map(|visit| Some(visit.answer())).collect()
+    }
+
     /// Some code that the runtime made has no name.
     fn ask_for_jit_names(&self, _space: &Arc<AddressSpace>, _runtime: Runtime) {}
 
@@ -86,13 +91,31 @@ pub trait CodeLookup: Send + Sync {
 
 /// Finds the application's frames in one process.
 pub trait RuntimeWalker: Send + Sync {
-    fn build(&self) -> &Build;
+    fn language(&self) -> Language;
+
+    /// How much of the stack copy its questions need.
+    fn stack_bytes(&self) -> usize;
 
     /// `None` for one that is walked from the stack alone.
     fn probe(&self) -> Option<Probe>;
 
-    /// One for each, or `None` if the process has stalled. `thread` is one of its threads.
-    fn answer(self: Arc<Self>, thread: Tid, questions: Vec<Question>) -> Option<Vec<WalkerAnswer>>;
+    /// One for each. `thread` is one of the process's. It can block.
+    fn answer(&self, thread: Tid, questions: &[Question]) -> Vec<WalkerAnswer>;
+}
+
+/// The questions for the walker of one process.
+pub struct Visit {
+    pub walker: Arc<dyn RuntimeWalker>,
+    pub pid: Pid,
+    pub thread: Tid,
+    pub questions: Vec<Question>,
+}
+
+impl Visit {
+    /// It can block.
+    pub fn answer(self) -> Vec<WalkerAnswer> {
+        self.walker.answer(self.thread, &self.questions)
+    }
 }
 
 #[derive(Clone, Default)]

@@ -3,15 +3,18 @@
 mod application;
 mod code;
 mod data;
+mod image_code;
 mod jit;
 mod kernel;
 mod late;
 mod lookup;
+mod naming;
 mod plumbing;
 mod scan;
 mod skid;
 mod stacks;
 mod tasks;
+mod walk;
 mod walkers;
 
 use std::collections::BTreeMap;
@@ -31,9 +34,9 @@ pub use data::DataPlace;
 use data::KnownVariable;
 use jit::{ImageJit, UnnamedJit};
 use late::LateFiles;
-pub use lookup::{CodeLookup, JitNames, RuntimeSupport, RuntimeWalker};
+pub use lookup::{CodeLookup, JitNames, RuntimeSupport, RuntimeWalker, Visit};
 pub(crate) use plumbing::without_machinery;
-pub use stacks::{Copied, Unwound};
+pub use stacks::{Chain, Copied, Unwound};
 pub use tasks::NamedTask;
 use tasks::{KnownTask, TaskKey};
 
@@ -75,7 +78,8 @@ pub struct Image {
     variables: BTreeMap<Address, KnownVariable>,
     /// Where copies of its stacks have stopped since the last sweep.
     absent_pages: HashSet<u64>,
-    /// Since its last sample.
+    /// The round of its last sample, and the sweeps since.
+    sampled_in: u64,
     idle_sweeps: u32,
 }
 
@@ -133,8 +137,6 @@ pub struct Resolver {
     outside: Arc<Frame>,
     /// The root of a stack that lacks callers, for each reason.
     truncated: HashMap<Hint, Arc<Frame>>,
-    /// Kept for its memory.
-    frames: Vec<Arc<Frame>>,
 }
 
 /// On both architectures the kernel has the upper half.
@@ -168,7 +170,6 @@ impl Resolver {
             unknown: Arc::new(Frame::placeholder(UNKNOWN)),
             outside: Arc::new(Frame::placeholder(UNKNOWN).with_hint(Some(Hint::OutsideNamespace))),
             truncated: HashMap::new(),
-            frames: Vec::new(),
         }
     }
 
@@ -178,11 +179,10 @@ impl Resolver {
         for index in 0..self.images.len() {
             let image = &mut self.images[index];
             image.provisional_steps.clear();
-            let had_late_maps = image.late_maps.is_some();
-            if had_late_maps {
+            if image.late_maps.is_some() {
                 image.meet(&self.processes);
+                self.update_runtime(ImageId(index), true);
             }
-            self.update_runtime(ImageId(index), had_late_maps);
         }
     }
 
@@ -209,14 +209,15 @@ impl Resolver {
                 has_data: false,
                 variables: BTreeMap::new(),
                 absent_pages: HashSet::new(),
+                sampled_in: 0,
                 idle_sweeps: 0,
             };
             image.meet(&self.processes);
             image
         });
         image.idle_sweeps = 0;
-        if self.images_made != made_before {
-            self.update_runtime(id, true);
+        if std::mem::replace(&mut image.sampled_in, self.round) != self.round {
+            self.update_runtime(id, self.images_made != made_before);
         }
         id
     }

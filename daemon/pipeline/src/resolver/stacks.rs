@@ -1,16 +1,13 @@
-//! From call chains and stack copies to named stacks.
+//! From stack copies and the kernel's call chains to chains that can be trusted.
 
-use std::sync::Arc;
+use std::ops::Range;
 
-use cgperf_process::Layer;
-use cgperf_profile::{Frame, Stack};
 use cgperf_record::companion::Companion;
-use cgperf_record::{Address, CallChain, CodeAddress, Hint, Privilege, Sample, Timestamp, Words};
-use cgperf_runtimes::AppFrame;
-use cgperf_symbols::{Shortfall, Step};
+use cgperf_record::{CallChain, Hint, Sample, Timestamp, Words};
 use cgperf_unwind::{Architecture, Steps, UserStack, unwind_stack};
 
-use super::{Image, ImageId, Resolver, plumbing, skid};
+use super::image_code::{ImageCode, KnownCode};
+use super::{ImageId, Resolver};
 use crate::EventLayout;
 
 /// For one process between two sweeps.
@@ -23,6 +20,13 @@ pub struct Unwound {
     pub(super) words: Vec<u64>,
     /// Why that part is not the whole stack.
     pub(super) ending: Option<Hint>,
+}
+
+/// An unwound stack, laid out as the kernel's call chains are.
+pub struct Chain {
+    pub bytes: Vec<u8>,
+    /// Where the kernel's copy of the stack stopped short.
+    pub uncopied: Option<Range<u64>>,
 }
 
 /// A sample with a copy of its stack: the kernel's, or that of its companion.
@@ -75,177 +79,10 @@ impl Unwound {
     }
 }
 
-/// The code of one process at one time, looked up as it is needed.
-pub(super) struct ImageSteps<'a> {
-    pub resolver: &'a mut Resolver,
-    pub image: ImageId,
-    pub time: Timestamp,
-}
-
-impl ImageSteps<'_> {
-    #[cold]
-    fn look_up(&mut self, code: CodeAddress) -> Option<Step> {
-        let Self { resolver, image: id, time } = self;
-        let image = &resolver.images[id.0];
-        if let Some(step) = image.provisional_steps.get(&code) {
-            return Some(step.clone());
-        }
-        let has_late_maps = image.late_maps.is_some();
-        let Some(region) = resolver.region(*id, code.for_lookup(), *time) else {
-            return has_late_maps.then_some(Step::Late);
-        };
-        let image = &mut resolver.images[id.0];
-        let answer = resolver.lookup.step(&image.space, &region, code);
-        let step = match answer.shortfall {
-            None => {
-                let remember =
-                    |it: &super::Code| it.step(code).get_or_init(|| answer.value).clone();
-                return resolver.with_code(*id, code.for_lookup(), *time, remember);
-            }
-            Some(Shortfall::Gone | Shortfall::Downloading) => answer.value,
-            Some(Shortfall::NoRoom | Shortfall::Failing | Shortfall::Stalled) => Step::Late,
-        };
-        image.provisional_steps.insert(code, step.clone());
-        Some(step)
-    }
-}
-
-impl Steps for ImageSteps<'_> {
-    #[inline]
-    fn step(&mut self, code: CodeAddress) -> Option<Step> {
-        let known = self.resolver.with_code(self.image, code.for_lookup(), self.time, |it| {
-            it.step(code).get().cloned()
-        })?;
-        known.or_else(|| self.look_up(code))
-    }
-
-    fn callee(&mut self, return_address: Address) -> Option<Address> {
-        let region = self.resolver.region(self.image, return_address, self.time)?;
-        self.resolver.lookup.callee(&self.resolver.image(self.image).space, &region, return_address)
-    }
-}
-
-/// The same as far as it is known already, which several threads can read at once.
-struct KnownSteps<'a> {
-    image: &'a Image,
-    time: Timestamp,
-    has_missed: bool,
-}
-
-impl Steps for KnownSteps<'_> {
-    #[inline]
-    fn step(&mut self, code: CodeAddress) -> Option<Step> {
-        let (image, address) = (self.image, code.for_lookup());
-        let known = image.code.get(&address).or_else(|| image.jit.code.get(&address));
-        let step = known.and_then(|it| it.step(code).get()).cloned();
-        if step.is_none() {
-            self.has_missed |= image.late_maps.is_some()
-                || image.space.find(Layer::Code, address, self.time).is_some();
-        }
-        step
-    }
-
-    fn callee(&mut self, _: Address) -> Option<Address> {
-        self.has_missed = true;
-        None
-    }
-}
-
 impl Resolver {
-    /// Makes sure that the mapping of an address is among the image's used ones.
-    pub fn touch(&mut self, image: ImageId, address: Address, time: Timestamp) {
-        self.with_code(image, address, time, |_| ());
-    }
-
-    fn truncated_frame(&mut self, hint: Hint) -> Arc<Frame> {
-        let frame = || Arc::new(Frame::placeholder(Frame::TRUNCATED).with_hint(Some(hint)));
-        self.truncated.entry(hint).or_insert_with(frame).clone()
-    }
-
-    /// Appends the frames of each address.
-    fn name_frames(
-        &mut self,
-        image: ImageId,
-        addresses: impl Iterator<Item = (Privilege, CodeAddress)>,
-        time: Timestamp,
-        frames: &mut Vec<Arc<Frame>>,
-    ) {
-        let is_outside = self.is_outside(self.images[image.0].space.pid);
-        for (privilege, code) in addresses {
-            if let CodeAddress::Return(word) = code
-                && let Some(hint) = CallChain::truncation(word.0)
-            {
-                frames.push(self.truncated_frame(hint));
-                break;
-            }
-            let is_named = match privilege {
-                Privilege::Kernel => {
-                    frames.push(self.kernel_frame(code.for_lookup(), time));
-                    continue;
-                }
-                Privilege::User if is_outside => {
-                    frames.push(self.outside.clone());
-                    break;
-                }
-                Privilege::User => self.with_code(image, code.for_lookup(), time, |code| {
-                    frames.extend_from_slice(&code.frames)
-                }),
-                Privilege::Foreign => None,
-            };
-            // A walk that has lost its way finds no code for as long as it goes on.
-            if is_named.is_none()
-                && frames.last().is_none_or(|last| !Arc::ptr_eq(last, &self.unknown))
-            {
-                frames.push(self.unknown.clone());
-            }
-        }
-    }
-
-    /// `leaf` is where the sample was, unless `chain` starts there.
-    pub(crate) fn stack(
-        &mut self,
-        image: ImageId,
-        leaf: Option<(Privilege, Address)>,
-        bytes: &[u8],
-        time: Timestamp,
-    ) -> Stack {
-        let mut frames = std::mem::take(&mut self.frames);
-        let chain = CallChain(Words::new(bytes)).frames();
-        // Compiled code of an application has its frames from the chain.
-        let starts_in_app = Words::new(bytes).get(1).is_some_and(AppFrame::is_address);
-        let leaf = leaf.filter(|&(privilege, _)| privilege == Privilege::Kernel || !starts_in_app);
-        let leaf = leaf.map(|(privilege, address)| (privilege, CodeAddress::Instruction(address)));
-        self.name_frames(image, leaf.into_iter(), time, &mut frames);
-        if let Some(leaf) = frames.last().cloned() {
-            let mut later = Vec::new();
-            self.name_frames(image, chain, time, &mut later);
-            let (callers, has_gap) = skid::callers_of(&leaf, &later);
-            let is_marked =
-                callers.first().into_iter().chain([&leaf]).any(|it| Arc::ptr_eq(it, &self.unknown));
-            frames.extend((has_gap && !is_marked).then(|| self.unknown.clone()));
-            frames.extend_from_slice(callers);
-        } else {
-            self.name_frames(image, chain, time, &mut frames);
-        }
-        plumbing::tidy(&mut frames, self.keeps_runtime_frames);
-        let stack = Stack::new(if frames.is_empty() {
-            std::slice::from_ref(&self.unknown)
-        } else {
-            &frames
-        });
-        frames.clear();
-        self.frames = frames;
-        stack
-    }
-
-    /// For a sample whose stack copy there was no room for.
-    pub(crate) fn truncate(&mut self, stack: &Stack) -> Stack {
-        Stack::new(&[stack.frames(), &[self.truncated_frame(Hint::NotUnwound)]].concat())
-    }
-
     pub(crate) fn unwind(&mut self, copied: &Copied<'_>) -> Unwound {
         let Copied { image, time, .. } = *copied;
-        copied.unwind(self.architecture, &mut ImageSteps { resolver: self, image, time })
+        copied.unwind(self.architecture, &mut ImageCode { resolver: self, image, time })
     }
 
     /// `None` if some address on the way has yet to be looked up, or a walker is needed.
@@ -253,36 +90,37 @@ impl Resolver {
         if self.has_walker(copied.image) {
             return None;
         }
-        let mut steps =
-            KnownSteps { image: self.image(copied.image), time: copied.time, has_missed: false };
-        let unwound = copied.unwind(self.architecture, &mut steps);
-        (!steps.has_missed).then_some(unwound)
+        let mut code = KnownCode::new(self, copied.image, copied.time);
+        let unwound = copied.unwind(self.architecture, &mut code);
+        code.unless_missed(unwound)
     }
 
     /// The call chain of a sample that was to have `copy_bytes` of its stack.
     pub(crate) fn chain_of(
-        &mut self,
+        &self,
         mut unwound: Unwound,
-        Copied { image, sample, companion, .. }: &Copied<'_>,
+        Copied { sample, companion, .. }: &Copied<'_>,
         copy_bytes: u32,
-    ) -> Vec<u8> {
+    ) -> Chain {
         if let (Some(Hint::ShortCopy), Some(it)) = (unwound.ending, companion) {
             let may_be_cut = it.stack.len() + it.outer_stack.len() >= LEAST_CUT_COPY;
             unwound.ending = Some(if may_be_cut { Hint::DeepStack } else { Hint::NoReturnAddress });
         }
-        if unwound.ending == Some(Hint::ShortCopy)
-            && let Some(cpu) = self.architecture
-            && let Some(rest) = cgperf_unwind::uncopied_stack(cpu, sample, copy_bytes)
-        {
+        let cpu = self.architecture.filter(|_| unwound.ending == Some(Hint::ShortCopy));
+        let uncopied = cpu.and_then(|cpu| cgperf_unwind::uncopied_stack(cpu, sample, copy_bytes));
+        if uncopied.is_some() {
             unwound.ending = Some(Hint::AbsentPage);
-            // So that later copies are whole.
-            let image = &mut self.images[image.0];
-            if image.absent_pages.len() < MAX_ABSENT_PAGES && image.absent_pages.insert(rest.start)
-            {
-                self.lookup.bring_in_stack(image.space.pid, rest);
-            }
         }
-        unwound.into_bytes()
+        Chain { bytes: unwound.into_bytes(), uncopied }
+    }
+
+    /// So that later copies are whole.
+    pub(crate) fn bring_in_stack(&mut self, image: ImageId, addresses: Range<u64>) {
+        let image = &mut self.images[image.0];
+        if image.absent_pages.len() < MAX_ABSENT_PAGES && image.absent_pages.insert(addresses.start)
+        {
+            self.lookup.bring_in_stack(image.space.pid, addresses);
+        }
     }
 
     /// A chain as far as it can be trusted, and marked if it ends early. `None` if it needs no check.
@@ -311,7 +149,7 @@ impl Resolver {
     /// A chain of the calls in branch records.
     fn check_calls(&mut self, image: ImageId, chain: &[u8], time: Timestamp) -> Unwound {
         Unwound::of(CallChain(Words::new(chain)), self.architecture, |_, calls, out| {
-            cgperf_unwind::check_calls(calls, &mut ImageSteps { resolver: self, image, time }, out)
+            cgperf_unwind::check_calls(calls, &mut ImageCode { resolver: self, image, time }, out)
         })
     }
 
@@ -326,7 +164,7 @@ impl Resolver {
         let chain = CallChain(Words::new(chain));
         let is_cut = chain.frames().count() >= limit;
         Unwound::of(chain, self.architecture, |cpu, kernels, out| {
-            let steps = &mut ImageSteps { resolver: self, image, time };
+            let steps = &mut ImageCode { resolver: self, image, time };
             cgperf_unwind::check_chain(cpu, kernels, is_cut, steps, out)
         })
     }

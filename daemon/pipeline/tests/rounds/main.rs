@@ -12,6 +12,7 @@ use cgperf_pipeline::{Job, OneThread, Threads};
 use cgperf_profile::{Counter, Key, Query};
 use cgperf_record::{Hint, ReadFormat, SampleFields as F, Timestamp};
 
+use cgperf_tests::large_host::LargeHost;
 use fixture::{Pipeline, SECOND, address_in, by_function, rows, schema, stacks};
 
 #[test]
@@ -203,4 +204,18 @@ fn a_backlog_that_is_unwound_on_four_threads_gives_each_sample_its_own_callers()
     }
     assert_eq!(stacks(&pipeline.sums), ["f1<f11<f0 2000", "f2<f12<f0 2000", "f3<f13<f0 2000"]);
     assert_eq!(jobs.load(Ordering::Relaxed), 8);
+}
+
+#[test]
+fn native_and_interpreted_stacks_are_the_same_on_one_thread_and_on_eight() {
+    for threads in [1, 8] {
+        let mut host = LargeHost::new(32, 8, threads);
+        host.truth = Some(Default::default());
+        (0..3).for_each(|_| host.round(200, &mut Default::default()));
+        let mut truth: Vec<_> = (host.truth.iter().flatten())
+            .map(|(stack, samples)| format!("{} {samples}", stack.replace(';', "<")))
+            .collect();
+        truth.sort();
+        assert!(stacks(&host.sums) == truth, "on {threads}");
+    }
 }

@@ -211,6 +211,7 @@ impl Start {
             published: worker.published.subscribe(),
             progress,
             history: worker.windows.as_ref().map(|windows| windows.writer.clone()),
+            imported: None,
             stream_queues: Mutex::new(first_queue.into_iter().collect()),
             is_removed: watch::Sender::new(false),
             _sums_memory: worker.memory.sums.clone(),

@@ -1,4 +1,4 @@
-//! The threads over which a worker spreads a backlog of stacks to unwind.
+//! The threads over which a worker spreads a backlog of stacks to unwind and name.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -39,7 +39,7 @@ impl Threads for UnwindingThreads {
                         Ordering::Relaxed,
                     );
                 };
-                // The worker unwinds what a thread that could not start has left.
+                // The worker does what a thread that could not start has left.
                 let _ = std::thread::Builder::new()
                     .name("cgperf-unwind".into())
                     .spawn_scoped(scope, run);

@@ -45,6 +45,8 @@ fn maps_of(kernel: &RunningKernel) -> Vec<KernelMap> {
 pub struct Kept {
     pub header: Arc<Header>,
     pub files: Arc<RecordedFiles>,
+    /// Samples of the session that are not among these.
+    pub dropped: u64,
     pub(super) kernel: Option<Vec<KernelMap>>,
     pub(super) chunks: Vec<Chunk>,
     pub(super) stamp: Stamp,

@@ -62,7 +62,6 @@ pub struct Spool {
     in_flight: Option<InFlight>,
     /// A write that was given up on. No other starts before it ends.
     stalled: Option<Write>,
-    first_time: Option<Timestamp>,
     last_time: Timestamp,
 }
 
@@ -91,14 +90,8 @@ impl Spool {
             buffered_samples: 0,
             in_flight: None,
             stalled: None,
-            first_time: None,
             last_time: Timestamp(0),
         })
-    }
-
-    /// From the first sample to the last.
-    pub fn span_ns(&self) -> u64 {
-        self.last_time.0.saturating_sub(self.first_time.unwrap_or_default().0)
     }
 
     fn stamp(&self, task: (Pid, Tid)) -> Stamp {
@@ -192,6 +185,7 @@ impl Spool {
         Kept {
             header: self.header.clone(),
             files: self.files.kept.clone(),
+            dropped: self.dropped,
             kernel: self.kernel.clone(),
             chunks,
             stamp,
@@ -210,7 +204,6 @@ impl Sink for Spool {
             resolver.touch(named.image, ip, named.time);
         }
         self.last_time = named.time;
-        self.first_time.get_or_insert(named.time);
         let task = named.sample.task.unwrap_or((Pid(u32::MAX), Tid::RELEASED));
         self.announcer.announce(named, self.stamp(task), resolver, &self.files, &mut self.buffer);
         let rise =

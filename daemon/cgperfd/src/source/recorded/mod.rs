@@ -18,7 +18,7 @@ use cgperf_record::{BranchFilter, CounterRead, EventId, RawRecord, RecordKind, S
 use hashbrown::HashMap;
 
 use playback::LayoutIndex;
-pub use playback::{Destination, KernelMap, Playback};
+pub use playback::{Destination, KernelMap, Playback, Played};
 
 use crate::config::Config;
 use crate::error::{Cause, Error};

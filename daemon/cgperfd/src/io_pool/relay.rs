@@ -1,0 +1,44 @@
+//! Many short jobs, each on a resource of its own. Waking a thread costs more than such a job, so one
+//! thread goes from each to the next, and more join only if that takes long.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use super::{Job, POOL, Pool, Resource, Stalled, Starter, State, take_result};
+
+/// One more thread joins after each, since those at work may have stalled.
+const WAIT_FOR_HELP: Duration = Duration::from_millis(20);
+
+/// The jobs that have not been queued yet.
+pub(super) type Backlog = Mutex<VecDeque<(Resource, Arc<Job>)>>;
+
+impl Pool {
+    pub(super) fn start_next_of(&'static self, state: &mut State, backlog: &Backlog, by: Starter) {
+        let Some((resource, job)) = backlog.lock().pop_front() else { return };
+        state.queue_of(resource).push(job);
+        self.dispatch(state, resource, by);
+    }
+}
+
+/// As [`super::call`] for each, on `threads` threads to begin with.
+pub fn call_each<T: Send + 'static>(
+    all: impl IntoIterator<Item = (Resource, impl FnOnce() -> T + Send + 'static)>,
+    threads: usize,
+) -> Vec<Result<T, Stalled>> {
+    let backlog = Arc::<Backlog>::default();
+    let mut jobs = Vec::new();
+    for (resource, work) in all {
+        jobs.push((resource, Job::with_backlog(None, Arc::downgrade(&backlog), work)));
+    }
+    backlog.lock().extend(jobs.iter().cloned());
+    let add_thread = || POOL.start_next_of(&mut POOL.state.lock(), &backlog, Starter::Caller);
+    (0..threads).for_each(|_| add_thread());
+    while let Some((_, last)) = jobs.last().filter(|_| !backlog.lock().is_empty()) {
+        last.ended.wait_while_for(&mut last.progress.lock(), |it| !it.has_ended, WAIT_FOR_HELP);
+        add_thread();
+    }
+    jobs.iter().map(|(resource, job)| take_result(*resource, job)).collect()
+}
