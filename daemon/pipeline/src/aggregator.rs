@@ -237,7 +237,8 @@ impl Aggregator {
         let schema = sums.schema.clone();
         let mut pass = Pass::new(&schema, sums, &mut self.resolver, sink);
         for turns in turns.chunks(SAMPLES_AT_ONCE) {
-            let turns = unwind_ahead(turns, &mut self.held, &schema, pass.resolver, &*self.threads);
+            let turns =
+                unwind_ahead(turns, &mut self.held, pass.sums, pass.resolver, &*self.threads);
             for (turn, progress) in turns {
                 pass.add(&mut self.held[turn.batch as usize], turn.index, progress);
             }

@@ -29,6 +29,13 @@ pub struct Place<'a> {
     pub detail: Labels,
 }
 
+impl Place<'_> {
+    fn into_key(self) -> RowKey {
+        let Self { event, task, stack, cpu, detail } = self;
+        RowKey { event, cpu, stack: stack.clone(), task: task.labels.clone(), detail }
+    }
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct CgroupSums {
     pub counts: Counts,
@@ -96,12 +103,17 @@ impl Totals {
     }
 
     pub fn row(&mut self, place: Place<'_>) -> Row {
-        let Place { event, task, stack, cpu, detail } = place;
-        let key = RowKey { event, cpu, stack: stack.clone(), task: task.labels.clone(), detail };
-        Row {
-            id: self.profile.row(&key),
-            cgroup: task.cgroup.as_ref().and_then(|path| self.cgroup_slot(path)),
+        let cgroup = place.task.cgroup.as_ref().and_then(|path| self.cgroup_slot(path));
+        Row { id: self.profile.row(&place.into_key()), cgroup }
+    }
+
+    /// `None` unless [`Self::row`] would add nothing for it.
+    pub fn known_row(&self, place: Place<'_>) -> Option<Row> {
+        let cgroup = place.task.cgroup.as_ref().map(|path| self.cgroups.named.get_index_of(path));
+        if cgroup == Some(None) && self.cgroups.named.len() < self.max_cgroups {
+            return None;
         }
+        Some(Row { id: self.profile.known_row(&place.into_key())?, cgroup: cgroup.flatten() })
     }
 
     pub fn cgroup_slot(&mut self, path: &CgroupPath) -> Option<usize> {

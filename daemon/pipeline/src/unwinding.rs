@@ -1,16 +1,18 @@
-//! Unwinds and names a backlog of stacks on several threads.
+//! Unwinds and names a backlog of stacks on several threads, and finds their rows.
 //!
-//! The threads only read what the resolver knows already. A stack that needs more is left to the
+//! The threads only read what the resolver and the sums have already. A stack that needs more is left to the
 //! worker, which learns that for the samples to come.
 
-use cgperf_profile::Stack;
+use cgperf_profile::{Labels, Stack};
 use cgperf_record::{Address, Privilege, RawRecord, Sample, Timestamp};
 use hashbrown::HashMap;
+use hashbrown::hash_map::Entry;
 
-use crate::gather::{TimedKind, slice};
+use crate::gather::{BatchTask, TimedKind, slice};
 use crate::held::{Held, TimedRef};
 use crate::resolver::{Chain, Copied, Unwound};
-use crate::{EventLayout, ImageId, Resolver, Schema, Threads};
+use crate::totals::{Place, Row, Totals};
+use crate::{EventLayout, ImageId, Resolver, Schema, Sums, Threads};
 
 /// `architecture` is as `uname -m` prints it.
 pub fn can_unwind(architecture: &str) -> bool {
@@ -18,13 +20,17 @@ pub fn can_unwind(architecture: &str) -> bool {
 }
 
 /// How far a sample's stack has got before the worker comes to it.
-#[derive(Default)]
 pub enum Progress {
-    #[default]
     None,
     Unwound(Unwound),
-    Chained(Chain),
-    Named(Chain, Stack),
+    Named(Named),
+}
+
+pub struct Named {
+    pub chain: Chain,
+    pub stack: Stack,
+    /// Where the sums have it already.
+    pub row: Option<Row>,
 }
 
 /// A call chain, and all that its meaning depends on.
@@ -32,10 +38,26 @@ pub enum Progress {
 pub struct ChainKey {
     pub image: ImageId,
     /// Since when its addresses have had their meanings.
-    pub since: Timestamp,
+    since: Timestamp,
     /// Where the sample was, unless the chain starts there.
     pub leaf: Option<(Privilege, Address)>,
     pub chain: Vec<u8>,
+}
+
+impl ChainKey {
+    pub fn of(
+        chain: &Chain,
+        copied: &Copied<'_>,
+        origin: &BatchTask,
+        layout: &EventLayout,
+    ) -> Self {
+        Self {
+            image: copied.image,
+            since: origin.task.span.from,
+            leaf: layout.leaf_beside(&copied.sample, &chain.bytes),
+            chain: chain.bytes.clone(),
+        }
+    }
 }
 
 /// The samples that are about to have their turns.
@@ -43,6 +65,8 @@ pub struct ChainKey {
 struct Backlog<'a> {
     held: &'a [Held],
     schema: &'a Schema,
+    totals: &'a Totals,
+    no_detail: &'a Labels,
 }
 
 impl<'a> Backlog<'a> {
@@ -70,36 +94,40 @@ impl<'a> Backlog<'a> {
             && held.image(timed.task).is_some_and(|image| resolver.has_walker(image))
     }
 
-    /// Gets as far as the resolver's knowledge goes. Equal chains share the stacks in `named`.
-    fn advance(
+    /// `None` if the resolver does not know enough. Equal chains share the stacks in `stacks`.
+    fn name(
         self,
         turn: TimedRef,
-        progress: Progress,
+        progress: &Progress,
         resolver: &Resolver,
-        named: &mut HashMap<ChainKey, Stack>,
-    ) -> Option<Progress> {
-        let copied = self.copied(turn)?;
-        let unwound = match progress {
-            Progress::Unwound(unwound) => unwound,
-            _ => resolver.unwind_if_known(&copied)?,
-        };
-        let batch = &self.held[turn.batch as usize].batch;
-        let timed = &batch.timed[turn.index as usize];
+        stacks: &mut HashMap<ChainKey, Stack>,
+    ) -> Option<Named> {
+        let (copied, held) = (self.copied(turn)?, &self.held[turn.batch as usize]);
+        let timed = &held.batch.timed[turn.index as usize];
         let layout = &self.schema.layouts[timed.layout as usize];
-        let chain = resolver.chain_of(unwound, &copied, layout.attr.user_stack_bytes);
-        let key = ChainKey {
-            image: copied.image,
-            since: batch.tasks[timed.task as usize].task.span.from,
-            leaf: layout.leaf_beside(&copied.sample, &chain.bytes),
-            chain: chain.bytes.clone(),
+        let chain_of = |unwound| resolver.chain_of(unwound, &copied, layout.attr.user_stack_bytes);
+        let chain = match progress {
+            Progress::Unwound(unwound) => chain_of(unwound),
+            _ => chain_of(&resolver.unwind_if_known(&copied)?),
         };
-        if let Some(stack) = named.get(&key) {
-            return Some(Progress::Named(chain, stack.clone()));
-        }
-        Some(match resolver.stack_if_known(key.image, key.leaf, &key.chain, copied.time) {
-            Some(stack) => Progress::Named(chain, named.entry(key).or_insert(stack).clone()),
-            None => Progress::Chained(chain),
-        })
+        let key = ChainKey::of(&chain, &copied, &held.batch.tasks[timed.task as usize], layout);
+        let stack = match stacks.entry(key) {
+            Entry::Occupied(known) => known.get().clone(),
+            Entry::Vacant(new) => {
+                let (image, leaf) = (copied.image, new.key().leaf);
+                new.insert(resolver.stack_if_known(image, leaf, &chain.bytes, copied.time)?).clone()
+            }
+        };
+        let place = Place {
+            event: layout.event?,
+            task: held.task(timed.task)?,
+            stack: &stack,
+            cpu: copied.sample.cpu,
+            detail: self.no_detail.clone(),
+        };
+        let is_plain = !layout.has_detail() && !layout.is_summed_by_analysis();
+        let row = if is_plain { self.totals.known_row(place) } else { None };
+        Some(Named { chain, stack, row })
     }
 }
 
@@ -122,7 +150,7 @@ fn prepare(turns: &[TimedRef], held: &mut [Held], schema: &Schema, resolver: &mu
 pub fn unwind_ahead(
     turns: &[TimedRef],
     held: &mut [Held],
-    schema: &Schema,
+    Sums { schema, totals, .. }: &Sums,
     resolver: &mut Resolver,
     threads: &dyn Threads,
 ) -> Vec<(TimedRef, Progress)> {
@@ -131,7 +159,7 @@ pub fn unwind_ahead(
         return all;
     }
     prepare(turns, held, schema, resolver);
-    let backlog = Backlog { held, schema };
+    let backlog = Backlog { held, schema, totals, no_detail: &std::iter::empty().collect() };
 
     let (mut samples, mut results) = (Vec::new(), Vec::new());
     for (turn, progress) in all.iter_mut().filter(|(turn, _)| backlog.has_walker(*turn, resolver)) {
@@ -151,10 +179,11 @@ pub fn unwind_ahead(
     }
     let resolver = &*resolver;
     threads.share_out(&mut all, |share| {
-        let mut named = HashMap::new();
+        let mut stacks = HashMap::new();
         for (turn, progress) in share {
-            let advanced = backlog.advance(*turn, std::mem::take(progress), resolver, &mut named);
-            *progress = advanced.unwrap_or_default();
+            if let Some(named) = backlog.name(*turn, progress, resolver, &mut stacks) {
+                *progress = Progress::Named(named);
+            }
         }
     });
     all

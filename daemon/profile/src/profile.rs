@@ -241,6 +241,18 @@ impl Profile {
         RowId { index: index.unwrap_or_default(), folded: true }
     }
 
+    /// The row that has just this key, if there is one.
+    pub fn known_row(&self, key: &RowKey) -> Option<RowId> {
+        let row = StoredRow {
+            event: key.event as u32,
+            cpu: key.cpu.map_or(StoredCpu::Absent, StoredCpu::Known),
+            stack: self.stacks.get_index_of(&key.stack)? as u32,
+            task: self.labels.get_index_of(&key.task)? as u32,
+            detail: self.labels.get_index_of(&key.detail)? as u32,
+        };
+        Some(RowId { index: self.rows.get_index_of(&row)?, folded: false })
+    }
+
     fn find_or_add(&mut self, key: &RowKey, cpu: StoredCpu, room: usize) -> Option<usize> {
         let may_grow = self.bytes < room;
         let stack = self

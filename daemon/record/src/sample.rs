@@ -167,14 +167,23 @@ impl<'a> Sample<'a> {
     #[inline(always)]
     pub fn parse(record: RawRecord<'a>, attr: &Attr) -> Result<Self, DecodeError> {
         let mut sample = Sample::default();
-        match sample.fill(record, attr, true) {
-            Ok(()) => Ok(sample),
+        sample.parse_in_place(record, attr).map(|()| sample)
+    }
+
+    /// The same into a default sample, which is large enough that moving it costs a tenth of the hot path.
+    #[inline(always)]
+    pub fn parse_in_place(
+        &mut self,
+        record: RawRecord<'a>,
+        attr: &Attr,
+    ) -> Result<(), DecodeError> {
+        match self.fill(record, attr, true) {
             Err(error) if attr.branch_filter.contains(BranchFilter::HW_INDEX) => {
                 let can_be_mended = matches!(error, DecodeError::StrayWord { .. });
-                Self::parse_without_branch_index(record, attr)
+                self.parse_without_branch_index(record, attr)
                     .map_err(|other| if can_be_mended { error } else { other })
             }
-            Err(error) => Err(error),
+            outcome => outcome,
         }
     }
 
@@ -185,9 +194,13 @@ impl<'a> Sample<'a> {
     }
 
     #[cold]
-    fn parse_without_branch_index(record: RawRecord<'a>, attr: &Attr) -> Result<Self, DecodeError> {
-        let mut sample = Sample::default();
-        sample.fill(record, attr, false).map(|()| sample)
+    fn parse_without_branch_index(
+        &mut self,
+        record: RawRecord<'a>,
+        attr: &Attr,
+    ) -> Result<(), DecodeError> {
+        *self = Sample::default();
+        self.fill(record, attr, false)
     }
 
     #[inline(always)]

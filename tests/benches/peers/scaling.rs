@@ -109,7 +109,7 @@ pub fn rings() {
 pub fn large_host() {
     const SECONDS: u32 = 4;
     println!("256 CPUs at 999 Hz, ms of CPU in a second:");
-    for threads in [1, 2, 4, 8] {
+    for threads in [1, 4, 16] {
         let (mut host, mut times) = (LargeHost::new(256, 200, threads), Times::default());
         (0..20).for_each(|_| host.round(100, &mut Times::default()));
         (0..10 * SECONDS).for_each(|_| host.round(100, &mut times));

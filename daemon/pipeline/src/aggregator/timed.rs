@@ -7,17 +7,19 @@ use hashbrown::HashMap;
 use super::tell;
 use crate::analysis::{Context, Delivery, Event, GroupRead, ReadCause};
 use crate::detail::words_of;
-use crate::gather::{TimedKind, TimedSample, slice};
+use crate::gather::{BatchTask, TimedKind, TimedSample, slice};
 use crate::held::Held;
-use crate::resolver::Copied;
+use crate::resolver::{Copied, Unwound};
 use crate::totals::{Place, Row};
-use crate::unwinding::{ChainKey, Progress};
-use crate::{Count, DataPlace, ImageId, NamedSample, Resolver, Schema, Sink, Sums, field_value};
+use crate::unwinding::{ChainKey, Named, Progress};
+use crate::{
+    Count, DataPlace, EventLayout, ImageId, NamedSample, Resolver, Schema, Sink, Sums, field_value,
+};
 
 /// What the timed samples of one window of one round share.
 pub struct Pass<'a> {
     schema: &'a Schema,
-    sums: &'a mut Sums,
+    pub sums: &'a mut Sums,
     pub resolver: &'a mut Resolver,
     sink: &'a mut dyn Sink,
     counters: Vec<Count>,
@@ -97,6 +99,20 @@ impl<'a> Pass<'a> {
         tell(event, &mut self.counters, self.sums, self.resolver, self.sink);
     }
 
+    fn name(
+        &mut self,
+        unwound: &Unwound,
+        copied: &Copied<'_>,
+        origin: &BatchTask,
+        layout: &EventLayout,
+    ) -> Named {
+        let chain = self.resolver.chain_of(unwound, copied, layout.attr.user_stack_bytes);
+        let key = ChainKey::of(&chain, copied, origin, layout);
+        let name =
+            |key: &ChainKey| self.resolver.stack(key.image, key.leaf, &key.chain, copied.time);
+        Named { chain, stack: self.stacks.entry(key).or_insert_with_key(name).clone(), row: None }
+    }
+
     /// `None` for a record that does not parse, which the collector would not have passed on.
     fn add_sample(
         &mut self,
@@ -116,33 +132,24 @@ impl<'a> Pass<'a> {
         let (mut raw, _) = RawRecord::split(slice(&held.batch.bytes, &timed.record)).ok()?;
         let mut sample = Sample::parse(raw, &layout.attr).ok()?;
 
-        let mut own_stack = None;
+        let (mut own_stack, mut own_chain, mut own_row) = (None, None, None);
         let discarded = layout.unwinding.unwrap_or_default();
-        let mut own_chain = None;
         if has_copy {
             let copied = Copied { image, time, sample, companion: held.batch.companion_of(timed) };
-            let copy_bytes = layout.attr.user_stack_bytes;
-            let (chain, stack) = match progress {
+            let Named { chain, stack, row } = match progress {
                 Progress::None => {
                     let unwound = self.resolver.unwind(&copied);
-                    (self.resolver.chain_of(unwound, &copied, copy_bytes), None)
+                    self.name(&unwound, &copied, origin, layout)
                 }
-                Progress::Unwound(it) => (self.resolver.chain_of(it, &copied, copy_bytes), None),
-                Progress::Chained(chain) => (chain, None),
-                Progress::Named(chain, stack) => (chain, Some(stack)),
+                Progress::Unwound(unwound) => self.name(&unwound, &copied, origin, layout),
+                Progress::Named(named) => named,
             };
             if let Some(addresses) = chain.uncopied {
                 self.resolver.bring_in_stack(image, addresses);
             }
-            let chain = chain.bytes;
-            own_chain = (self.sink.is_open() || layout.off_cpu.is_some()).then(|| chain.clone());
-            let stack = stack.unwrap_or_else(|| {
-                let leaf = layout.leaf_beside(&sample, &chain);
-                let key = ChainKey { image, since: origin.task.span.from, leaf, chain };
-                let name = |key: &ChainKey| self.resolver.stack(image, leaf, &key.chain, time);
-                self.stacks.entry(key).or_insert_with_key(name).clone()
-            });
+            own_chain = (self.sink.is_open() || layout.off_cpu.is_some()).then_some(chain.bytes);
             own_stack = Some(Resolver::mark_if_scanned(stack, copied.companion.as_ref()));
+            own_row = row;
         } else if layout.has_companions && self.sink.is_open() {
             // A recording takes all of an event's chains to be checked, or none.
             let chain = sample.call_chain.unwrap_or_default().0.as_bytes();
@@ -182,7 +189,7 @@ impl<'a> Pass<'a> {
             && self.sums.details[timed.layout as usize].is_told_by_words();
         let words = is_told_by_words.then(|| (batch_row, words_of(&sample)));
         let plain = held.rows[batch_row as usize].filter(|_| is_plain);
-        let known = plain.or_else(|| held.detailed_rows.get(&words?).copied());
+        let known = own_row.or(plain).or_else(|| held.detailed_rows.get(&words?).copied());
         let is_summed_by_worker = has_copy || layout.is_summed_singly();
         let row = (is_summed_by_worker && !layout.is_summed_by_analysis())
             .then(|| known.unwrap_or_else(|| find_row(&named, timed.layout, self.sums)));

@@ -248,8 +248,9 @@ impl Router {
     #[inline]
     fn sample(&mut self, raw: RawRecord<'_>, layout_index: u32, ring: &RingState) -> Option<()> {
         let layout = self.schema.layouts.get(layout_index as usize)?;
-        let sample = match Sample::parse(raw, &layout.attr) {
-            Ok(sample) => sample,
+        let mut sample = Sample::default();
+        match sample.parse_in_place(raw, &layout.attr) {
+            Ok(()) => {}
             Err(DecodeError::StrayWord { rest }) => {
                 let mut realigned = Vec::new();
                 raw.write_realigned(&layout.attr, rest, &mut realigned)?;
@@ -262,7 +263,7 @@ impl Router {
                 return self.mended_sample(&shortened, layout_index, ring);
             }
             Err(_) => return None,
-        };
+        }
         let time = sample.time.unwrap_or_default();
         if let Some(OffCpuRole::Wakes(field)) = &layout.off_cpu {
             let FieldValue::Signed(tid) = field.read(sample.raw?)? else { return None };

@@ -72,11 +72,11 @@ impl Unwound {
         let ending = walk(cpu, &kernels, &mut words).filter(|_| words.len() > first);
         Self { words, ending }
     }
+}
 
-    fn into_bytes(mut self) -> Vec<u8> {
-        self.words.extend(self.ending.map(|hint| hint as u64));
-        self.words.into_iter().map(u64::to_le_bytes).collect::<Vec<_>>().into_flattened()
-    }
+fn chain_bytes(words: &[u64], ending: Option<Hint>) -> Vec<u8> {
+    let words = words.iter().copied().chain(ending.map(|hint| hint as u64));
+    words.map(u64::to_le_bytes).collect::<Vec<_>>().into_flattened()
 }
 
 impl Resolver {
@@ -98,20 +98,21 @@ impl Resolver {
     /// The call chain of a sample that was to have `copy_bytes` of its stack.
     pub(crate) fn chain_of(
         &self,
-        mut unwound: Unwound,
+        unwound: &Unwound,
         Copied { sample, companion, .. }: &Copied<'_>,
         copy_bytes: u32,
     ) -> Chain {
-        if let (Some(Hint::ShortCopy), Some(it)) = (unwound.ending, companion) {
+        let mut ending = unwound.ending;
+        if let (Some(Hint::ShortCopy), Some(it)) = (ending, companion) {
             let may_be_cut = it.stack.len() + it.outer_stack.len() >= LEAST_CUT_COPY;
-            unwound.ending = Some(if may_be_cut { Hint::DeepStack } else { Hint::NoReturnAddress });
+            ending = Some(if may_be_cut { Hint::DeepStack } else { Hint::NoReturnAddress });
         }
-        let cpu = self.architecture.filter(|_| unwound.ending == Some(Hint::ShortCopy));
+        let cpu = self.architecture.filter(|_| ending == Some(Hint::ShortCopy));
         let uncopied = cpu.and_then(|cpu| cgperf_unwind::uncopied_stack(cpu, sample, copy_bytes));
         if uncopied.is_some() {
-            unwound.ending = Some(Hint::AbsentPage);
+            ending = Some(Hint::AbsentPage);
         }
-        Chain { bytes: unwound.into_bytes(), uncopied }
+        Chain { bytes: chain_bytes(&unwound.words, ending), uncopied }
     }
 
     /// So that later copies are whole.
@@ -143,7 +144,7 @@ impl Resolver {
         if layout.has_companions && wants_copy {
             checked.ending = Some(Hint::NotUnwound);
         }
-        Some(checked.into_bytes())
+        Some(chain_bytes(&checked.words, checked.ending))
     }
 
     /// A chain of the calls in branch records.

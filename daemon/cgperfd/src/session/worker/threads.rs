@@ -7,7 +7,7 @@ use cgperf_pipeline::{Job, Threads};
 
 use crate::session::Progress;
 
-const MAX_THREADS: usize = 8;
+const MAX_THREADS: usize = 16;
 
 pub struct UnwindingThreads {
     count: usize,
