@@ -234,13 +234,19 @@ impl Aggregator {
         }
         // Each ring's samples are a sorted run already, which this sort merges.
         turns.sort_by_key(|turn| turn.time);
-        let schema = sums.schema.clone();
+        let (schema, has_sink) = (sums.schema.clone(), sink.is_open());
         let mut pass = Pass::new(&schema, sums, &mut self.resolver, sink);
         for turns in turns.chunks(SAMPLES_AT_ONCE) {
-            let turns =
-                unwind_ahead(turns, &mut self.held, pass.sums, pass.resolver, &*self.threads);
+            let turns = unwind_ahead(
+                turns,
+                &mut self.held,
+                pass.sums,
+                has_sink,
+                pass.resolver,
+                &*self.threads,
+            );
             for (turn, progress) in turns {
-                pass.add(&mut self.held[turn.batch as usize], turn.index, progress);
+                pass.add(&mut self.held[turn.batch as usize], turn, progress);
             }
         }
     }

@@ -3,7 +3,7 @@
 //! The threads only read what the resolver and the sums have already. A stack that needs more is left to the
 //! worker, which learns that for the samples to come.
 
-use cgperf_profile::{Labels, Stack};
+use cgperf_profile::{Labels, Remarks, Stack};
 use cgperf_record::{Address, Privilege, RawRecord, Sample, Timestamp};
 use hashbrown::HashMap;
 use hashbrown::hash_map::Entry;
@@ -12,7 +12,7 @@ use crate::gather::{BatchTask, TimedKind, slice};
 use crate::held::{Held, TimedRef};
 use crate::resolver::{Chain, Copied, Unwound};
 use crate::totals::{Place, Row, Totals};
-use crate::{EventLayout, ImageId, Resolver, Schema, Sums, Threads};
+use crate::{Count, EventLayout, ImageId, Resolver, Schema, Sums, Threads};
 
 /// `architecture` is as `uname -m` prints it.
 pub fn can_unwind(architecture: &str) -> bool {
@@ -24,13 +24,13 @@ pub enum Progress {
     None,
     Unwound(Unwound),
     Named(Named),
+    /// Nothing needs to see it, so it has only to be added to that row.
+    Placed(Row, Count),
 }
 
 pub struct Named {
     pub chain: Chain,
     pub stack: Stack,
-    /// Where the sums have it already.
-    pub row: Option<Row>,
 }
 
 /// A call chain, and all that its meaning depends on.
@@ -65,7 +65,8 @@ impl ChainKey {
 struct Backlog<'a> {
     held: &'a [Held],
     schema: &'a Schema,
-    totals: &'a Totals,
+    /// `None` where an analysis or a sink must see each sample.
+    totals: Option<&'a Totals>,
     no_detail: &'a Labels,
 }
 
@@ -95,13 +96,13 @@ impl<'a> Backlog<'a> {
     }
 
     /// `None` if the resolver does not know enough. Equal chains share the stacks in `stacks`.
-    fn name(
+    fn advance(
         self,
         turn: TimedRef,
         progress: &Progress,
         resolver: &Resolver,
         stacks: &mut HashMap<ChainKey, Stack>,
-    ) -> Option<Named> {
+    ) -> Option<Progress> {
         let (copied, held) = (self.copied(turn)?, &self.held[turn.batch as usize]);
         let timed = &held.batch.timed[turn.index as usize];
         let layout = &self.schema.layouts[timed.layout as usize];
@@ -118,16 +119,17 @@ impl<'a> Backlog<'a> {
                 new.insert(resolver.stack_if_known(image, leaf, &chain.bytes, copied.time)?).clone()
             }
         };
-        let place = Place {
-            event: layout.event?,
-            task: held.task(timed.task)?,
-            stack: &stack,
-            cpu: copied.sample.cpu,
-            detail: self.no_detail.clone(),
-        };
-        let is_plain = !layout.has_detail() && !layout.is_summed_by_analysis();
-        let row = if is_plain { self.totals.known_row(place) } else { None };
-        Some(Named { chain, stack, row })
+        let is_plain =
+            !layout.has_detail() && !layout.has_other_values() && chain.uncopied.is_none();
+        if let Some(totals) = self.totals.filter(|_| is_plain && !Remarks::are_called_for(&stack)) {
+            let (event, task, cpu) = (layout.event?, held.task(timed.task)?, copied.sample.cpu);
+            let place = Place { event, task, stack: &stack, cpu, detail: self.no_detail.clone() };
+            if let Some(row) = totals.known_row(place) {
+                let value = copied.sample.period.unwrap_or(1);
+                return Some(Progress::Placed(row, Count { event, value }));
+            }
+        }
+        Some(Progress::Named(Named { chain, stack }))
     }
 }
 
@@ -150,7 +152,8 @@ fn prepare(turns: &[TimedRef], held: &mut [Held], schema: &Schema, resolver: &mu
 pub fn unwind_ahead(
     turns: &[TimedRef],
     held: &mut [Held],
-    Sums { schema, totals, .. }: &Sums,
+    Sums { schema, totals, analyses, .. }: &Sums,
+    has_sink: bool,
     resolver: &mut Resolver,
     threads: &dyn Threads,
 ) -> Vec<(TimedRef, Progress)> {
@@ -159,6 +162,7 @@ pub fn unwind_ahead(
         return all;
     }
     prepare(turns, held, schema, resolver);
+    let totals = Some(totals).filter(|_| !has_sink && analyses.is_empty());
     let backlog = Backlog { held, schema, totals, no_detail: &std::iter::empty().collect() };
 
     let (mut samples, mut results) = (Vec::new(), Vec::new());
@@ -181,8 +185,8 @@ pub fn unwind_ahead(
     threads.share_out(&mut all, |share| {
         let mut stacks = HashMap::new();
         for (turn, progress) in share {
-            if let Some(named) = backlog.name(*turn, progress, resolver, &mut stacks) {
-                *progress = Progress::Named(named);
+            if let Some(further) = backlog.advance(*turn, progress, resolver, &mut stacks) {
+                *progress = further;
             }
         }
     });

@@ -41,6 +41,12 @@ pub struct Remarked<'a> {
 }
 
 impl Remarks {
+    /// Whether [`Self::add`] could find anything to say of a stack.
+    pub fn are_called_for(stack: &Stack) -> bool {
+        stack.has_hints()
+            || [Frame::TRUNCATED, Frame::UNATTRIBUTED].iter().any(|it| stack.has_root(it))
+    }
+
     /// `has_code` says whether the table has a key of the code.
     pub fn add<'e>(
         &mut self,

@@ -1,8 +1,7 @@
 //! An ELF file's headers, and its sections on demand.
 
-use std::io::Read;
+use std::io::{Cursor, Read};
 use std::ops::Range;
-
 use std::sync::Arc;
 
 use cgperf_record::BuildId;
@@ -157,20 +156,39 @@ impl Binary {
         unpacked.map_or(0, |(_, size, _)| size).max(section.file.end - section.file.start)
     }
 
-    pub fn read(&self, section: &Section) -> Option<Vec<u8>> {
+    /// What gives a compressed section's contents, and their size.
+    fn unpacker(&self, section: &Section) -> Option<(Box<dyn Read>, u64)> {
         let stored = self.source.read(section.file.start, section.file.end - section.file.start)?;
-        if !section.is_compressed {
-            return Some(stored);
-        }
         let (method, size, header) = self.compression(section)?;
-        let packed = stored.get(header as usize..)?;
-        let unpacker: Box<dyn Read> = match method {
-            1 => Box::new(flate2::bufread::ZlibDecoder::new(packed)),
-            2 => Box::new(zstd::Decoder::with_buffer(packed).ok()?),
-            _ => return None,
-        };
+        let mut packed = Cursor::new(stored);
+        packed.set_position(header);
+        match method {
+            1 => Some((Box::new(flate2::bufread::ZlibDecoder::new(packed)), size)),
+            2 => Some((Box::new(zstd::Decoder::with_buffer(packed).ok()?), size)),
+            _ => None,
+        }
+    }
+
+    pub fn read(&self, section: &Section) -> Option<Vec<u8>> {
+        if !section.is_compressed {
+            return self.source.read(section.file.start, section.file.end - section.file.start);
+        }
+        let (unpacker, size) = self.unpacker(section)?;
         let mut bytes = Vec::with_capacity(size as usize);
         unpacker.take(size).read_to_end(&mut bytes).ok().map(|_| bytes)
+    }
+
+    /// Making an `Arc` of [`Self::read`] would hold a large section twice.
+    pub fn read_shared(&self, section: &Section) -> Option<Arc<[u8]>> {
+        let zeros = |size| std::iter::repeat_n(0, size).collect::<Arc<[u8]>>();
+        let Range { start, end } = section.file;
+        if !section.is_compressed {
+            let mut bytes = zeros(self.source.size_within(start, end - start)?);
+            return self.source.read_into(Arc::get_mut(&mut bytes)?, start).map(|()| bytes);
+        }
+        let (mut unpacker, size) = self.unpacker(section)?;
+        let mut bytes = zeros(size as usize);
+        unpacker.read_exact(Arc::get_mut(&mut bytes)?).ok().map(|()| bytes)
     }
 
     /// Up to `size` bytes from a link-time address, as far as its segment goes.

@@ -106,10 +106,10 @@ fn section(
 ) -> Result<Reader, gimli::Error> {
     let is_wanted = SECTIONS.iter().any(|(wanted, _)| *wanted == id) || more.contains(&id);
     let bytes = match name.and_then(|name| file.section(name)).filter(|_| is_wanted) {
-        Some(section) => file.read(section).ok_or(gimli::Error::Io)?,
-        None => Vec::new(),
+        Some(section) => file.read_shared(section).ok_or(gimli::Error::Io)?,
+        None => Arc::default(),
     };
-    Ok(EndianReader::new(Arc::from(bytes), LittleEndian))
+    Ok(EndianReader::new(bytes, LittleEndian))
 }
 
 fn read_whole(file: &Binary, budget: &mut Budget) -> Result<Sections, Missing> {

@@ -126,19 +126,25 @@ impl Source {
     }
 
     pub fn read(&self, offset: u64, size: u64) -> Option<Vec<u8>> {
-        if offset.checked_add(size)? > self.size {
-            return None;
-        }
-        let mut bytes = vec![0; size as usize];
-        let outcome = self.contents.read_exact(&mut bytes, offset);
+        let mut bytes = vec![0; self.size_within(offset, size)?];
+        self.read_into(&mut bytes, offset).map(|()| bytes)
+    }
+
+    /// `None` for a range that the file does not have.
+    pub fn size_within(&self, offset: u64, size: u64) -> Option<usize> {
+        (offset.checked_add(size)? <= self.size).then_some(size as usize)
+    }
+
+    pub fn read_into(&self, bytes: &mut [u8], offset: u64) -> Option<()> {
+        let outcome = self.contents.read_exact(bytes, offset);
         let mut log = self.log.lock();
         if outcome.is_err() {
             log.has_passing_failure = true;
             return None;
         }
-        log.reads.push(Read { offset, size });
-        log.hasher.update(&bytes);
-        Some(bytes)
+        log.reads.push(Read { offset, size: bytes.len() as u64 });
+        log.hasher.update(bytes);
+        Some(())
     }
 
     /// Something that should have been there could not be read.

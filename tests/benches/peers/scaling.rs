@@ -107,14 +107,16 @@ pub fn rings() {
 
 /// Each stage's time for one second of a host with 256 busy CPUs at 999 Hz, once its code is known.
 pub fn large_host() {
-    const SECONDS: u32 = 4;
+    const WINDOW_SECONDS: u32 = 10;
     println!("256 CPUs at 999 Hz, ms of CPU in a second:");
-    for threads in [1, 4, 16] {
+    for threads in [1, 16] {
         let (mut host, mut times) = (LargeHost::new(256, 200, threads), Times::default());
-        (0..20).for_each(|_| host.round(100, &mut Times::default()));
-        (0..10 * SECONDS).for_each(|_| host.round(100, &mut times));
+        (0..10).for_each(|_| host.round(100, &mut Times::default()));
+        // As a session with history does at the end of each window.
+        host.sums.forget_rows();
+        (0..10 * WINDOW_SECONDS).for_each(|_| host.round(100, &mut times));
         let Times { collectors, helpers, worker } = times;
-        let ms = |time: Duration| (time / SECONDS).as_millis();
+        let ms = |time: Duration| (time / WINDOW_SECONDS).as_millis();
         println!(
             "  {threads} threads: collectors {} (the busiest {}); helpers {} (the busiest {}); worker {}",
             ms(collectors.all),

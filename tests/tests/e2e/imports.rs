@@ -1,6 +1,8 @@
 //! Names and callers for the files that perf records on this host.
 
-use cgperf_tests::{Rig, assert_mentions, tool};
+use std::os::unix::fs::MetadataExt;
+
+use cgperf_tests::{Rig, assert_mentions, eventually, tool};
 
 use crate::names::build;
 use crate::weight_with;
@@ -56,4 +58,26 @@ fn a_recording_is_unwound_through_a_library_that_has_no_samples() {
     let faults = weight_with(&rig, "s", &["fault_in;program"]);
     assert!(faults > 0);
     assert_eq!(weight_with(&rig, "s", &[";_start;", ";main;", "fault_in;program"]), faults);
+}
+
+#[test]
+fn a_recording_is_on_the_daemons_disk_once_and_still_streams_every_sample() {
+    let (Some(rig), Some(_)) = (Rig::start(), tool("perf")) else { return };
+    build(&rig, "program", "");
+    rig.shell(&format!("{RECORD} -o perf.data ./program faults faults"));
+    let sizes_of_unnamed_files = || {
+        let open = std::fs::read_dir(format!("/proc/{}/fd", rig.daemon.0.id())).unwrap().flatten();
+        let files = open.filter_map(|entry| entry.path().metadata().ok());
+        files.filter(|it| it.is_file() && it.nlink() == 0).map(|it| it.len()).collect::<Vec<_>>()
+    };
+    rig.run("import perf.data --name s");
+    let uploaded = rig.file("perf.data").metadata().unwrap().len();
+    eventually("the upload alone", || (sizes_of_unnamed_files() == [uploaded]).then_some(()));
+
+    let streamed = rig.json_lines("stream s");
+    let in_program = streamed.iter().filter(|line| line["stack"][0]["function"] == "program");
+    assert_eq!(in_program.count(), 200);
+    eventually("the kept samples alone", || {
+        matches!(sizes_of_unnamed_files()[..], [kept] if kept != uploaded).then_some(())
+    });
 }

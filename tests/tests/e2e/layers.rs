@@ -2,9 +2,10 @@
 
 use std::fs::File;
 use std::path::Path;
+use std::process::Command;
 
 use cgperf_symbols::{FileIdentity, LayerFile};
-use cgperf_tests::{Mount, Rig, tool};
+use cgperf_tests::{Mount, Rig, eventually, tool};
 
 use crate::names::build;
 use crate::{faults_in, let_files_settle, start_in, unwinding_faults};
@@ -71,4 +72,34 @@ fn a_debug_file_in_one_container_names_its_own_program_and_no_other() {
         named
     });
     assert_eq!(named, [0, 100, 100]);
+}
+
+#[test]
+fn a_program_that_runs_again_and_again_is_named_each_time_and_lets_its_root_go() {
+    let (Some(rig), Some(_)) = (Rig::start(), tool("mkfs.ext4")) else { return };
+    let disk = Mount::ext4("32M");
+    ["first", "other"].iter().for_each(|name| build(&rig, name, "-static"));
+    let place = disk.path().display();
+    rig.shell(&format!(
+        "mkdir {place}/image {place}/upper {place}/work; cp first other {place}/image"
+    ));
+    let layers = format!("lowerdir={place}/image:/,upperdir={place}/upper,workdir={place}/work");
+    let root = Mount::new(&format!("-t overlay -o {layers} none"));
+    // The daemon takes its time only with files that are this old.
+    std::thread::sleep(std::time::Duration::from_secs(11));
+
+    let cgroup = unwinding_faults(&rig);
+    let within = |script: &str| {
+        start_in(&rig, &cgroup, &format!("exec chroot {} sh -c '{script}'", root.path().display()))
+    };
+    let shell = within("/first faults pause; cat /other > /first; sleep 0.05; /first faults pause")
+        .paused();
+    assert_eq!(faults_in(&rig, "first"), 100);
+    within("for run in $(seq 40); do /first faults; sleep 0.02; done").finish();
+    assert_eq!(faults_in(&rig, "first"), 4100);
+    let shell = shell.resume().paused();
+    assert_eq!((faults_in(&rig, "first"), faults_in(&rig, "other")), (4100, 100));
+    shell.resume().finish();
+    let unmount = || Command::new("umount").arg(root.path()).output().unwrap().status.success();
+    eventually("the root to be let go", || unmount().then_some(()));
 }

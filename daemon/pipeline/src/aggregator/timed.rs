@@ -8,7 +8,7 @@ use super::tell;
 use crate::analysis::{Context, Delivery, Event, GroupRead, ReadCause};
 use crate::detail::words_of;
 use crate::gather::{BatchTask, TimedKind, TimedSample, slice};
-use crate::held::Held;
+use crate::held::{Held, TimedRef};
 use crate::resolver::{Copied, Unwound};
 use crate::totals::{Place, Row};
 use crate::unwinding::{ChainKey, Named, Progress};
@@ -64,10 +64,13 @@ impl<'a> Pass<'a> {
         }
     }
 
-    pub fn add(&mut self, held: &mut Held, index: u32, progress: Progress) {
-        let timed = held.batch.timed[index as usize].clone();
+    pub fn add(&mut self, held: &mut Held, turn: TimedRef, progress: Progress) {
+        self.sums.totals.set_time(turn.time);
+        if let Progress::Placed(row, count) = progress {
+            return self.sums.totals.add(row, 1, [count]);
+        }
+        let timed = held.batch.timed[turn.index as usize].clone();
         self.counters.clear();
-        self.sums.totals.set_time(timed.time);
         let cause = match timed.kind {
             TimedKind::Scheduler(tid, event) => {
                 return self.tell(&Event::Scheduler { tid, event, time: timed.time });
@@ -110,7 +113,7 @@ impl<'a> Pass<'a> {
         let key = ChainKey::of(&chain, copied, origin, layout);
         let name =
             |key: &ChainKey| self.resolver.stack(key.image, key.leaf, &key.chain, copied.time);
-        Named { chain, stack: self.stacks.entry(key).or_insert_with_key(name).clone(), row: None }
+        Named { chain, stack: self.stacks.entry(key).or_insert_with_key(name).clone() }
     }
 
     /// `None` for a record that does not parse, which the collector would not have passed on.
@@ -132,24 +135,23 @@ impl<'a> Pass<'a> {
         let (mut raw, _) = RawRecord::split(slice(&held.batch.bytes, &timed.record)).ok()?;
         let mut sample = Sample::parse(raw, &layout.attr).ok()?;
 
-        let (mut own_stack, mut own_chain, mut own_row) = (None, None, None);
+        let (mut own_stack, mut own_chain) = (None, None);
         let discarded = layout.unwinding.unwrap_or_default();
         if has_copy {
             let copied = Copied { image, time, sample, companion: held.batch.companion_of(timed) };
-            let Named { chain, stack, row } = match progress {
-                Progress::None => {
+            let Named { chain, stack } = match progress {
+                Progress::Named(named) => named,
+                Progress::Unwound(unwound) => self.name(&unwound, &copied, origin, layout),
+                _ => {
                     let unwound = self.resolver.unwind(&copied);
                     self.name(&unwound, &copied, origin, layout)
                 }
-                Progress::Unwound(unwound) => self.name(&unwound, &copied, origin, layout),
-                Progress::Named(named) => named,
             };
             if let Some(addresses) = chain.uncopied {
                 self.resolver.bring_in_stack(image, addresses);
             }
             own_chain = (self.sink.is_open() || layout.off_cpu.is_some()).then_some(chain.bytes);
             own_stack = Some(Resolver::mark_if_scanned(stack, copied.companion.as_ref()));
-            own_row = row;
         } else if layout.has_companions && self.sink.is_open() {
             // A recording takes all of an event's chains to be checked, or none.
             let chain = sample.call_chain.unwrap_or_default().0.as_bytes();
@@ -189,7 +191,7 @@ impl<'a> Pass<'a> {
             && self.sums.details[timed.layout as usize].is_told_by_words();
         let words = is_told_by_words.then(|| (batch_row, words_of(&sample)));
         let plain = held.rows[batch_row as usize].filter(|_| is_plain);
-        let known = own_row.or(plain).or_else(|| held.detailed_rows.get(&words?).copied());
+        let known = plain.or_else(|| held.detailed_rows.get(&words?).copied());
         let is_summed_by_worker = has_copy || layout.is_summed_singly();
         let row = (is_summed_by_worker && !layout.is_summed_by_analysis())
             .then(|| known.unwrap_or_else(|| find_row(&named, timed.layout, self.sums)));

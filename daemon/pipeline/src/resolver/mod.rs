@@ -245,7 +245,7 @@ impl Resolver {
                 || image.idle_sweeps <= MAX_IDLE_SWEEPS && image.is_current(since)
         });
         self.images.values_mut().for_each(|image| image.absent_pages.clear());
-        self.tasks.retain(|_, task| std::mem::take(&mut task.in_use));
+        self.sweep_tasks();
         if self.is_full() {
             self.forget_names();
         }

@@ -6,8 +6,9 @@ use cgperf_kernel::cgroup::CgroupPath;
 use cgperf_process::{SpaceId, Thread};
 use cgperf_profile::{Key, Labels, Text, Value};
 use cgperf_record::{Pid, Tid, WaitKind};
+use hashbrown::HashSet;
 
-use super::{Resolver, UNKNOWN};
+use super::{MAX_IDLE_SWEEPS, Resolver, UNKNOWN};
 use crate::gather::BatchTask;
 
 /// Any thread outside our pid namespace.
@@ -72,7 +73,8 @@ pub struct KnownTask {
     _thread: Arc<Thread>,
     named: Arc<NamedTask>,
     has_program: bool,
-    pub in_use: bool,
+    /// Since its last sample.
+    idle_sweeps: u32,
 }
 
 impl Resolver {
@@ -93,16 +95,26 @@ impl Resolver {
     pub(crate) fn task(&mut self, raw: &BatchTask) -> Arc<NamedTask> {
         let key = TaskKey::of(raw);
         if let Some(known) = self.tasks.get_mut(&key) {
-            known.in_use = true;
+            known.idle_sweeps = 0;
             return known.named.clone();
         }
         let named = Arc::new(self.name_task(raw));
         let _thread = raw.task.thread.clone();
         self.tasks.insert(
             key,
-            KnownTask { _thread, named: named.clone(), has_program: false, in_use: true },
+            KnownTask { _thread, named: named.clone(), has_program: false, idle_sweeps: 0 },
         );
         named
+    }
+
+    /// Call it once the images have been swept. An idle task stays only with its image.
+    pub(super) fn sweep_tasks(&mut self) {
+        let spaces: HashSet<_> = self.images.keys().map(|(space, _)| *space).collect();
+        self.tasks.retain(|key, task| {
+            task.idle_sweeps += 1;
+            task.idle_sweeps == 1
+                || task.idle_sweeps <= MAX_IDLE_SWEEPS && spaces.contains(&key.space)
+        });
     }
 
     /// A task that has been named, with its program's labels if it has a program. That can take as long
