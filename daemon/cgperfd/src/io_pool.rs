@@ -27,7 +27,7 @@ use parking_lot::{Condvar, Mutex};
 
 pub use closing::Closing;
 use queue::Queue;
-use relay::Backlog;
+use relay::Relay;
 pub use relay::call_each;
 
 const MAX_THREADS: usize = 256;
@@ -121,7 +121,7 @@ struct Job {
     tag: Option<u64>,
     work: Mutex<Option<Work>>,
     /// Where its thread finds its next job.
-    backlog: Weak<Backlog>,
+    relay: Weak<Relay>,
     /// The `stat` file of the thread that has taken it.
     thread: OnceLock<Arc<Path>>,
     progress: Mutex<Progress>,
@@ -133,17 +133,17 @@ impl Job {
         tag: Option<u64>,
         work: impl FnOnce() -> T + Send + 'static,
     ) -> Arc<Self> {
-        Self::with_backlog(tag, Weak::new(), work)
+        Self::with_relay(tag, Weak::new(), work)
     }
 
-    fn with_backlog<T: Send + 'static>(
+    fn with_relay<T: Send + 'static>(
         tag: Option<u64>,
-        backlog: Weak<Backlog>,
+        relay: Weak<Relay>,
         work: impl FnOnce() -> T + Send + 'static,
     ) -> Arc<Self> {
         Arc::new(Self {
             tag,
-            backlog,
+            relay,
             work: Mutex::new(Some(Box::new(move || Box::new(work())))),
             thread: OnceLock::new(),
             progress: Mutex::default(),
@@ -260,9 +260,9 @@ impl Pool {
                 queue.finish(&job, Instant::now());
             }
             self.dispatch(&mut state, resource, Starter::PoolThread);
-            let backlog = job.backlog.upgrade();
-            if let Some(backlog) = &backlog {
-                self.start_next_of(&mut state, backlog, Starter::PoolThread);
+            let relay = job.relay.upgrade();
+            if let Some(relay) = &relay {
+                self.start_next_of(&mut state, relay, Starter::PoolThread);
             }
             let now = Instant::now();
             state.queues.retain(|_, queue| !queue.is_forgettable(now));
@@ -270,7 +270,7 @@ impl Pool {
             parking_lot::MutexGuard::unlocked(&mut state, move || {
                 *job.progress.lock() = Progress { has_ended: true, result, is_given_up: false };
                 job.ended.notify_all();
-                drop(backlog);
+                drop(relay);
             });
         }
     }

@@ -13,10 +13,10 @@ use timed::Pass;
 
 use crate::analysis::growth::Inspection;
 use crate::analysis::{Context, Event};
+use crate::backlog::advance_backlog;
 use crate::gather::{Batch, SlotCount};
 use crate::held::Held;
 use crate::totals::Place;
-use crate::unwinding::unwind_ahead;
 use crate::{Count, NamedTask, Resolver, Sink, Sums, Threads};
 
 const SWEEP_INTERVAL_NS: u64 = 2_000_000_000;
@@ -237,7 +237,7 @@ impl Aggregator {
         let (schema, has_sink) = (sums.schema.clone(), sink.is_open());
         let mut pass = Pass::new(&schema, sums, &mut self.resolver, sink);
         for turns in turns.chunks(SAMPLES_AT_ONCE) {
-            let turns = unwind_ahead(
+            let turns = advance_backlog(
                 turns,
                 &mut self.held,
                 pass.sums,

@@ -10,6 +10,7 @@
 
 mod aggregator;
 mod analysis;
+mod backlog;
 mod detail;
 pub mod gather;
 mod held;
@@ -20,10 +21,10 @@ mod slots;
 mod sums;
 mod threads;
 mod totals;
-mod unwinding;
 
 pub use aggregator::Aggregator;
 pub use analysis::growth::{AnonymousPage, Inspection, Inspector, MAX_HITS};
+pub use backlog::can_unwind;
 pub use detail::{Exposure, field_value, flag_for};
 pub use resolver::{
     CodeLookup, DataPlace, Image, ImageId, JitNames, NamedTask, Resolver, RuntimeSupport,
@@ -35,4 +36,3 @@ pub use slots::Slots;
 pub use sums::{SumLimits, Sums};
 pub use threads::{Job, OneThread, Threads};
 pub use totals::{CgroupSums, CgroupTotals, LATENCY_BUCKETS};
-pub use unwinding::can_unwind;

@@ -45,6 +45,10 @@ impl StackCopy<'_> {
         bytes?.first_chunk().copied().map(u64::from_le_bytes)
     }
 
+    pub fn bytes(&self) -> usize {
+        self.pieces.iter().map(|piece| piece.len()).sum()
+    }
+
     /// Up to `most` of its first bytes.
     pub fn to_vec(self, most: usize) -> Vec<u8> {
         let [inner, outer] = self.pieces;

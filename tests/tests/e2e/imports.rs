@@ -81,3 +81,16 @@ fn a_recording_is_on_the_daemons_disk_once_and_still_streams_every_sample() {
         matches!(sizes_of_unnamed_files()[..], [kept] if kept != uploaded).then_some(())
     });
 }
+
+#[test]
+fn an_export_has_the_build_id_that_a_program_had_when_it_was_imported() {
+    let (Some(rig), Some(_)) = (Rig::start(), tool("perf")) else { return };
+    let id = "ab".repeat(20);
+    build(&rig, "program", &format!("-Wl,--build-id=0x{id}"));
+    // A pipe has no build ids.
+    rig.shell(&format!("{RECORD} -o - ./program faults > piped.data"));
+    rig.run("import piped.data --name s");
+    build(&rig, "program", "-O1");
+    rig.run("report s -o out.data");
+    assert_mentions(&rig.shell("perf script -i out.data --show-mmap-events"), &[&id]);
+}

@@ -67,7 +67,7 @@ pub async fn export(
 ) -> Result<ReceiverStream<Result<api::ExportRecordingResponse, Status>>, Status> {
     let reading = session.admit_reader()?;
     let own = session.clone();
-    let (kept, status) = blocking(move || own.kept()).await?;
+    let (kept, status) = blocking(move || own.kept(&|| true)).await?;
     let (parts, queued) = mpsc::channel(2);
     let runtime = tokio::runtime::Handle::current();
     let send_all = move || {

@@ -90,7 +90,20 @@ impl Lookup {
 
     pub fn build_id(&self, space: &Arc<AddressSpace>, backing: &Arc<Backing>) -> Option<BuildId> {
         let of_file = self.with_tables(space, backing, |tables| tables.build_id()).value;
-        of_file.or_else(|| self.recorded.as_ref()?.build_id_of(backing))
+        of_file.or_else(|| {
+            let recorded = self.recorded.as_ref()?;
+            recorded.build_id_of(backing).or_else(|| recorded.found_build_id(backing))
+        })
+    }
+
+    /// For a recording that lacks the id, since its file may be rebuilt before that is asked for.
+    pub fn remember_build_id(&self, space: &Arc<AddressSpace>, backing: &Arc<Backing>) {
+        if let Some(recorded) =
+            self.recorded.as_ref().filter(|it| it.build_id_of(backing).is_none())
+            && let Some(id) = self.build_id(space, backing)
+        {
+            recorded.note_found_build_id(backing, id);
+        }
     }
 
     /// Lets a later reading of the kept samples find a file that may have no path by then.

@@ -29,6 +29,7 @@ use super::open::OpenFile;
 use crate::disk::Disk;
 
 const MAX_REMEMBERED: usize = 1024;
+const MAX_FOUND_BUILD_IDS: usize = 1 << 15;
 
 /// What is known of a recording that has this host's name and kernel.
 #[derive(Debug, Default)]
@@ -49,6 +50,8 @@ pub struct RecordedFiles {
     kept: Option<Arc<KeptFiles>>,
     /// For a recording from this host: the file that has each inode now.
     inodes: Mutex<HashMap<Inode, Option<std::fs::Metadata>>>,
+    /// Of the files that such a recording has no id for, as they were when it was imported.
+    found_build_ids: Mutex<HashMap<(Inode, Option<Timestamp>), BuildId>>,
     /// Those that were looked for in vain.
     missing: Mutex<HashSet<FileKey>>,
 }
@@ -132,6 +135,22 @@ impl RecordedFiles {
 
     pub(super) fn build_id_of(&self, backing: &Backing) -> Option<BuildId> {
         backing.build_id.clone().or_else(|| self.listed_build_id(&backing.path_bytes))
+    }
+
+    pub(super) fn note_found_build_id(&self, backing: &Backing, id: BuildId) {
+        let mut found = self.found_build_ids.lock();
+        if let Some(inode) = backing.inode.filter(|_| found.len() < MAX_FOUND_BUILD_IDS) {
+            found.insert((inode, backing.mapped_at), id);
+        }
+    }
+
+    pub(super) fn found_build_id(&self, backing: &Backing) -> Option<BuildId> {
+        self.found_build_ids.lock().get(&(backing.inode?, backing.mapped_at)).cloned()
+    }
+
+    /// `earlier` are those of another reading of the same recording.
+    pub fn adopt_found_build_ids(&self, earlier: &Self) {
+        *self.found_build_ids.lock() = earlier.found_build_ids.lock().clone();
     }
 
     /// Why a file could not be read.

@@ -33,8 +33,7 @@ pub fn read_code(
         return Err(Cause::Invalid.at("offsets", format!("give at most {MAX_OFFSETS} offsets")));
     }
     let env = &context.sessions.env;
-    let recorded =
-        context.sessions.find(&name).and_then(|it| it.kept().ok()).map(|(kept, _)| kept.files);
+    let recorded = context.sessions.find(&name).and_then(|it| it.recorded_files());
     let owner = cgperf_history::owner_of(&env.catalog.labels_of(&cgroup));
     let processes = PastSymbols::new(context).processes_of(&owner);
     let offsets = offsets.into_iter().map(FileOffset).collect();

@@ -101,7 +101,12 @@ pub fn import(
         accounting: Some(accounting),
         ..api::Session::default()
     };
-    Ok(Imported { sums, memory, samples: ImportedSamples::new(env, upload, kept), status })
+    Ok(Imported {
+        sums,
+        memory,
+        samples: ImportedSamples::new(env, upload, source.files, kept),
+        status,
+    })
 }
 
 impl Imported {

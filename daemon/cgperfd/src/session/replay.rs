@@ -63,9 +63,10 @@ impl Session {
         memory: &mut Share,
         proceeds: &dyn Fn() -> bool,
     ) -> Result<(), Error> {
-        let (kept, _) = self.kept()?;
+        let _permit = self.admit_reader()?;
+        let (kept, _) = self.kept(proceeds)?;
         crate::plan::check_recorded_fields(&filter.filter, &self.schema, false)?;
-        let (schema, _permit) = (schema_of(&kept, &self.schema), self.admit_reader()?);
+        let schema = schema_of(&kept, &self.schema);
         let mut sums = Sums::new(&schema, None, sum_limits(&schema, &self.config.limits));
         let to = Destination { sums: &mut sums, memory, sink: &mut Sinks::with_spool(None) };
         play(&kept, Some(filter), env, to, proceeds).map_err(|error| unreadable_spool(&error))?;

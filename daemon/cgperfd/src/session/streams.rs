@@ -13,6 +13,7 @@ use super::worker::Command;
 use super::{Environment, Session, replay};
 use crate::budget::{Priority, Use};
 use crate::error::{Cause, Error};
+use crate::loader::RecordedFiles;
 use crate::sinks::recording::{Kept, unreadable_spool};
 use crate::sinks::stream::{Queue, SampleStream, Subscriber, WhenFull};
 use crate::source::recorded::Destination;
@@ -37,11 +38,19 @@ impl Session {
         self.readers.clone().try_acquire_owned().map_err(|_| self.too_many_streams())
     }
 
-    /// Its kept samples so far.
-    pub fn kept(&self) -> Result<(Kept, api::Session), Error> {
-        let (kept, state) = match (&self.imported, self.ask(Command::Kept, &|| true)?) {
+    /// Where the programs of its kept samples are.
+    pub fn recorded_files(&self) -> Option<Arc<RecordedFiles>> {
+        match &self.imported {
+            Some(samples) => Some(samples.files.clone()),
+            None => Some(self.kept(&|| true).ok()?.0.files),
+        }
+    }
+
+    /// Its kept samples so far. An import's can take long, so a caller must be an admitted reader.
+    pub fn kept(&self, proceeds: &dyn Fn() -> bool) -> Result<(Kept, api::Session), Error> {
+        let (kept, state) = match (&self.imported, self.ask(Command::Kept, proceeds)?) {
             (Some(samples), _) => {
-                (samples.kept(&self.config, || *self.is_removed.borrow())?, "keeps")
+                (samples.kept(&self.config, || *self.is_removed.borrow() || !proceeds())?, "keeps")
             }
             (None, Some(kept)) => (kept, "keeps"),
             (None, None) => (self.last_words()?.kept, "has ended and kept"),
@@ -93,11 +102,11 @@ impl Session {
         filter: Option<BoundFilter>,
         env: &Arc<Environment>,
     ) -> Result<SampleStream, Error> {
-        let (kept, status) = self.kept()?;
+        let permit = self.admit_reader()?;
+        let (kept, status) = self.kept(&|| true)?;
         if let Some(bound) = &filter {
             crate::plan::check_recorded_fields(&bound.filter, &self.schema, false)?;
         }
-        let permit = self.admit_reader()?;
         let memory = env.budget.share(Use::Streams, Priority::Ordinary);
         let (mut subscriber, stream) =
             Subscriber::new(&self.schema, filter, REPLAY_QUEUE_BYTES, memory, WhenFull::Wait);

@@ -108,8 +108,14 @@ impl Mount {
     }
 
     /// A directory has a link for each that is in it. That is cheaper to ask for than a cgroup's many files.
-    fn may_have_children(&self, path: &CgroupPath) -> bool {
-        std::fs::metadata(self.directory_of(path)).is_ok_and(|facts| facts.nlink() != 2)
+    fn child_count(&self, path: &CgroupPath) -> Option<usize> {
+        let links = std::fs::metadata(self.directory_of(path)).ok()?.nlink();
+        (links as usize).checked_sub(2)
+    }
+
+    /// The children are counted again, since one may have gone as another's child was counted.
+    fn has_only_leaves(&self, path: &CgroupPath, children: usize) -> bool {
+        self.descendants(path) == Some(children) && self.child_count(path) == Some(children)
     }
 
     /// `None` on v1.
@@ -217,11 +223,11 @@ impl Hierarchy {
         const MANY: usize = 4;
         let (mut found, mut unvisited) = (Vec::new(), vec![top.clone()]);
         while let Some(path) = unvisited.pop() {
-            if !self.perf.may_have_children(&path) {
+            if self.perf.child_count(&path) == Some(0) {
                 continue;
             }
             let children = self.perf.children_with_ids(&path);
-            if children.len() < MANY || self.perf.descendants(&path) != Some(children.len()) {
+            if children.len() < MANY || !self.perf.has_only_leaves(&path, children.len()) {
                 unvisited.extend(children.iter().map(|(path, _)| path.clone()));
             }
             found.extend(children);

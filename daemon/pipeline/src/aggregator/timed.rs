@@ -6,12 +6,12 @@ use hashbrown::HashMap;
 
 use super::tell;
 use crate::analysis::{Context, Delivery, Event, GroupRead, ReadCause};
+use crate::backlog::{ChainKey, Named, StackProgress};
 use crate::detail::words_of;
 use crate::gather::{BatchTask, TimedKind, TimedSample, slice};
 use crate::held::{Held, TimedRef};
 use crate::resolver::{Copied, Unwound};
 use crate::totals::{Place, Row};
-use crate::unwinding::{ChainKey, Named, Progress};
 use crate::{
     Count, DataPlace, EventLayout, ImageId, NamedSample, Resolver, Schema, Sink, Sums, field_value,
 };
@@ -64,9 +64,9 @@ impl<'a> Pass<'a> {
         }
     }
 
-    pub fn add(&mut self, held: &mut Held, turn: TimedRef, progress: Progress) {
+    pub fn add(&mut self, held: &mut Held, turn: TimedRef, progress: StackProgress) {
         self.sums.totals.set_time(turn.time);
-        if let Progress::Placed(row, count) = progress {
+        if let StackProgress::Placed(row, count) = progress {
             return self.sums.totals.add(row, 1, [count]);
         }
         let timed = held.batch.timed[turn.index as usize].clone();
@@ -123,7 +123,7 @@ impl<'a> Pass<'a> {
         timed: &TimedSample,
         batch_row: u32,
         image: ImageId,
-        progress: Progress,
+        progress: StackProgress,
     ) -> Option<()> {
         let TimedSample { time, .. } = *timed;
         let layout = &self.schema.layouts[timed.layout as usize];
@@ -140,8 +140,8 @@ impl<'a> Pass<'a> {
         if has_copy {
             let copied = Copied { image, time, sample, companion: held.batch.companion_of(timed) };
             let Named { chain, stack } = match progress {
-                Progress::Named(named) => named,
-                Progress::Unwound(unwound) => self.name(&unwound, &copied, origin, layout),
+                StackProgress::Named(named) => named,
+                StackProgress::Unwound(unwound) => self.name(&unwound, &copied, origin, layout),
                 _ => {
                     let unwound = self.resolver.unwind(&copied);
                     self.name(&unwound, &copied, origin, layout)

@@ -114,7 +114,10 @@ pub struct Visit {
 impl Visit {
     /// It can block.
     pub fn answer(self) -> Vec<WalkerAnswer> {
-        self.walker.answer(self.thread, &self.questions)
+        // A walker bounds what it reads for one batch.
+        const QUESTIONS_AT_ONCE: usize = 256;
+        let batches = self.questions.chunks(QUESTIONS_AT_ONCE);
+        batches.flat_map(|batch| self.walker.answer(self.thread, batch)).collect()
     }
 }
 

@@ -3,7 +3,6 @@
 mod application;
 mod code;
 mod data;
-mod image_code;
 mod jit;
 mod kernel;
 mod late;
@@ -14,6 +13,7 @@ mod scan;
 mod skid;
 mod stacks;
 mod tasks;
+mod views;
 mod walk;
 mod walkers;
 

@@ -6,7 +6,7 @@ use cgperf_profile::{Frame, Stack};
 use cgperf_record::{Address, CallChain, CodeAddress, Hint, Privilege, Timestamp, Words};
 use cgperf_runtimes::AppFrame;
 
-use super::image_code::{CodeView, ImageCode, KnownCode};
+use super::views::{CodeView, LearningView, ReadOnlyView};
 use super::{ImageId, Resolver, plumbing, skid};
 
 const USUAL_FRAMES: usize = 64;
@@ -90,7 +90,7 @@ impl Resolver {
         chain: &[u8],
         time: Timestamp,
     ) -> Stack {
-        name_stack(&mut ImageCode { resolver: self, image, time }, leaf, chain)
+        name_stack(&mut LearningView { resolver: self, image, time }, leaf, chain)
     }
 
     /// `None` if some address has yet to be looked up.
@@ -101,7 +101,7 @@ impl Resolver {
         chain: &[u8],
         time: Timestamp,
     ) -> Option<Stack> {
-        let mut code = KnownCode::new(self, image, time);
+        let mut code = ReadOnlyView::new(self, image, time);
         let stack = name_stack(&mut code, leaf, chain);
         code.unless_missed(stack)
     }

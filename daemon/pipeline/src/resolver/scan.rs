@@ -7,17 +7,17 @@ use cgperf_record::companion::{self, Companion, HAS_SCANNED_FRAME, LACKS_REGISTE
 use cgperf_record::{Address, Hint};
 use cgperf_unwind::{Calls, Steps, UserStack, scan_for_frame_pointer};
 
-use super::image_code::ImageCode;
+use super::views::LearningView;
 use super::{ImageId, Resolver};
 use crate::gather::{Batch, TimedSample};
 
-impl ImageCode<'_> {
+impl LearningView<'_> {
     fn function_at(&mut self, address: Address) -> Option<Arc<Frame>> {
         self.resolver.with_code(self.image, address, self.time, |code| code.outermost().clone())
     }
 }
 
-impl Calls for ImageCode<'_> {
+impl Calls for LearningView<'_> {
     fn may_lead_to(&mut self, return_address: Address, code: Address) -> bool {
         let Some(callee) = self.callee(return_address) else { return true };
         let Some((called, own)) = self.function_at(callee).zip(self.function_at(code)) else {
@@ -43,7 +43,8 @@ impl Resolver {
         let (cpu, time) = (self.architecture?, timed.time);
         let copied = batch.companion_of(timed).filter(|it| it.flags & LACKS_REGISTERS != 0)?;
         let stack = UserStack::of_companion(cpu, &copied)?;
-        let found = scan_for_frame_pointer(&stack, &mut ImageCode { resolver: self, image, time })?;
+        let found =
+            scan_for_frame_pointer(&stack, &mut LearningView { resolver: self, image, time })?;
         let bytes = &mut batch.bytes[timed.companion.start as usize..];
         companion::set_scanned_frame(bytes, cpu.saved_frame_pointer(), found);
         Some(())

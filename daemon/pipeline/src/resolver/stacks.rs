@@ -6,7 +6,7 @@ use cgperf_record::companion::Companion;
 use cgperf_record::{CallChain, Hint, Sample, Timestamp, Words};
 use cgperf_unwind::{Architecture, Steps, UserStack, unwind_stack};
 
-use super::image_code::{ImageCode, KnownCode};
+use super::views::{LearningView, ReadOnlyView};
 use super::{ImageId, Resolver};
 use crate::EventLayout;
 
@@ -82,7 +82,7 @@ fn chain_bytes(words: &[u64], ending: Option<Hint>) -> Vec<u8> {
 impl Resolver {
     pub(crate) fn unwind(&mut self, copied: &Copied<'_>) -> Unwound {
         let Copied { image, time, .. } = *copied;
-        copied.unwind(self.architecture, &mut ImageCode { resolver: self, image, time })
+        copied.unwind(self.architecture, &mut LearningView { resolver: self, image, time })
     }
 
     /// `None` if some address on the way has yet to be looked up, or a walker is needed.
@@ -90,7 +90,7 @@ impl Resolver {
         if self.has_walker(copied.image) {
             return None;
         }
-        let mut code = KnownCode::new(self, copied.image, copied.time);
+        let mut code = ReadOnlyView::new(self, copied.image, copied.time);
         let unwound = copied.unwind(self.architecture, &mut code);
         code.unless_missed(unwound)
     }
@@ -150,7 +150,11 @@ impl Resolver {
     /// A chain of the calls in branch records.
     fn check_calls(&mut self, image: ImageId, chain: &[u8], time: Timestamp) -> Unwound {
         Unwound::of(CallChain(Words::new(chain)), self.architecture, |_, calls, out| {
-            cgperf_unwind::check_calls(calls, &mut ImageCode { resolver: self, image, time }, out)
+            cgperf_unwind::check_calls(
+                calls,
+                &mut LearningView { resolver: self, image, time },
+                out,
+            )
         })
     }
 
@@ -165,7 +169,7 @@ impl Resolver {
         let chain = CallChain(Words::new(chain));
         let is_cut = chain.frames().count() >= limit;
         Unwound::of(chain, self.architecture, |cpu, kernels, out| {
-            let steps = &mut ImageCode { resolver: self, image, time };
+            let steps = &mut LearningView { resolver: self, image, time };
             cgperf_unwind::check_chain(cpu, kernels, is_cut, steps, out)
         })
     }

@@ -10,8 +10,8 @@ use cgperf_unwind::{Position, Steps, UserStack, unwind_stack};
 
 use super::Resolver;
 use super::code::Code;
-use super::image_code::{CodeView, ImageCode, KnownCode};
 use super::stacks::{Copied, Unwound};
+use super::views::{CodeView, LearningView, ReadOnlyView};
 
 const USUAL_FRAMES: usize = 32;
 
@@ -245,7 +245,7 @@ impl<'a> Walk<'a> {
             other => other,
         };
         if matches!(self.stage, Stage::Unwinding) {
-            let mut code = KnownCode::new(resolver, image, time);
+            let mut code = ReadOnlyView::new(resolver, image, time);
             let natives = self.find_natives(&mut code);
             if let Some(natives) = code.unless_missed(natives) {
                 self.stage = self.take_natives(natives);
@@ -259,7 +259,7 @@ impl<'a> Walk<'a> {
         while !matches!(self.stage, Stage::Asking(_) | Stage::Ended) {
             self.stage = match std::mem::replace(&mut self.stage, Stage::Ended) {
                 Stage::Unwinding => {
-                    let natives = self.find_natives(&mut ImageCode { resolver, image, time });
+                    let natives = self.find_natives(&mut LearningView { resolver, image, time });
                     self.take_natives(natives)
                 }
                 Stage::Answered(asked, answer) => {
@@ -268,10 +268,10 @@ impl<'a> Walk<'a> {
                 }
                 Stage::Declined => {
                     (self.natives, self.unwound.ending) =
-                        self.unwind_natively(&mut ImageCode { resolver, image, time });
+                        self.unwind_natively(&mut LearningView { resolver, image, time });
                     self.end_with_natives()
                 }
-                // Its process has stalled.
+                // No answer has come, since its process has stalled.
                 Stage::Asked(_) => {
                     self.unwound.ending = Some(Hint::LateRules);
                     Stage::WithoutWalker
@@ -298,6 +298,11 @@ impl<'a> Walk<'a> {
         if let Stage::Asked(asked) = self.stage {
             self.stage = Stage::Answered(asked, answer);
         }
+    }
+
+    /// Of its stack copy.
+    pub fn question_bytes(&self) -> usize {
+        self.stack.copy.bytes().min(self.stack_bytes)
     }
 
     pub fn has_ended(&self) -> bool {

@@ -11,7 +11,7 @@ use crate::Threads;
 /// Each call of Java from native code takes one.
 const MAX_TURNS: usize = 24;
 /// A JVM's questions each have a copy of their stack.
-const WALKS_FOR_EACH_THREAD: usize = 512;
+const BYTES_AT_ONCE: usize = 16 << 20;
 
 impl Resolver {
     /// Whether its samples are for [`Self::unwind_with_walkers`].
@@ -63,9 +63,16 @@ impl Resolver {
         let mut walks: Vec<_> = samples.iter().map(|copied| Walk::new(copied, self)).collect();
         let mut by_image: Vec<_> = walks.iter_mut().flatten().collect();
         by_image.sort_by_key(|walk| walk.copied.image.0);
-        for some in by_image.chunks_mut(WALKS_FOR_EACH_THREAD * threads.count()) {
-            self.walk_together(some.iter_mut().map(|walk| &mut **walk).collect(), threads);
+        let (mut some, mut bytes) = (Vec::new(), 0);
+        for walk in by_image {
+            bytes += walk.question_bytes();
+            some.push(walk);
+            if bytes >= BYTES_AT_ONCE {
+                self.walk_together(std::mem::take(&mut some), threads);
+                bytes = 0;
+            }
         }
+        self.walk_together(some, threads);
         walks.into_iter().map(|walk| walk.map(Walk::finish)).collect()
     }
 }

@@ -20,7 +20,7 @@ pub fn can_unwind(architecture: &str) -> bool {
 }
 
 /// How far a sample's stack has got before the worker comes to it.
-pub enum Progress {
+pub enum StackProgress {
     None,
     Unwound(Unwound),
     Named(Named),
@@ -65,7 +65,7 @@ impl ChainKey {
 struct Backlog<'a> {
     held: &'a [Held],
     schema: &'a Schema,
-    /// `None` where an analysis or a sink must see each sample.
+    /// `None` where an analysis or a sink must see each sample, as with every census.
     totals: Option<&'a Totals>,
     no_detail: &'a Labels,
 }
@@ -99,16 +99,16 @@ impl<'a> Backlog<'a> {
     fn advance(
         self,
         turn: TimedRef,
-        progress: &Progress,
+        progress: &StackProgress,
         resolver: &Resolver,
         stacks: &mut HashMap<ChainKey, Stack>,
-    ) -> Option<Progress> {
+    ) -> Option<StackProgress> {
         let (copied, held) = (self.copied(turn)?, &self.held[turn.batch as usize]);
         let timed = &held.batch.timed[turn.index as usize];
         let layout = &self.schema.layouts[timed.layout as usize];
         let chain_of = |unwound| resolver.chain_of(unwound, &copied, layout.attr.user_stack_bytes);
         let chain = match progress {
-            Progress::Unwound(unwound) => chain_of(unwound),
+            StackProgress::Unwound(unwound) => chain_of(unwound),
             _ => chain_of(&resolver.unwind_if_known(&copied)?),
         };
         let key = ChainKey::of(&chain, &copied, &held.batch.tasks[timed.task as usize], layout);
@@ -119,6 +119,7 @@ impl<'a> Backlog<'a> {
                 new.insert(resolver.stack_if_known(image, leaf, &chain.bytes, copied.time)?).clone()
             }
         };
+        // Otherwise its row or its values depend on more than its stack, or the worker must act on it.
         let is_plain =
             !layout.has_detail() && !layout.has_other_values() && chain.uncopied.is_none();
         if let Some(totals) = self.totals.filter(|_| is_plain && !Remarks::are_called_for(&stack)) {
@@ -126,10 +127,10 @@ impl<'a> Backlog<'a> {
             let place = Place { event, task, stack: &stack, cpu, detail: self.no_detail.clone() };
             if let Some(row) = totals.known_row(place) {
                 let value = copied.sample.period.unwrap_or(1);
-                return Some(Progress::Placed(row, Count { event, value }));
+                return Some(StackProgress::Placed(row, Count { event, value }));
             }
         }
-        Some(Progress::Named(Named { chain, stack }))
+        Some(StackProgress::Named(Named { chain, stack }))
     }
 }
 
@@ -149,15 +150,15 @@ fn prepare(turns: &[TimedRef], held: &mut [Held], schema: &Schema, resolver: &mu
 }
 
 /// Returns the turns, each with what other threads or a runtime's walker have made of its stack.
-pub fn unwind_ahead(
+pub fn advance_backlog(
     turns: &[TimedRef],
     held: &mut [Held],
     Sums { schema, totals, analyses, .. }: &Sums,
     has_sink: bool,
     resolver: &mut Resolver,
     threads: &dyn Threads,
-) -> Vec<(TimedRef, Progress)> {
-    let mut all: Vec<_> = turns.iter().map(|&turn| (turn, Progress::None)).collect();
+) -> Vec<(TimedRef, StackProgress)> {
+    let mut all: Vec<_> = turns.iter().map(|&turn| (turn, StackProgress::None)).collect();
     if !schema.samplers().any(EventLayout::copies_stacks) {
         return all;
     }
@@ -175,7 +176,7 @@ pub fn unwind_ahead(
     for (progress, unwound) in
         results.into_iter().zip(resolver.unwind_with_walkers(&samples, threads))
     {
-        *progress = unwound.map_or(Progress::None, Progress::Unwound);
+        *progress = unwound.map_or(StackProgress::None, StackProgress::Unwound);
     }
 
     if threads.count_for(all.len()) > 1 {

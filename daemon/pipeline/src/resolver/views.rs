@@ -23,13 +23,13 @@ pub(super) trait CodeView: Steps {
     fn truncated_frame(&mut self, hint: Hint) -> Arc<Frame>;
 }
 
-pub(super) struct ImageCode<'a> {
+pub(super) struct LearningView<'a> {
     pub resolver: &'a mut Resolver,
     pub image: ImageId,
     pub time: Timestamp,
 }
 
-impl ImageCode<'_> {
+impl LearningView<'_> {
     #[cold]
     fn look_up(&mut self, code: CodeAddress) -> Option<Step> {
         let Self { resolver, image: id, time } = self;
@@ -56,7 +56,7 @@ impl ImageCode<'_> {
     }
 }
 
-impl Steps for ImageCode<'_> {
+impl Steps for LearningView<'_> {
     #[inline]
     fn step(&mut self, code: CodeAddress) -> Option<Step> {
         let known = self.resolver.with_code(self.image, code.for_lookup(), self.time, |it| {
@@ -71,7 +71,7 @@ impl Steps for ImageCode<'_> {
     }
 }
 
-impl CodeView for ImageCode<'_> {
+impl CodeView for LearningView<'_> {
     fn resolver(&self) -> &Resolver {
         self.resolver
     }
@@ -99,14 +99,14 @@ impl CodeView for ImageCode<'_> {
     }
 }
 
-pub(super) struct KnownCode<'a> {
+pub(super) struct ReadOnlyView<'a> {
     resolver: &'a Resolver,
     image: &'a Image,
     time: Timestamp,
     has_missed: bool,
 }
 
-impl<'a> KnownCode<'a> {
+impl<'a> ReadOnlyView<'a> {
     pub fn new(resolver: &'a Resolver, image: ImageId, time: Timestamp) -> Self {
         Self { resolver, image: resolver.image(image), time, has_missed: false }
     }
@@ -134,7 +134,7 @@ impl<'a> KnownCode<'a> {
     }
 }
 
-impl Steps for KnownCode<'_> {
+impl Steps for ReadOnlyView<'_> {
     #[inline]
     fn step(&mut self, code: CodeAddress) -> Option<Step> {
         let step = self.code_at(code.for_lookup()).and_then(|it| it.step(code).get()).cloned();
@@ -150,7 +150,7 @@ impl Steps for KnownCode<'_> {
     }
 }
 
-impl CodeView for KnownCode<'_> {
+impl CodeView for ReadOnlyView<'_> {
     fn resolver(&self) -> &Resolver {
         self.resolver
     }
