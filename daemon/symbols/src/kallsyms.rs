@@ -27,7 +27,9 @@ impl KernelSymbols {
     /// kallsyms has no sizes, so only addresses in the kernel's text or in a module are named:
     /// code made at run time would otherwise take the name of whatever lies before it.
     pub fn read(mut kallsyms: impl BufRead, modules: &str) -> Self {
-        let (mut symbols, mut strings, mut text) = (Vec::new(), Vec::new(), 0..0);
+        // Blocks this large are given back when they are freed, where growing ones would stay in the heap.
+        let (mut symbols, mut strings) = (Vec::with_capacity(1 << 18), Vec::with_capacity(8 << 20));
+        let mut text = 0..0;
         let mut image_start = 0;
         let mut line = String::new();
         loop {

@@ -57,8 +57,6 @@ impl RunningKernel {
             Err(FileError::Absent) => KernelSymbols::default(),
             Err(FileError::Passing) => return Err(Shortfall::Failing),
         });
-        // Reading them has taken three times what they keep.
-        cgperf_kernel::release_free_memory();
         self.bytes.store(symbols.bytes(), Relaxed);
         *known = Some((symbols.clone(), modules));
         Ok(symbols)
