@@ -145,11 +145,11 @@ impl Soak<'_> {
                 .values()
                 .map(number)
                 .sum::<u64>();
-            assert_eq!(
-                ["samples", "lost", "filtered", "undecided"].map(count).iter().sum::<u64>(),
-                counted,
-                "{session}"
-            );
+            let explained: u64 =
+                ["samples", "lost", "filtered", "undecided"].map(count).iter().sum();
+            // The kernel counts a software event before it samples it, and the stop can come in between.
+            let cpus = cgperf_kernel::present_cpus().len() as u64;
+            assert!((explained..=explained + cpus).contains(&counted), "{session}");
         }
         self.rig.run(&format!("rm {name}"));
     }
