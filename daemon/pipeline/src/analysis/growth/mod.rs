@@ -22,7 +22,7 @@ use crate::{Count, GrowthRole, NamedSample, NamedTask};
 use blame::{Blame, Doubt, Size, Votes, Zone};
 pub use inspector::{AnonymousPage, Inspection, Inspector, MAX_HITS};
 use pages::{Page, Pages};
-use watch::{StackProgress, Watch};
+use watch::{Progress, Watch};
 
 /// Beyond these, every other one is dropped.
 const MAX_PAGES: usize = 1 << 15;
@@ -144,9 +144,7 @@ impl Growth {
 
     fn review_watches(&mut self, complete: Timestamp, now: Timestamp, inspector: &dyn Inspector) {
         self.watches.retain_mut(|watch| {
-            let StackProgress::Over(vote) = watch.review(complete, now, inspector) else {
-                return true;
-            };
+            let Progress::Over(vote) = watch.review(complete, now, inspector) else { return true };
             inspector.unwatch(watch.address);
             if let Some(process) = self.processes.get_mut(&watch.pid) {
                 process.votes.entry(Zone::of(watch.address)).or_default().extend(vote);

@@ -25,7 +25,7 @@ pub enum Vote {
     Unclear,
 }
 
-pub enum StackProgress {
+pub enum Progress {
     Waiting,
     /// Without a vote if nothing wrote to it.
     Over(Option<Vote>),
@@ -89,25 +89,18 @@ impl Watch {
     }
 
     /// All writes before `complete` have been noted, and it is about `now`.
-    pub fn review(
-        &mut self,
-        complete: Timestamp,
-        now: Timestamp,
-        by: &dyn Inspector,
-    ) -> StackProgress {
+    pub fn review(&mut self, complete: Timestamp, now: Timestamp, by: &dyn Inspector) -> Progress {
         if self.is_spoilt {
-            return StackProgress::Over(None);
+            return Progress::Over(None);
         }
         if self.hits >= MAX_HITS.into() {
-            return StackProgress::Over(self.vote().map(|_| Vote::Unclear));
+            return Progress::Over(self.vote().map(|_| Vote::Unclear));
         }
         if self.passed.is_some_and(|time| time <= complete) {
-            return StackProgress::Over(self.vote());
+            return Progress::Over(self.vote());
         }
         let (frontier, size) = (by.frontier(self.pid, self.address), by.anonymous_bytes(self.pid));
-        let Some(frontier) = frontier.filter(|_| size > 0) else {
-            return StackProgress::Over(None);
-        };
+        let Some(frontier) = frontier.filter(|_| size > 0) else { return Progress::Over(None) };
         if frontier > self.frontier.0 {
             self.frontier = (frontier, size);
         }
@@ -119,10 +112,6 @@ impl Watch {
         }
         let is_idle =
             size > self.frontier.1 + GROWTH_ELSEWHERE || now.0 > self.began.0 + LONGEST_NS;
-        if is_idle && self.passed.is_none() {
-            StackProgress::Over(None)
-        } else {
-            StackProgress::Waiting
-        }
+        if is_idle && self.passed.is_none() { Progress::Over(None) } else { Progress::Waiting }
     }
 }
